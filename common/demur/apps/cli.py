@@ -1,0 +1,266 @@
+"""The `demur` command. Each command imports what it needs when it runs, so that --help is instant."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import demur
+from demur.bundle import Bundle
+from demur.console import NOTICE, count, say
+from demur.errors import DemurError, explain
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from demur.evaluation import Costs
+
+app = typer.Typer(
+    help=f"Read medical images, and hand a case to a person when the model should not be trusted with it. {NOTICE}",
+    epilog="Exit status: 0 done; 1 done, but an input was refused or the audit found a fault; 2 nothing done.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_DATA_HELP = "A label table, a folder with labels.csv in it, or a folder per class."
+_ROWS_SHOWN = 20
+
+BundleName = Annotated[str, Argument(metavar="BUNDLE", help="A shipped name, such as knee_kl, or a bundle's folder.")]
+Data = Annotated[Path, Option(help=_DATA_HELP)]
+Out = Annotated[Path | None, Option(help="The folder to write. By default, a new one under runs/.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results that are in the folder.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda:N.")]
+Preset = Annotated[str | None, Option(help="paper, compact, demo or auto.")]
+Epochs = Annotated[int | None, Option(help="By default, the preset's.")]
+Seed = Annotated[int | None, Option(help="For the splits, the first weights and the order of images.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of train.json; repeatable.")]
+Prices = Annotated[list[str] | None, Option("--cost", metavar="NAME=COST", help="model, review, false_alarm or miss.")]
+IllFrom = Annotated[
+    int | None, Option(help="For a table of grades: the first that is disease. By default, the middle.")
+]
+Unordered = Annotated[bool, Option("--unordered", help="For a table: its classes are kinds, not grades.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(demur.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def predict(
+    bundle: BundleName,
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Image files, folders, or a table of images.")],
+    out: Out = None,
+    explain: Annotated[bool, Option("--explain", help="Save an attention overlay for each image.")] = False,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Read images. With thresholds from `calibrate` as BUNDLE, apply them to another model's table instead."""
+    if (Path(bundle) / "calibration.json").is_file():
+        from demur.workflows.tables import apply_thresholds
+
+        table = apply_thresholds(Path(bundle), paths, out, overwrite)
+    else:
+        found = Bundle.find(bundle)
+        from demur.workflows import prediction
+
+        table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite)
+    if len(table) <= _ROWS_SHOWN:
+        shown = ["image", "side", "target", "prediction", "set", "status", "reason"]
+        print(table.filter(shown).astype("string").fillna("").to_string(index=False))
+    say(NOTICE)
+    _exit_if_refused(table)
+
+
+@app.command()
+def train(
+    bundle: BundleName,
+    data: Annotated[Path | None, Option(help=f"{_DATA_HELP} With none, the program draws images.")] = None,
+    out: Out = None,
+    preset: Preset = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    finetune_from: Annotated[str | None, Option(metavar="BUNDLE", help="Start from this trained bundle.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, or with the latest.")] = False,
+    settings: Settings = None,
+) -> None:
+    """Train, calibrate and score a bundle. The run's folder is itself a bundle."""
+    found = Bundle.find(bundle)
+    named = {"dataset_dir": data, "output_dir": out, "preset": preset, "epochs": epochs, "seed": seed}
+    overrides = _pairs(settings) | _given(**named, finetune_from=finetune_from, resume=resume or None)
+    from demur.workflows.configs import run_config
+
+    run_config(found, "train", overrides)
+
+
+@app.command()
+def evaluate(
+    bundle: BundleName,
+    data: Data,
+    out: Out = None,
+    split: Annotated[str | None, Option(help="A split, or all. By default test, or else every unseen image.")] = None,
+    robustness: Annotated[bool, Option("--robustness", help="Add the rotation, noise and blur study.")] = False,
+    cost: Prices = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Score a bundle on labelled images: predictions.csv, metrics.json and report.html."""
+    found, costs = Bundle.find(bundle), _costs(cost)
+    from demur.workflows import evaluation
+
+    _exit_if_refused(
+        evaluation.evaluate(demur.load(found.root, device), data, out, split, robustness, costs, overwrite)
+    )
+
+
+@app.command()
+def calibrate(
+    source: Annotated[str, Argument(metavar="BUNDLE|PREDICTIONS.csv", help="A bundle, or another model's table.")],
+    out: Annotated[Path, Option(help="The folder for the new bundle, or for the table's thresholds.")],
+    data: Annotated[Path | None, Option(help=f"For a bundle. {_DATA_HELP}")] = None,
+    alpha: Annotated[float | None, Option(help="The share of sets that may miss the truth.")] = None,
+    max_error: Annotated[float | None, Option(help="The share of accepted answers that may be wrong.")] = None,
+    max_missed: Annotated[float | None, Option(help="The share of the ill that may be accepted as healthy.")] = None,
+    delta: Annotated[float | None, Option(help="The chance that an unlucky sample breaks a bound.")] = None,
+    wrong: Annotated[str | None, Option(help="For grades, what is wrong: side, grade or far.")] = None,
+    seed: Annotated[int, Option(help="For dividing the patients.")] = 0,
+    ill_from: IllFrom = None,
+    unordered: Unordered = False,
+    device: Device = "auto",
+) -> None:
+    """Set thresholds on your own labelled cases, without retraining. Rates default to the bundle's, or to 0.1."""
+    from demur.uncertainty.statement import statement
+
+    changes = _given(alpha=alpha, max_error=max_error, max_missed=max_missed, delta=delta, wrong=wrong)
+    refused = 0
+    if Path(source).is_file():
+        if data is not None:
+            raise DemurError(f"{source} is a table of predictions, which brings its own labels; leave --data out")
+        from demur.workflows.tables import calibrate_table
+
+        calibration = calibrate_table(Path(source), out, changes, seed, ill_from, unordered)
+        next_step = f"Apply the thresholds with: demur predict {out} NEW_PREDICTIONS.csv"
+    else:
+        found = Bundle.find(source)
+        if data is None or ill_from is not None or unordered:
+            raise DemurError("a bundle is calibrated on labelled images (--data), and knows its own classes")
+        from demur.workflows.recalibration import recalibrate
+
+        calibration, refused = recalibrate(found, data, out, changes, seed, device)
+        next_step = f"Use the new bundle with: demur predict {out} IMAGES"
+    print("\n".join(statement(calibration)))
+    say(f"{next_step}\n{NOTICE}")
+    raise typer.Exit(int(refused > 0))
+
+
+@app.command()
+def report(
+    predictions: Annotated[Path, Argument(help="A table with label, p0, p1, ... from any model.")],
+    out: Out = None,
+    cost: Prices = None,
+    ill_from: IllFrom = None,
+    unordered: Unordered = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write metrics.json and report.html for a table of predictions."""
+    from demur.workflows import tables
+
+    tables.report(predictions, out, _costs(cost), ill_from, unordered, overwrite)
+
+
+@app.command()
+def check(bundle: BundleName, data: Annotated[Path, Argument(help=_DATA_HELP)]) -> None:
+    """Audit a data set before training."""
+    from demur.workflows import checking
+
+    result = checking.check(Bundle.find(bundle), data)
+    for finding in result.findings:
+        print(finding.message)
+    print(f"{count(len(result.findings), 'fault')}. {result.sizes}")
+    raise typer.Exit(int(bool(result.findings)))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(help="Runs, folders of results, or tables. The first is the reference.")],
+    out: Out = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Set results side by side, with a radar chart and paired tests."""
+    from demur.workflows import tables
+
+    tables.compare(runs, out, overwrite)
+
+
+@app.command()
+def crossval(
+    bundle: BundleName,
+    data: Data,
+    out: Out = None,
+    folds: Annotated[int, Option(help="How many folds of patients.")] = 5,
+    leave_out: Annotated[str | None, Option(metavar="COLUMN", help="Instead, hold out each subgroup in turn.")] = None,
+    preset: Preset = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    settings: Settings = None,
+) -> None:
+    """Train and score on each fold. Repeat the command with the same --out to resume."""
+    found, overrides = Bundle.find(bundle), _pairs(settings) | _given(preset=preset, epochs=epochs, seed=seed)
+    from demur.workflows.crossvalidation import cross_validate
+
+    cross_validate(found, data, out, overrides, folds, leave_out)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="demur")
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        say(f"error: {message}")
+        sys.exit(2)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {
+        key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value is not None
+    }
+
+
+def _pairs(texts: list[str] | None) -> dict[str, Any]:
+    """Each value as JSON if it is that, and else as text."""
+    pairs = {}
+    for text in texts or []:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise DemurError(f'"{text}" must have the form name=value')
+        try:
+            pairs[key] = json.loads(value)
+        except ValueError:
+            pairs[key] = value
+    return pairs
+
+
+def _costs(texts: list[str] | None) -> "Costs":
+    from demur.evaluation import Costs
+
+    try:
+        return Costs(**_pairs(texts))
+    except TypeError as error:
+        raise DemurError("--cost takes model, review, false_alarm or miss and a number, as in miss=500") from error
+
+
+def _exit_if_refused(table: "pd.DataFrame") -> None:
+    raise typer.Exit(int((table.status == "refused").any()))

@@ -1,0 +1,68 @@
+"""Where bundles are, and where things are in one."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from demur.errors import DemurError
+from demur.files import read_json
+from demur.targets import Target
+
+_PACKAGE = Path(__file__).resolve().parent
+_CHECKOUT = _PACKAGE.parents[1] / "bundles"
+# A checkout's own bundles come first, since an editable install also leaves a copy that goes stale.
+SHIPPED = _CHECKOUT if (_CHECKOUT.parent / "pyproject.toml").is_file() else _PACKAGE / "shipped"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A folder of configs, weights and calibration: shipped, or written by training."""
+
+    root: Path
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> "Bundle":
+        for root in (Path(name), SHIPPED / name):
+            if (root / "configs" / "metadata.json").is_file():
+                return cls(root.resolve())
+        names = ", ".join(sorted(path.parents[1].name for path in SHIPPED.glob("*/configs/metadata.json")))
+        raise DemurError(f"{name} is neither a shipped bundle ({names}) nor a folder with configs/metadata.json in it")
+
+    def config(self, name: str) -> Path:
+        return self.root / "configs" / f"{name}.json"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return read_json(self.config("metadata"))
+
+    @property
+    def name(self) -> str:
+        return self.metadata["name"]
+
+    @property
+    def targets(self) -> list[Target]:
+        """Read without MONAI, for the jobs that need no network."""
+        entries = read_json(self.config("inference"))["targets"]
+        return [Target(**{key: value for key, value in entry.items() if key != "_target_"}) for entry in entries]
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def weights(self) -> Path:
+        return self.models / "model.pt"
+
+    @property
+    def calibration(self) -> Path:
+        return self.models / "calibration.json"
+
+    @property
+    def card(self) -> Path:
+        return self.root / "docs" / "README.md"
+
+    def contents(self) -> list[Path]:
+        """The files that make the bundle, without what a run keeps beside them about its patients."""
+        folders = ("configs", "models", "docs")
+        return sorted(path for folder in folders for path in (self.root / folder).rglob("[!.]*") if path.is_file())

@@ -1,0 +1,62 @@
+"""What the user sees while work goes on. All of it goes to standard error, so that results can be piped."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+NOTICE = "Research software, not a medical device. Not for diagnosis or treatment."
+DRAWN_NOTICE = "Trained on drawn images: this shows that the software runs, and says nothing about real patients."
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Callable[[str], None]]:
+    """A bar on a terminal, and a line now and then in a log file. Call the result after each step, with a note."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[note]}")
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(description, total=total, note="")
+            yield lambda note: bar.update(task, advance=1, note=note)
+        return
+
+    done, last_line = 0, time.monotonic()
+
+    def advance(note: str) -> None:
+        nonlocal done, last_line
+        done += 1
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            say(f"{description}: {done}/{total} {note}".rstrip())
+
+    yield advance
+
+
+def track(items: Sequence[T], description: str) -> Iterator[T]:
+    if len(items) < 2:
+        yield from items
+        return
+    with progress(description, len(items)) as advance:
+        for item in items:
+            yield item
+            advance("")
+
+
+def count(number: int, noun: str) -> str:
+    """``count(1, "image")`` is "1 image", and ``count(1200, "image")`` is "1,200 images"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

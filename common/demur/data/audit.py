@@ -1,0 +1,155 @@
+"""Check a data set before anything is trained on it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from demur.console import count, track, warn
+from demur.data.cases import SPLITS, Case
+from demur.data.duplicates import find_twins, signature
+from demur.data.splits import draw_splits, group_cases
+from demur.errors import DemurError
+from demur.imaging import Picture, UnreadableImage, read_image
+from demur.targets import Target
+
+
+@dataclass(frozen=True)
+class Glance:
+    """What the audit needs of a picture."""
+
+    signature: np.ndarray
+    patient: str
+    study: str
+    side: str
+
+    @classmethod
+    def of(cls, picture: Picture) -> "Glance":
+        return cls(signature(picture.grey), picture.patient, picture.study, picture.side)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong with a data set.
+
+    Args:
+        cases: the rows to leave out to be rid of it. A finding with none does not stop training.
+    """
+
+    message: str
+    cases: tuple[Case, ...] = ()
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The findings, and the cases that they leave usable: with their splits, and what their headers add.
+
+    Args:
+        groups: for each case, a number that it shares with its patient's other cases and with its twins.
+    """
+
+    cases: list[Case]
+    groups: np.ndarray
+    findings: list[Finding]
+
+    @property
+    def sizes(self) -> str:
+        return "Usable images: " + ", ".join(f"{sum(c.split == name for c in self.cases):,} {name}" for name in SPLITS)
+
+
+def glance_at(path: Path) -> Glance:
+    return Glance.of(read_image(path))
+
+
+def audit(
+    cases: Sequence[Case],
+    targets: Sequence[Target],
+    shares: Mapping[str, float] | None,
+    seed: int,
+    glance: Callable[[Path], Glance] = glance_at,
+) -> Audit:
+    """Read every image, draw the missing splits if there are `shares` for them, and list all that is wrong."""
+    findings, readable, signatures = [], [], []
+    for case in track(cases, "Checking images"):
+        try:
+            seen = glance(case.path)
+        except UnreadableImage as error:
+            findings.append(Finding(f"{case.place}: {str(error).removeprefix(f'{case.path.name}: ')}", (case,)))
+            continue
+        signatures.append(seen.signature)
+        readable.append(with_header(case, seen))
+    if not readable:
+        return Audit([], np.empty(0, int), findings)
+
+    twins = find_twins(np.stack(signatures))
+    findings += _patient_leaks(readable)
+    findings += _twin_faults(readable, twins)
+    faulty = {id(case) for finding in findings for case in finding.cases}
+    groups = group_cases(readable, twins)
+    drawn = readable if shares is None else draw_splits(readable, groups, shares, seed)
+    sound = [index for index, case in enumerate(readable) if id(case) not in faulty]
+    usable = [drawn[index] for index in sound]
+    return Audit(usable, groups[sound], [*findings, *_absent_classes(usable, targets)])
+
+
+def require_sound(result: Audit, source: object, skip_faulty: bool) -> None:
+    """Show the findings, and stop if any of them would spoil training, unless its rows are to be left out."""
+    for finding in result.findings:
+        warn(finding.message)
+    if (faults := sum(bool(finding.cases) for finding in result.findings)) and not skip_faulty:
+        raise DemurError(
+            f"{source} has {count(faults, 'fault')}, listed above; mend the table, or set skip_faulty to true to "
+            "leave those rows out"
+        )
+
+
+def with_header(case: Case, header: Glance | Picture) -> Case:
+    """The case, with the file's own header filling in what the table leaves empty."""
+    return replace(
+        case, patient=case.patient or header.patient, study=case.study or header.study, side=case.side or header.side
+    )
+
+
+def _patient_leaks(cases: Sequence[Case]) -> Iterator[Finding]:
+    by_person = defaultdict(list)
+    for case in cases:
+        if case.split:
+            by_person[case.person].append(case)
+    for same in by_person.values():
+        if len({case.split for case in same}) > 1:
+            places = ", ".join(f"{case.place} in {case.split}" for case in same)
+            yield Finding(f"one patient is in two splits: {places}; give them one split", tuple(same))
+
+
+def _twin_faults(cases: Sequence[Case], twins: Sequence[tuple[int, int]]) -> Iterator[Finding]:
+    copies = defaultdict(list)
+    for earlier, later in twins:
+        copies[earlier].append(cases[later])
+    for earlier, later_cases in copies.items():
+        same = [cases[earlier], *later_cases]
+        places = " and ".join(case.place for case in same)
+        splits = sorted({case.split for case in same if case.split})
+        if len(splits) > 1 and len({case.person for case in same}) > 1:
+            yield Finding(f"{places} are the same picture, in {' and '.join(splits)}; keep one", tuple(same))
+        # The two knees on one film may well differ.
+        labels = defaultdict(set)
+        for case in same:
+            for name, label in case.labels.items():
+                labels[name, case.side].add(label)
+        if any(len(values) > 1 for values in labels.values()):
+            yield Finding(f"{places} are the same picture, with different labels; keep one", tuple(same))
+
+
+def _absent_classes(cases: Sequence[Case], targets: Sequence[Target]) -> Iterator[Finding]:
+    for target in targets:
+        if not any(target.name in case.labels for case in cases):
+            continue
+        for split in SPLITS:
+            labels = [case.labels.get(target.name) for case in cases if case.split == split]
+            if labels and (absent := [str(k) for k in range(target.classes) if k not in labels]):
+                yield Finding(
+                    f"the {split} split ({count(len(labels), 'row')}) has no {target.name} {' or '.join(absent)}; "
+                    "add such cases, or expect nothing to be learnt or measured about them there"
+                )

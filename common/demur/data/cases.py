@@ -1,0 +1,45 @@
+"""One row of a label table."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SPLITS = ("train", "val", "calibration", "test")
+DRAWN_MARK = "DRAWN.txt"
+"""A file of this name lies beside images that a program drew."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """An image, or one side of it, with what is known about it.
+
+    Args:
+        image: the name under which results list it.
+        labels: the class number of each target that is known.
+        extras: raters and subgroups, by column.
+        row: its row in the table, if it came from one.
+    """
+
+    image: str
+    path: Path
+    labels: Mapping[str, int] = field(default_factory=dict)
+    patient: str = ""
+    study: str = ""
+    side: str = ""
+    split: str = ""
+    extras: Mapping[str, str] = field(default_factory=dict)
+    row: int | None = None
+
+    @property
+    def place(self) -> str:
+        """Where to look for it, in a message."""
+        return f"row {self.row} ({self.image})" if self.row else self.image
+
+    @property
+    def person(self) -> str:
+        """Who it is of: the patient, or else the study, or else someone of whom there is only this image."""
+        return self.patient or self.study or self.image
+
+
+def any_drawn(cases: Iterable[Case]) -> bool:
+    return any((folder / DRAWN_MARK).is_file() for folder in {case.path.parent for case in cases})

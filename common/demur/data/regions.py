@@ -1,0 +1,84 @@
+"""The parts of a picture that each get an answer, and the two steps that a bundle uses to reach them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from demur.data.cases import Case
+from demur.imaging import Picture
+from demur.imaging.geometry import Box
+
+
+@dataclass(frozen=True)
+class Region:
+    """One instance on a picture, such as one of two knees.
+
+    Args:
+        label: what was found there; empty if nothing was, and the region is just the picture.
+        side: the patient's side, where the picture's layout tells it.
+        doubt: a reason to refer this instance whatever the network says.
+    """
+
+    box: Box
+    label: str = ""
+    score: float = 1.0
+    side: str = ""
+    doubt: str = ""
+
+
+class Locator(Protocol):
+    def __call__(self, picture: Picture) -> list[Region]:
+        """At least one region, from left to right."""
+
+
+class Framing(Protocol):
+    def window(self, box: Box) -> Box:
+        """The part of the picture that the network sees for this box."""
+
+    def __call__(self, picture: Picture, box: Box, margin: int = 0) -> np.ndarray:
+        """That part as (channels, rows, columns) in [0, 1], with `margin` more pixels on each side to augment into."""
+
+
+def describe(component: object) -> dict[str, Any]:
+    """A component's name, and whatever it lists under `settings` as changing its results."""
+    return {"name": getattr(component, "__name__", type(component).__name__), **getattr(component, "settings", {})}
+
+
+def whole_picture(picture: Picture) -> list[Region]:
+    """The locator for pictures that are already framed."""
+    return [Region(Box.whole(picture.pixels))]
+
+
+def match_cases(cases: Sequence[Case], regions: Sequence[Region]) -> list[tuple[Case, Region]]:
+    """For each region of one picture, the table row that speaks of it, with the side filled in.
+
+    A row with a side belongs to that side's region, and a row with none to all of them. A region that no row
+    speaks of gets no labels, rather than its neighbour's.
+    """
+    sides = {case.side for case in cases if case.side}
+    pairs = []
+    for region in regions:
+        if region.side:
+            own = [case for case in cases if case.side == region.side] or [case for case in cases if not case.side]
+        else:
+            own = list(cases) if not sides or (len(sides) == 1 and len(regions) == 1) else []
+        if not own and not region.side and not region.doubt:
+            region = replace(region, doubt="the table lists both sides, but only one was found")
+        case = own[0] if own else replace(cases[0], labels={}, side="", extras=_shared_extras(cases[0]))
+        pairs.append((replace(case, side=region.side or case.side), region))
+    return pairs
+
+
+def _shared_extras(case: Case) -> dict[str, str]:
+    return {name: value for name, value in case.extras.items() if "_rater" not in name}
+
+
+def by_file(cases: Sequence[Case]) -> list[list[Case]]:
+    """The rows of each file, in the order in which the files first appear."""
+    files: dict[Path, list[Case]] = {}
+    for case in cases:
+        files.setdefault(case.path, []).append(case)
+    return list(files.values())

@@ -1,0 +1,31 @@
+"""Make the most of the machine."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from demur.bundle import Bundle
+from demur.networks.weights import load_weights
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def place_network(network: nn.Module, device: torch.device, start_from: str | Path | None = None) -> nn.Module:
+    """The network on `device`, ready to train, with the weights of the bundle `start_from` if one is given."""
+    if start_from:
+        load_weights(network, Bundle.find(start_from).weights)
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # By default every large tensor is mapped afresh from the kernel, which costs a third of each step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def autocast_options(device: torch.device) -> dict[str, torch.dtype]:
+    """bfloat16 on a GPU that has it, since it cannot overflow; else float16, for which MONAI scales the loss."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return {"dtype": torch.bfloat16 if native else torch.float16}

@@ -1,0 +1,75 @@
+"""All that a run needs to go on after a crash, in one file that is replaced whole."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ignite.engine import Engine, Events
+from monai.engines import Evaluator, SupervisedTrainer
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from demur.console import say
+from demur.networks.weights import load_tensors, save_tensors
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int
+    ended: float
+    metrics: dict[str, float]
+
+
+class CheckpointHandler:
+    """After each validation, keep the weights if they are the best so far, and save the whole state."""
+
+    def __init__(self, path: str | Path, evaluator: Evaluator, scheduler: LRScheduler) -> None:
+        self.path = Path(path)
+        self.evaluator = evaluator
+        self.scheduler = scheduler
+        self.history: list[Epoch] = []
+        self.best_weights: dict[str, Tensor] = {}
+
+    @property
+    def best(self) -> Epoch:
+        """The latest of the epochs with the highest key metric; one that is undefined counts as the lowest."""
+        key = f"val_{self.evaluator.state.key_metric_name}"
+        return max(reversed(self.history), key=lambda e: -math.inf if math.isnan(e.metrics[key]) else e.metrics[key])
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def restore(self, trainer: SupervisedTrainer) -> None:
+        state = load_tensors(self.path)
+        trainer.network.load_state_dict(state["network"])
+        trainer.optimizer.load_state_dict(state["optimizer"])
+        self.scheduler.load_state_dict(state["scheduler"])
+        self.history, self.best_weights = [Epoch(**epoch) for epoch in state["history"]], state["best_weights"]
+        trainer.state.epoch = len(self.history)
+        trainer.state.iteration = trainer.state.epoch * trainer.state.epoch_length
+
+    def _save(self, trainer: SupervisedTrainer) -> None:
+        metrics = {f"val_{name}": float(value) for name, value in self.evaluator.state.metrics.items()}
+        metrics |= {
+            "train_loss": trainer.state.metrics["loss"],
+            "learning_rate": trainer.optimizer.param_groups[-1]["lr"],
+        }
+        epoch = Epoch(trainer.state.epoch, time.time(), metrics)
+        self.history.append(epoch)
+        weights = {key: value.to("cpu", copy=True).contiguous() for key, value in trainer.network.state_dict().items()}
+        if self.best is epoch:
+            self.best_weights = weights
+        state = {
+            "network": weights,
+            "optimizer": trainer.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict(),
+            "history": [asdict(epoch) for epoch in self.history],
+            "best_weights": self.best_weights,
+        }
+        save_tensors(state, self.path)
+        key = self.evaluator.state.key_metric_name
+        say(
+            f"Epoch {epoch.number}/{trainer.state.max_epochs}: loss {metrics['train_loss']:.3f}, validation {key} "
+            f"{metrics[f'val_{key}']:.3f}{' (best)' if self.best is epoch else ''}"
+        )

@@ -1,0 +1,64 @@
+"""Boxes, and cutting them out of a picture."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+
+class Box(NamedTuple):
+    """In pixels of the upright picture; the whole of one that is 4 wide and 3 high is (0, 0, 4, 3)."""
+
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+
+    @classmethod
+    def around(cls, x: float, y: float, width: float, height: float) -> "Box":
+        return cls(x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+
+    @classmethod
+    def whole(cls, pixels: np.ndarray) -> "Box":
+        return cls(0, 0, pixels.shape[1], pixels.shape[0])
+
+    @property
+    def width(self) -> float:
+        return self.x2 - self.x1
+
+    @property
+    def height(self) -> float:
+        return self.y2 - self.y1
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        return (self.x1 + self.x2) / 2, (self.y1 + self.y2) / 2
+
+    @property
+    def area(self) -> float:
+        return max(self.width, 0) * max(self.height, 0)
+
+    def scaled(self, across: float, down: float) -> "Box":
+        return Box.around(*self.centre, self.width * across, self.height * down)
+
+    def intersection(self, other: "Box") -> "Box":
+        return Box(max(self.x1, other.x1), max(self.y1, other.y1), min(self.x2, other.x2), min(self.y2, other.y2))
+
+
+def cut(grey: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
+    """The content of `box` resampled to `size` (rows, columns), antialiased; the picture's edge is repeated beyond it."""
+    # The filter reaches this far outside the box, so the result does not depend on where the cut is made.
+    reach = math.ceil(2 * max(box.width / size[1], box.height / size[0], 1))
+    left, top = math.floor(box.x1) - reach, math.floor(box.y1) - reach
+    rows = np.arange(top, math.ceil(box.y2) + reach).clip(0, grey.shape[0] - 1)
+    columns = np.arange(left, math.ceil(box.x2) + reach).clip(0, grey.shape[1] - 1)
+    part = Image.fromarray(grey.take(rows, 0).take(columns, 1).astype(np.float32, copy=False))
+    within = (box.x1 - left, box.y1 - top, box.x2 - left, box.y2 - top)
+    return np.array(part.resize(size[::-1], Image.Resampling.BICUBIC, box=within))
+
+
+def resize(grey: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """The whole picture resampled to `size` (rows, columns), antialiased."""
+    image = Image.fromarray(grey.astype(np.float32, copy=False))
+    return np.array(image.resize(size[::-1], Image.Resampling.BILINEAR))

@@ -1,0 +1,29 @@
+"""PNG, JPEG, TIFF and BMP, through Pillow."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from demur.imaging.picture import MAX_PIXELS, Picture, UnreadableImage, check_extent, to_unit_range
+
+# Pillow refuses at twice this number, which by default is below our own limit.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
+
+
+def read_raster(path: Path) -> Picture:
+    try:
+        image = Image.open(path, formats=("PNG", "JPEG", "TIFF", "BMP"))
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(f"it is above the limit of {MAX_PIXELS // 10**6} megapixels; scale it down") from error
+    except Image.UnidentifiedImageError as error:
+        raise ValueError("its header is damaged") from error
+    with image:
+        # A camera's JPEG may carry a preview as a second frame (MPO).
+        frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+        check_extent(image.height, image.width, frames)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode in ("L", "F") or image.mode.startswith("I"):
+            return Picture(to_unit_range(np.asarray(image)))
+        return Picture(to_unit_range(np.asarray(image.convert("RGB"))))  # which drops alpha

@@ -1,0 +1,98 @@
+"""Tell a file's format from its content, and read it."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from demur.imaging.dicom import read_dicom
+from demur.imaging.picture import Picture, UnreadableImage
+from demur.imaging.raster import read_raster
+from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
+
+_ENDINGS = (
+    *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom"),
+    *(".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd"),
+    *(".gif", ".webp", ".heic", ".jp2"),  # not read, but pictures all the same: they get a refusal, not silence
+)
+_RASTER_MARKS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def read_image(path: str | os.PathLike[str]) -> Picture:
+    """The picture in a file of any supported format, whatever the file is called.
+
+    Raises:
+        UnreadableImage: with the file's name and the cause. Nothing else is raised, whatever the file holds.
+    """
+    path = Path(path)
+    try:
+        if not path.is_file():
+            raise UnreadableImage("it is a folder, not a file" if path.is_dir() else "there is no such file")
+        if path.stat().st_size == 0:
+            raise UnreadableImage("the file is empty; copy it again")
+        reader = _reader_for(path)
+        if reader is None:
+            raise UnreadableImage("it is not a DICOM, PNG, JPEG, TIFF, BMP, NIfTI, NRRD or MetaImage file")
+        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values
+            return reader(path)
+    except UnreadableImage as error:
+        raise UnreadableImage(f"{path.name}: {error}") from error
+    except MemoryError as error:
+        raise UnreadableImage(f"{path.name}: there is not enough memory to decode it; scale it down") from error
+    except PermissionError as error:
+        raise UnreadableImage(f"{path.name}: there is no permission to read it") from error
+    except Exception as error:  # decoders raise every kind of error on damaged files
+        cause = " ".join(str(error).replace(str(path), path.name).split())[:160] or type(error).__name__
+        raise UnreadableImage(f"{path.name}: it is damaged or cut short ({cause}); export it again") from error
+
+
+def find_images(folder: Path) -> tuple[list[Path], int]:
+    """The image files under `folder` in sorted order, and how many other files were skipped.
+
+    A file named like an image counts as one even if it is damaged, so that it is refused and not overlooked.
+    """
+    images, skipped = [], 0
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = [
+            name for name in folders if not name.startswith(".") and Path(parent, name).resolve() not in visited
+        ]
+        for name in names:
+            if _is_image(Path(parent, name)):
+                images.append(Path(parent, name))
+            else:
+                skipped += 1
+    return sorted(images), skipped
+
+
+def _is_image(path: Path) -> bool:
+    name = path.name.lower()
+    if name.startswith(".") or name == "dicomdir":
+        return False
+    try:
+        return name.endswith(_ENDINGS) or (path.is_file() and _reader_for(path) is not None)
+    except OSError:
+        return True
+
+
+def _reader_for(path: Path) -> Callable[[Path], Picture] | None:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if head[128:132] == b"DICM":  # first, since a DICOM preamble may itself be a TIFF header
+        return read_dicom
+    if head.startswith(_RASTER_MARKS) or (head.startswith(b"BM") and head[15:18] == b"\0\0\0"):
+        return read_raster
+    if head.startswith(b"NRRD"):
+        return read_nrrd
+    if head.startswith((b"ObjectType", b"NDims")):
+        return read_metaimage
+    if head.startswith((b"\x08\0", b"\x02\0", b"\0\x08")):  # old DICOM, with no preamble
+        return read_dicom
+    if head.startswith(b"\x1f\x8b"):
+        try:
+            head = zlib.decompressobj(wbits=31).decompress(head, 352)
+        except zlib.error:
+            return None
+    return read_nifti if head[344:347] == b"n+1" or head[4:7] == b"n+2" else None

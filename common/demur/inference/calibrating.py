@@ -1,0 +1,93 @@
+"""Fit a calibration to a predictor."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from demur.console import count, warn
+from demur.data.cases import Case
+from demur.errors import DemurError
+from demur.files import sha256
+from demur.inference.predictor import Predictor, Reading
+from demur.inference.reader import reasons_to_refer, stack
+from demur.uncertainty import Promises
+from demur.uncertainty.calibration import Calibration, fit_target
+from demur.uncertainty.familiarity import Familiarity
+from demur.uncertainty.sample import Sample, one_per_patient
+
+_MOST_TRAINING_IMAGES = 1500  # ample for the mean and the main axes of their features
+
+
+def image_key(path: Path) -> str:
+    """Enough of a file's hash to know it again, wherever it is and whatever it is called."""
+    return sha256(path)[:12] if path.is_file() else ""
+
+
+def calibrate_trained(predictor: Predictor, cases: Sequence[Case], promises: Promises, seed: int = 0) -> Calibration:
+    """The last step of training: choices on the val split, and thresholds on the calibration split."""
+    train, val, holdout = ([case for case in cases if case.split == name] for name in ("train", "val", "calibration"))
+    some = [train[index] for index in np.random.default_rng(seed).permutation(len(train))[:_MOST_TRAINING_IMAGES]]
+    familiar, fitting, testing = (
+        usable(predictor.readings(part, f"Calibrating ({name} images)"))
+        for name, part in (("train", some), ("val", val), ("calibration", holdout))
+    )
+    return fit_calibration(predictor, familiar, fitting, testing, promises, _keys([*train, *val]), seed)
+
+
+def usable(readings: Iterable[Reading]) -> list[Reading]:
+    """Those of files that could be read; the others are reported."""
+    readings = list(readings)
+    if refused := [reading for reading in readings if reading.refusal]:
+        warn(f"left out {count(len(refused), 'file')} that could not be read; the first is {refused[0].refusal}")
+    return [reading for reading in readings if not reading.refusal]
+
+
+def fit_calibration(
+    predictor: Predictor,
+    familiar: Sequence[Reading],
+    fitting: Sequence[Reading],
+    holdout: Sequence[Reading],
+    promises: Promises,
+    trained: Sequence[str],
+    seed: int = 0,
+) -> Calibration:
+    """Fit all four steps.
+
+    Args:
+        familiar: what distances are measured from.
+        fitting: settles the scaling and every choice.
+        holdout: sets the thresholds; it shares no patient with the other two.
+        trained: the `image_key` of each image that the weights have seen.
+    """
+    # A picture on which nothing was found must not widen what counts as familiar.
+    centre, reference = ([r for r in part if r.region and not r.region.doubt] for part in (familiar, holdout))
+    if len(centre) < 2 or not reference:
+        raise DemurError("too few of the images show what this bundle reads; `demur predict` gives each one's reason")
+    patients = one_per_patient(np.array([reading.case.person for reading in reference]), seed)
+    familiarity = Familiarity.fit(stack(centre, "features"), stack(reference, "features")[patients])
+
+    targets = []
+    for position, target in enumerate(predictor.targets):
+        parts = [_sample(part, position, target.name, familiarity) for part in (fitting, holdout)]
+        targets.append(fit_target(target, *parts, promises, seed))
+    seen = {"trained": list(trained), "calibrated": _keys([reading.case for reading in (*fitting, *holdout)])}
+    return Calibration(promises, targets, familiarity, predictor.weights_sha256, predictor.settings, seen)
+
+
+def _sample(readings: Sequence[Reading], position: int, name: str, familiarity: Familiarity) -> Sample:
+    known = [reading for reading in readings if name in reading.case.labels]
+    if not known:
+        raise DemurError(f"too few images have a label for {name} to calibrate it; a few hundred are needed")
+    doubts = reasons_to_refer(known, familiarity.is_unfamiliar(familiarity.model.distance(stack(known, "features"))))
+    return Sample(
+        known[0].kind,
+        stack(known, known[0].kind)[:, position],
+        np.array([reading.case.labels[name] for reading in known]),
+        np.array([reading.case.person for reading in known]),
+        np.array(doubts) == "",
+    )
+
+
+def _keys(cases: Iterable[Case]) -> list[str]:
+    return sorted({image_key(path) for path in {case.path for case in cases}})

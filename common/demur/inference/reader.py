@@ -1,0 +1,144 @@
+"""The one way from files to results."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from demur.bundle import Bundle
+from demur.console import DRAWN_NOTICE, warn
+from demur.data.sources import load_inputs
+from demur.errors import DemurError
+from demur.evaluation.context import Context
+from demur.evaluation.results import answer_columns, is_own_column, tidy
+from demur.inference.predictor import Predictor, Reading
+from demur.uncertainty.familiarity import Familiarity
+from demur.uncertainty.sample import one_per_patient
+from demur.uncertainty.statement import ANOTHER_SITE
+from demur.uncertainty.storage import load_calibration
+
+UNFAMILIAR = "the image is unlike those that the model was trained and calibrated on"
+_BOX_COLUMNS = ["image", "instance", "label", "score", "x1", "y1", "x2", "y2"]
+
+
+@dataclass(frozen=True)
+class Results:
+    """`predictions.csv`, `boxes.csv` and `context.json`."""
+
+    table: pd.DataFrame
+    boxes: pd.DataFrame
+    context: Context
+
+
+class Reader:
+    """A trained bundle with its calibration. Get one from `demur.load`."""
+
+    def __init__(self, predictor: Predictor, bundle: str | Path) -> None:
+        self.predictor = predictor
+        self.targets = predictor.targets
+        self.bundle = Bundle.find(bundle)
+        self.drawn = bool(self.bundle.metadata.get("trained_on_drawn_images"))
+        path, way_out = self.bundle.calibration, "`demur calibrate` makes a bundle with a calibration that fits"
+        if not path.is_file():
+            raise DemurError(f"{path} is missing; if its training was stopped, finish it with --resume")
+        self.calibration = load_calibration(path)
+        if self.calibration.weights != predictor.weights_sha256 or self.calibration.familiarity is None:
+            raise DemurError(f"{self.bundle.weights} is not the file that {path.name} was fitted to; {way_out}")
+        if changed := _first_change(self.calibration.settings, predictor.settings):
+            raise DemurError(f"{path} was fitted with {changed}; {way_out}")
+        self.familiarity: Familiarity = self.calibration.familiarity
+
+    def read(self, *paths: str | os.PathLike[str]) -> pd.DataFrame:
+        """The results table for image files, folders or tables of images. A bad file gets a refused row."""
+        if not paths:
+            raise DemurError("give at least one image, folder or table to read")
+        results = self.results(list(self.predictor.readings(load_inputs(paths, self.targets))))
+        for warning in results.context.warnings:
+            warn(warning)
+        return results.table
+
+    def results(self, readings: Sequence[Reading]) -> Results:
+        read = {index: reading for index, reading in enumerate(readings) if reading.region is not None}
+        distances = self.familiarity.model.distance(stack(list(read.values()), "features")) if read else np.empty(0)
+        doubts = reasons_to_refer(list(read.values()), self.familiarity.is_unfamiliar(distances))
+        identity = pd.DataFrame([_identity(reading) for reading in readings])
+        given = pd.DataFrame([_given(reading) for reading in readings])
+
+        parts = []
+        for position, fitted in enumerate(self.calibration.targets):
+            raw = np.array([reading.outputs[reading.kind][position] for reading in read.values()], float)
+            raw = raw if read else np.empty((0, fitted.scaling.inputs))
+            answers = answer_columns(fitted, self.calibration.promises, raw, doubts)
+            answers = answers.assign(u_distance=distances, familiar=[int(not doubt) for doubt in doubts])
+            answers = answers.join(pd.DataFrame([_attention(reading) for reading in read.values()]))
+            answers = answers.set_axis(list(read)).reindex(identity.index)
+            answers["status"] = answers.status.fillna("refused")
+            answers["reason"] = answers.reason.fillna(pd.Series([reading.refusal for reading in readings]))
+            labels = [reading.case.labels.get(fitted.target.name) for reading in readings]
+            parts.append(identity.assign(target=fitted.target.name).join(answers).assign(label=labels).join(given))
+        table = tidy(pd.concat(parts).sort_index(kind="stable"))
+        table = table.drop(columns=[n for n in ("patient", "study") if (table[n] == "").all()])
+        table = table.drop(columns="label") if table.label.isna().all() else table
+
+        warnings = [DRAWN_NOTICE] if self.drawn else []
+        patients = np.array([reading.case.person for reading in read.values()])
+        if self.familiarity.is_another_site(distances[one_per_patient(patients)]):
+            warnings.append(ANOTHER_SITE)
+        boxes = [
+            (reading.case.image, reading.instance, region.label, region.score, *np.round(region.box, 1))
+            for reading in readings
+            if (region := reading.region) is not None and region.label
+        ]
+        return Results(
+            table.assign(trained_on="drawn images") if self.drawn else table,
+            pd.DataFrame(boxes, columns=_BOX_COLUMNS),
+            Context(f"{self.bundle.name} {self.bundle.metadata['version']}", self.calibration, warnings),
+        )
+
+
+def stack(readings: Sequence[Reading], output: str) -> np.ndarray:
+    return np.array([reading.outputs[output] for reading in readings], float)
+
+
+def reasons_to_refer(readings: Sequence[Reading], unfamiliar: np.ndarray) -> list[str]:
+    """For each reading, why no promise covers it; "" if they do."""
+    return [
+        (reading.region.doubt if reading.region else "") or (UNFAMILIAR if strange else "")
+        for reading, strange in zip(readings, unfamiliar, strict=True)
+    ]
+
+
+def _identity(reading: Reading) -> dict[str, Any]:
+    return {"image": reading.case.image, "instance": reading.instance, "side": reading.case.side}
+
+
+def _given(reading: Reading) -> dict[str, str]:
+    case = reading.case
+    extras = {f"given_{name}" if is_own_column(name) else name: value for name, value in case.extras.items()}
+    return {"patient": case.patient, "study": case.study, **extras}
+
+
+def _attention(reading: Reading) -> dict[str, float]:
+    """For a network with two branches: how sharp each is, and how much of it lies on the picture's left."""
+    maps = reading.outputs["attention"]
+    if len(maps) != 2:
+        return {}
+    on_left = (maps.shape[-1] / 2 - np.arange(maps.shape[-1])).clip(0, 1)
+    branches = dict(zip(("medial", "lateral"), maps, strict=True))
+    peaks = {f"attention_{name}_peak": weights.max() for name, weights in branches.items()}
+    return peaks | {f"attention_{name}_on_left": (weights * on_left).sum() for name, weights in branches.items()}
+
+
+def _first_change(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    """Only what was stored is compared, so a later release may describe more."""
+    for key, value in stored.items():
+        if isinstance(value, Mapping) and isinstance(current.get(key), Mapping):
+            if change := _first_change(value, current[key]):
+                return f"{key} {change}"
+        elif current.get(key) != value:
+            return f"{key} {value}, not {current.get(key)}"
+    return ""

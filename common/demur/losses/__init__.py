@@ -1,0 +1,5 @@
+"""Training objectives."""
+
+from demur.losses.clinnet import ClinNetLoss
+
+__all__ = ["ClinNetLoss"]

@@ -1,0 +1,82 @@
+"""The whole objective of ClinNet."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.errors import DemurError
+from demur.losses.evidential import evidence_penalty, nig_kl, nig_nll
+
+
+class ClinNetLoss(nn.Module):
+    """A term for each part that the network has, in float32 whatever the network computes in.
+
+    Args:
+        regulariser: "kl" (to `prior`), "evidence" or "none".
+        prior: gamma, nu, alpha and beta of a broad Normal-Inverse-Gamma.
+        squared_error_weight: keeps gamma learning where a high predicted variance starves it of gradient.
+        label_jitter: the likelihood sees labels moved at random by up to this much, or it could collapse onto
+            the whole numbers.
+        prototype_weight: of the cross-entropy that pulls a descriptor to its own grade's prototype.
+        side_weight: of the term that ties the first attention map to the medial half, where the side is known.
+    """
+
+    def __init__(
+        self,
+        regulariser: str = "kl",
+        regulariser_weight: float = 0.01,
+        prior: Sequence[float] = (2.0, 0.01, 1.1, 2.0),
+        likelihood_weight: float = 1.0,
+        squared_error_weight: float = 1.0,
+        label_jitter: float = 0.25,
+        prototype_weight: float = 0.5,
+        prototype_temperature: float = 0.2,
+        side_weight: float = 0.1,
+    ) -> None:
+        super().__init__()
+        if regulariser not in ("kl", "evidence", "none"):
+            raise DemurError(f'regulariser is "{regulariser}", but must be kl, evidence or none')
+        self.regulariser = regulariser
+        self.regulariser_weight = regulariser_weight
+        gamma, nu, alpha, beta = prior
+        self.prior = (gamma, nu, alpha, beta)
+        self.likelihood_weight = likelihood_weight
+        self.squared_error_weight = squared_error_weight
+        self.label_jitter = label_jitter
+        self.prototype_weight = prototype_weight
+        self.prototype_temperature = prototype_temperature
+        self.side_weight = side_weight
+
+    def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
+        """`truth` has "label" (B, 1), and "side" (B,): 1 for a left knee as shown, -1 for a right one, else 0."""
+        grade = truth["label"][:, 0]
+        with torch.autocast(grade.device.type, enabled=False):
+            if "nig" in outputs:
+                loss = self._evidential(outputs["nig"][:, 0].float(), grade.float())
+            else:
+                loss = functional.cross_entropy(outputs["logits"][:, 0].float(), grade)
+            if "similarity" in outputs:
+                logits = outputs["similarity"].float() / self.prototype_temperature
+                loss = loss + self.prototype_weight * functional.cross_entropy(logits, grade)
+            if outputs["attention"].shape[1] == 2:
+                loss = loss + self.side_weight * side_loss(outputs["attention"].float(), truth["side"])
+        return loss
+
+    def _evidential(self, nig: Tensor, y: Tensor) -> Tensor:
+        jittered = y + self.label_jitter * (2 * torch.rand_like(y) - 1)
+        loss = nig_nll(nig, jittered)
+        if self.regulariser != "none":
+            penalty = nig_kl(nig, self.prior) if self.regulariser == "kl" else evidence_penalty(nig, y)
+            loss = loss + self.regulariser_weight * penalty
+        return (self.likelihood_weight * loss + self.squared_error_weight * (nig[:, 0] - y) ** 2).mean()
+
+
+def side_loss(attention: Tensor, side: Tensor) -> Tensor:
+    """Minus the log of each branch's mass on its own half. A left knee's medial half is the picture's left."""
+    width = attention.shape[-1]
+    on_left = (width / 2 - torch.arange(width, device=attention.device)).clamp(0, 1)
+    left = (attention * on_left).sum((2, 3))
+    own = torch.where(torch.stack([side > 0, side < 0], 1), left, 1 - left)
+    return -(own.clamp(min=1e-4).log().mean(1) * side.abs()).mean()

@@ -1,0 +1,48 @@
+"""Weights on disk, and the device that they run on."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from demur.errors import DemurError
+from demur.files import write_bytes
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise DemurError(f'device "{name}" is not available here; use auto, cpu or cuda:N') from error
+    return device
+
+
+def save_tensors(content: Any, path: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_bytes(path, buffer.getbuffer())
+
+
+def load_tensors(path: Path) -> Any:
+    if not path.is_file():
+        raise DemurError(f"{path} is missing; if its training was stopped, finish it with --resume")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler and the zip reader each have their own
+        raise DemurError(f"{path} is damaged, or holds more than tensors; restore it from a copy") from error
+
+
+def load_weights(network: nn.Module, path: Path) -> nn.Module:
+    try:
+        network.load_state_dict(load_tensors(path))
+    except (RuntimeError, TypeError) as error:
+        raise DemurError(
+            f"{path} does not fit the network in the config; leave the settings that shape the network as they were "
+            "when these weights were trained"
+        ) from error
+    return network

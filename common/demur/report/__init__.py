@@ -1,0 +1,1 @@
+"""Figures and HTML pages. Nothing here imports torch."""

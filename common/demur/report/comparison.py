@@ -1,0 +1,78 @@
+"""Several models side by side, on the same cases."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from demur.console import count
+from demur.evaluation.bootstrap import Estimate
+from demur.evaluation.comparison import mcnemar, paired_differences
+from demur.evaluation.metrics import all_metrics
+from demur.evaluation.outcomes import Outcomes
+from demur.files import write_json
+from demur.report.names import metric_name, metric_text
+from demur.report.page import write_page
+from demur.report.parts import Section, Table, p_text
+
+_SHOWN = (
+    *("accuracy", "qwk", "macro_f1", "macro_recall", "mse", "auroc", "auprc", "sensitivity", "specificity"),
+    *("ece", "nll", "brier", "aurc", "set_coverage", "set_size", "accepted_share", "accepted_error"),
+)
+_ON_RADAR = {
+    "accuracy": "Accuracy",
+    "qwk": "QWK",
+    "macro_f1": "Macro F1",
+    "macro_recall": "Macro recall",
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+}
+
+
+def write_comparison(by_target: Mapping[str, Mapping[str, Outcomes]], warnings: Sequence[str], out: Path) -> None:
+    """`comparison.html` and `comparison.json`. Each model is tested against the first, whose rows all must share."""
+    chapters, content = {}, {}
+    for target, models in by_target.items():
+        (first, reference), *others = models.items()
+        metrics = {name: all_metrics(outcomes) for name, outcomes in models.items()}
+        keys = [key for key in _SHOWN if all(key in measured for measured in metrics.values())]
+        rows = [(metric_name(key), *(metric_text(key, each[key]) for each in metrics.values())) for key in keys]
+        text = f"{count(len(reference), 'case')} that every model answered."
+        side_by_side = Section("Side by side", text, tables=[Table(("Metric", *models), rows)])
+        _radar(side_by_side, metrics)
+
+        chapters[target] = [side_by_side]
+        content[target] = {name: {"metrics": {k: e.to_json() for k, e in metrics[name].items()}} for name in models}
+        for name, outcomes in others:
+            differences = {key: d for key, d in paired_differences(outcomes, reference).items() if key in keys}
+            rows = [(metric_name(key), f"{d.estimate:+.3f}", p_text(d.p_value)) for key, d in differences.items()]
+            caption = (
+                "Both models are scored on the same resamples of patients. No p-value is corrected for the others."
+            )
+            text = f"McNemar's exact test of accuracy, on one image for each patient: p {p_text(mcnemar(outcomes, reference))}."
+            table = Table(("Metric", "Difference (95% interval)", "p"), rows, caption)
+            chapters[target].append(Section(f"{name} less {first}", text, tables=[table]))
+            content[target][name]["difference"] = {
+                key: d.estimate.to_json() | {"p": None if np.isnan(d.p_value) else d.p_value}
+                for key, d in differences.items()
+            }
+    lead = "Ranges are 95% intervals, from resampling whole patients."
+    write_page(out / "comparison.html", "Comparison of models", lead, warnings, chapters)
+    write_json(out / "comparison.json", content)
+
+
+def _radar(section: Section, metrics: Mapping[str, Mapping[str, Estimate]]) -> None:
+    keys = [key for key in _ON_RADAR if all(key in each and np.isfinite(each[key].value) for each in metrics.values())]
+    angles = np.linspace(0, 2 * np.pi, len(keys) + 1)
+    lowest = min(measured[key].value for measured in metrics.values() for key in keys)
+    centre = np.floor(10 * lowest - 0.5) / 10
+    with section.figure(
+        "radar", f"Farther out is better. The centre is {centre:.1f}, and the rim 1.", (9, 4)
+    ) as figure:
+        axes = figure.add_subplot(projection="polar", ylim=(centre, 1))
+        for name, measured in metrics.items():
+            axes.plot(angles, [measured[key].value for key in (*keys, keys[0])], marker="o", markersize=3, label=name)
+        axes.set_xticks(angles[:-1], [_ON_RADAR[key] for key in keys])
+        axes.tick_params("x", pad=14)
+        axes.locator_params("y", nbins=5)
+        axes.legend(loc="center left", bbox_to_anchor=(1.25, 0.5))

@@ -1,0 +1,57 @@
+"""What readers see for each metric and score."""
+
+from demur.evaluation.bootstrap import Estimate
+
+_NUMBERS = {
+    "qwk": "Quadratic weighted kappa",
+    "kappa": "Cohen's kappa",
+    "macro_f1": "Macro F1",
+    "macro_recall": "Macro recall",
+    "mse": "Mean squared error of severity",
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "ece": "Expected calibration error",
+    "nll": "Negative log-likelihood",
+    "brier": "Brier score",
+    "aurc": "Area under the risk-coverage curve",
+    "set_size": "Mean size of a set",
+}
+_SHARES = {
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "Positive predictive value",
+    "npv": "Negative predictive value",
+    "risk_at_90_coverage": "Error with the surest 90% kept",
+    "coverage_at_5_risk": "Most that can be kept at 5% error",
+    "set_coverage": "Sets that hold the truth",
+    "accepted_share": "Accepted",
+    "accepted_error": "Wrong among the accepted",
+    "accepted_accuracy": "Accuracy among the accepted",
+    "accepted_patient_share": "Patients who need no reader",
+    "accepted_healthy_error": "Wrong among those accepted as healthy",
+    "accepted_ill_error": "Wrong among those accepted as ill",
+    "missed_share": "Ill but accepted as healthy",
+    "unfamiliar_share": "Unfamiliar",
+}
+_SCORES = {
+    "error": "probability of error",
+    "msp": "1 - maximum probability",
+    "distance": "distance from training images",
+    "aleatoric": "aleatoric variance",
+    "epistemic": "epistemic variance",
+}
+
+
+def metric_name(key: str) -> str:
+    if key.startswith("set_coverage_"):
+        return f"Sets that hold the truth when it is {key.rpartition('_')[2]}"
+    return _NUMBERS.get(key) or _SHARES[key]
+
+
+def metric_text(key: str, estimate: Estimate) -> str:
+    return format(estimate, ".3f" if key in _NUMBERS else ".1%")
+
+
+def score_name(key: str) -> str:
+    return _SCORES.get(key, key)

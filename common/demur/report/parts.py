@@ -1,0 +1,112 @@
+"""What a page is made of, and the one style of its figures."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from demur.evaluation.bootstrap import Estimate
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart; lines differ by their dashes as well.
+COLOURS = BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+GREY = "#666666"
+STYLE: Any = {
+    "axes.prop_cycle": matplotlib.cycler(color=COLOURS, linestyle=["-", "--", "-.", ":", (0, (5, 1)), (0, (1, 3))]),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # journals ask for embedded fonts
+    "text.parse_math": False,  # a "$" in a user's label is text
+}
+
+
+@dataclass
+class Chart:
+    """A figure. `name` is that of its files."""
+
+    name: str
+    caption: str
+    wide: bool = False
+    png: bytes = b""
+    pdf: bytes = b""
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+
+
+@dataclass
+class Section:
+    """A heading and what is under it.
+
+    Args:
+        tiles: headline numbers, each as a label, a value and a remark.
+        photos: PNG pictures of cases, each with its caption.
+    """
+
+    title: str
+    text: str = ""
+    tiles: list[tuple[str, str, str]] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    photos: list[tuple[bytes, str]] = field(default_factory=list)
+
+    @contextmanager
+    def figure(self, name: str, caption: str, size: tuple[float, float] = (4.0, 3.3)) -> Iterator[Figure]:
+        """A figure to draw on, which joins the section when the block ends."""
+        with matplotlib.rc_context(STYLE):
+            figure = Figure(figsize=size, layout="constrained")
+            yield figure
+            png, pdf = io.BytesIO(), io.BytesIO()
+            figure.savefig(png, format="png", dpi=170)
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        self.charts.append(Chart(name, caption, size[0] > 6, png.getvalue(), pdf.getvalue()))
+
+    @contextmanager
+    def axes(self, name: str, caption: str, x: str, y: str, **settings: Any) -> Iterator[Axes]:
+        """The same with one pair of axes, and a legend if anything drawn has a label."""
+        with self.figure(name, caption) as figure:
+            axes = figure.add_subplot(xlabel=x, ylabel=y, **settings)
+            yield axes
+            if axes.get_legend_handles_labels()[0]:
+                axes.legend()
+
+
+def band(axes: Axes, x: np.ndarray, curve: Estimate, label: str | None = None) -> None:
+    (line,) = axes.plot(x, curve.value, label=label)
+    axes.fill_between(x, curve.low, curve.high, color=line.get_color(), alpha=0.2, linewidth=0)
+
+
+def whiskers(axes: Axes, x: Any, points: Sequence[Estimate], label: str | None = None, **style: Any) -> None:
+    value, low, high = np.array([[point.value, point.low, point.high] for point in points], float).T
+    axes.errorbar(x, value, np.abs([value - low, high - value]), marker="o", markersize=3.5, label=label, **style)
+
+
+def diagonal(axes: Axes, start: float = 0, end: float = 1) -> None:
+    axes.plot([start, end], [start, end], color=GREY, linestyle=":", linewidth=1)
+
+
+def violins(axes: Axes, groups: dict[str, np.ndarray]) -> None:
+    for position, values in enumerate(groups.values()):
+        if len(values) > 1 and np.ptp(values) > 1e-9:
+            some = np.quantile(values, np.linspace(0, 1, min(len(values), 1000)))
+            bodies: Any = axes.violinplot([some], [position], showextrema=False)["bodies"]
+            bodies[0].set(facecolor=COLOURS[position], alpha=0.6)
+        if len(values):
+            axes.plot(position, np.median(values), marker="_", markersize=14, color="black")
+    axes.set_xticks(range(len(groups)), [f"{name}\n({len(values):,})" for name, values in groups.items()])
+
+
+def p_text(p_value: float) -> str:
+    return "undefined" if np.isnan(p_value) else "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"

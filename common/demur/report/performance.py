@@ -1,0 +1,97 @@
+"""How good the answers are, and what they are worth."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from demur.evaluation.bootstrap import Estimate, bootstrap, share
+from demur.evaluation.metrics import confusion_matrix, reliability
+from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.ranking import Ranking
+from demur.evaluation.utility import Costs, cost_curve, decision_curve
+from demur.report.parts import BLUE, GREY, VERMILION, Section, band, diagonal, whiskers
+
+_GRID = np.linspace(0, 1, 201)
+_THRESHOLDS = np.linspace(0.01, 0.95, 95)
+
+
+def agreement(outcomes: Outcomes) -> Section:
+    section = Section("Agreement with the labels")
+    counts, classes = confusion_matrix(outcomes), range(outcomes.target.classes)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    caption = "Each row is one true class, and shows where its cases went."
+    with section.axes("confusion", caption, "Predicted", "Label", xticks=classes, yticks=classes) as axes:
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for (row, column), value in np.ndenumerate(shares):
+            text = f"{value:.0%}\n{counts[row, column]:,}" if counts[row].any() else ""
+            axes.text(
+                column, row, text, ha="center", va="center", fontsize=8, color="white" if value > 0.55 else "black"
+            )
+    if outcomes.target.graded:
+        top, errors = outcomes.target.classes - 1, outcomes.prediction - outcomes.labels
+        steps = range(-top, top + 1)
+        caption = "By how many grades the predictions miss."
+        with section.axes("grade_errors", caption, "Predicted less labelled grade", "Cases", xticks=steps) as axes:
+            axes.bar_label(axes.bar(steps, np.bincount(errors + top, minlength=len(steps)), color=BLUE), fontsize=8)
+    return section
+
+
+def detection(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> Section:
+    target = outcomes.target
+    section = Section("Probabilities" if target.ill_from is None else f"Finding {target.condition}")
+    if target.graded:
+        section.text = f"A grade of {target.ill_from} or more counts as {target.condition}."
+    if "auroc" in metrics and np.isfinite(metrics["auroc"].value):
+        ranking = Ranking(outcomes.risk, outcomes.ill)
+        curves = bootstrap(lambda weights: ranking.curves(weights, _GRID), outcomes.patients)
+        with section.axes("roc", f"ROC curve. Area {metrics['auroc']}.", "1 - specificity", "Sensitivity") as axes:
+            band(axes, _GRID, curves["roc"])
+            diagonal(axes)
+        caption = f"Precision-recall curve. Area {metrics['auprc']}; the dotted line is the prevalence."
+        with section.axes("precision_recall", caption, "Recall", "Precision", ylim=(0, 1.03)) as axes:
+            band(axes, _GRID, curves["precision"])
+            axes.axhline(outcomes.ill.mean(), color=GREY, linestyle=":", linewidth=1)
+
+    bins = reliability(outcomes)
+    filled = [bins.bins == index for index in np.unique(bins.bins)]
+    caption = f"Reliability, with each bin's share of the cases in grey. Calibration error {metrics['ece']}."
+    with section.axes("reliability", caption, "Stated probability", "Observed frequency") as axes:
+        axes.hist(bins.stated, 15, (0, 1), weights=np.full(len(outcomes), 1 / len(outcomes)), color="#dddddd")
+        observed = [share(bins.happened, rows, outcomes.patients) for rows in filled]
+        whiskers(axes, [bins.stated[rows].mean() for rows in filled], observed, color=BLUE, elinewidth=0.8)
+        diagonal(axes)
+    return section
+
+
+def clinical_use(outcomes: Outcomes, costs: Costs) -> Section | None:
+    if outcomes.target.ill_from is None or not outcomes.ill.any():
+        return None
+    section = Section("Clinical use", "All three figures take the prevalence of these cases.")
+    ranking, prevalence = Ranking(outcomes.risk, outcomes.ill), outcomes.ill.mean()
+    curves = bootstrap(lambda weights: decision_curve(ranking, weights, _THRESHOLDS), outcomes.patients)
+
+    caption = "Decision curve: the model is of use where it lies above both other policies."
+    limits = (-0.15 * prevalence, 1.15 * prevalence)
+    with section.axes("decision_curve", caption, "Threshold probability", "Net benefit", ylim=limits) as axes:
+        band(axes, _THRESHOLDS, curves["net_benefit"], "model")
+        axes.plot(_THRESHOLDS, curves["treat_all"].value, label="treat all")
+        axes.axhline(0, color=GREY, linestyle=":", label="treat none")
+    caption = "Clinical impact: how many are flagged, and how many of those are truly ill."
+    with section.axes("clinical_impact", caption, "Threshold probability", "Per 1,000", ylim=(0, 1000)) as axes:
+        for name, label in (("flagged", "flagged"), ("flagged_ill", "flagged and ill")):
+            band(axes, _THRESHOLDS, Estimate(*(1000 * part for part in vars(curves[name]).values())), label)
+
+    referred, cost = cost_curve(outcomes, costs)
+    best = cost.argmin()
+    caption = (
+        f"Cost if an image costs {costs.model:g} to run and {costs.review:g} to review, a false alarm "
+        f"{costs.false_alarm:g} and a miss {costs.miss:g}, and a reader is always right. Set your own costs."
+    )
+    with section.axes("cost", caption, "Share referred, the most doubtful first", "Cost per patient") as axes:
+        axes.plot(referred, cost)
+        label = f"least: {cost[best]:.1f} at {referred[best]:.0%}"
+        axes.plot(referred[best], cost[best], marker="o", linestyle="", color=VERMILION, label=label)
+        if outcomes.accepted is not None:
+            axes.axvline(1 - outcomes.accepted.mean(), color=GREY, linestyle=":", label="share now referred")
+        axes.set_ylim(bottom=0)
+    return section

@@ -1,0 +1,109 @@
+"""How well the model knows when it is wrong."""
+
+import numpy as np
+
+from demur.evaluation.bootstrap import bootstrap
+from demur.evaluation.doubt import by_rater_agreement, compare_scores
+from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.verdicts import Verdict, coverage_sweep, risk_sweep
+from demur.report.names import score_name
+from demur.report.parts import Section, Table, band, diagonal, p_text, violins, whiskers
+from demur.uncertainty.calibration import TargetCalibration
+from demur.uncertainty.risk_coverage import RiskCoverage
+
+_COVERAGES = np.linspace(0.02, 1, 99)
+
+
+def scores(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
+    wrong_means = outcomes.promises.wrong_means(outcomes.target)
+    text = f"An error here is an answer that is {wrong_means}."
+    section = Section("Uncertainty", text + (f" Referral uses the {score_name(fitted.score)}." if fitted else ""))
+    section.tables.append(_score_table(outcomes))
+
+    caption = "Risk against coverage, for each score."
+    with section.axes("risk_coverage", caption, "Share kept, the surest first", "Error among those kept") as axes:
+        for name, score in outcomes.scores.items():
+            coverage, risk = RiskCoverage(score, outcomes.wrong)()
+            axes.plot(_COVERAGES, risk[np.searchsorted(coverage, _COVERAGES - 1e-12)], label=score_name(name))
+
+    curve = RiskCoverage(outcomes.uncertainty, outcomes.prediction != outcomes.labels)
+
+    def accuracy(weights: np.ndarray) -> dict[str, np.ndarray]:
+        coverage, risk = curve(weights)
+        return {"accuracy": 1 - risk[np.searchsorted(coverage, _COVERAGES[8:] - 1e-12)]}
+
+    caption = "Exact accuracy as the most doubtful cases are set aside."
+    with section.axes("accuracy_rejection", caption, "Share rejected", "Accuracy of the rest") as axes:
+        band(axes, 1 - _COVERAGES[8:], bootstrap(accuracy, outcomes.patients)["accuracy"])
+
+    if (raters := by_rater_agreement(outcomes)) is not None:
+        caption = f"Uncertainty where raters agree and where they do not. Welch's t-test: p {p_text(raters[2])}."
+        with section.axes("raters", caption, "", "Uncertainty") as axes:
+            violins(axes, {"raters agree": raters[0], "raters differ": raters[1]})
+
+    size = (max(6.5, 1.9 * len(outcomes.scores)), 2.7)
+    with section.figure(
+        "score_distributions", "Each score for right and for wrong answers, with medians.", size
+    ) as figure:
+        panels = figure.subplots(1, len(outcomes.scores))
+        for axes, (name, score) in zip(panels, outcomes.scores.items(), strict=True):
+            score = score.clip(max=np.quantile(score, 0.995))  # variances have very long tails
+            violins(axes, {"right": score[~outcomes.wrong], "wrong": score[outcomes.wrong]})
+            axes.set_title(score_name(name), fontsize=8)
+    return section
+
+
+def thresholds(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
+    section = Section("Other thresholds")
+    policies = risk_sweep(outcomes, fitted)
+    rows = [
+        (
+            policy.name,
+            "" if policy.risk is None else f"{policy.risk:.0%}",
+            *(f"{estimate:.1%}" for estimate in (policy.accepted, policy.error, policy.ppv, policy.npv)),
+            "" if policy.risk is None else Verdict("", policy.error, policy.risk).outcome,
+        )
+        for policy in policies
+    ]
+    aiming = [policy for policy in policies if policy.risk is not None]
+    caption = (
+        "Every threshold was set on the calibration patients. The plain one is where their error just met the "
+        "target, which misses it on new cases about half the time."
+    )
+    header = ("Policy", "Target", "Accepted", "Error", "PPV", "NPV", "Outcome")
+    section.tables.append(Table(header, rows, caption if aiming else ""))
+
+    if aiming:
+        caption = "The error that each target gave. Points under the dotted line met it."
+        with section.axes("target_risk", caption, "Target error", "Observed error among the accepted") as axes:
+            for shift, name in ((-0.001, "certified"), (0.001, "plain threshold")):
+                own = [policy for policy in aiming if policy.name == name]
+                whiskers(axes, [(p.risk or 0) + shift for p in own], [policy.error for policy in own], name)
+            diagonal(axes, 0, max(policy.risk or 0 for policy in aiming))
+    caption = (
+        "How often sets hold the truth. Raw sets take the likeliest classes until they add up to the nominal rate."
+    )
+    with section.axes("coverage", caption, "Nominal coverage", "Observed coverage") as axes:
+        for name, levels in coverage_sweep(outcomes, fitted).items():
+            whiskers(axes, list(levels), list(levels.values()), name)
+        diagonal(axes, 0.5)
+    return section
+
+
+def _score_table(outcomes: Outcomes) -> Table:
+    qualities = compare_scores(outcomes, outcomes.wrong)
+    header = ["Score", "AURC", "Against maximum probability", "Right against wrong (p)"]
+    rows = [
+        [score_name(name), f"{q.aurc:.4f}", "" if name == "msp" else f"{q.against_msp:+.4f}", p_text(q.p_value)]
+        for name, q in qualities.items()
+    ]
+    inexact = outcomes.prediction != outcomes.labels
+    if (inexact != outcomes.wrong).any():
+        header.append("AURC for any other grade")
+        for row, quality in zip(rows, compare_scores(outcomes, inexact).values(), strict=True):
+            row.append(f"{quality.aurc:.3f}")
+    caption = (
+        "A lower area under the risk-coverage curve (AURC) ranks errors better. The test is Mann-Whitney's, on one "
+        "image for each patient."
+    )
+    return Table(header, rows, caption)

@@ -1,0 +1,40 @@
+"""What a bundle predicts."""
+
+from dataclasses import dataclass
+
+from demur.errors import DemurError
+
+UNKNOWN = -1
+"""Stands for a missing label in arrays of class numbers."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """One column of the label table.
+
+    Args:
+        name: the column's name.
+        classes: labels run from 0 to ``classes - 1``.
+        ill_from: the first class that counts as disease. With more than two classes, giving it says that they
+            are ordered grades; without it they are unordered kinds.
+        condition: what reports call the disease.
+    """
+
+    name: str
+    classes: int = 2
+    ill_from: int | None = None
+    condition: str = "disease"
+
+    def __post_init__(self) -> None:
+        if self.binary and self.ill_from is None:
+            object.__setattr__(self, "ill_from", 1)
+        if self.ill_from is not None and not 0 < self.ill_from < self.classes:
+            raise DemurError(f"{self.name}: ill_from is {self.ill_from}, but must be from 1 to {self.classes - 1}")
+
+    @property
+    def binary(self) -> bool:
+        return self.classes == 2
+
+    @property
+    def graded(self) -> bool:
+        return self.classes > 2 and self.ill_from is not None

@@ -1,0 +1,128 @@
+"""MLflow, kept at arm's length: work goes on while the tracking server is away."""
+
+import logging
+import math
+import os
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from demur.console import warn
+
+DEFAULT_STORE = Path("runs") / "mlflow.db"
+
+
+class Tracker:
+    """One MLflow run, always addressed by its id, so that it never adopts a run that another left unfinished.
+
+    What cannot be sent is kept, and sent in order with the next thing that is logged.
+
+    Args:
+        run_id: a run to continue. Under `mlflow run`, the run that it made is continued.
+    """
+
+    def __init__(self, experiment: str, name: str, run_id: str | None = None) -> None:
+        self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", experiment)
+        self.name = name
+        self.run_id = run_id or os.environ.pop("MLFLOW_RUN_ID", None)
+        self._client: Any = None
+        self._pending: deque[Callable[[Any], object]] = deque()
+        self._warned = False
+        self._next_try = 0.0
+
+    @property
+    def behind(self) -> bool:
+        """Whether something has not reached the server."""
+        return bool(self._pending)
+
+    def log_settings(self, settings: Mapping[str, object], tags: Mapping[str, object]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        def send(client: Any) -> None:
+            # MLflow never changes a parameter, so one that a resumed run changed becomes a tag.
+            known = client.get_run(self.run_id).data.params
+            changed = {f"resumed.{k}": v for k, v in settings.items() if known.get(k, str(v)) != str(v)}
+            client.log_batch(
+                self.run_id,
+                params=[Param(key, str(value)) for key, value in settings.items() if key not in known],
+                tags=[RunTag(key, str(value)) for key, value in {**tags, **code_version(), **changed}.items()],
+            )
+
+        self._send(send)
+
+    def log_metrics(self, metrics: Mapping[str, float | None], step: int = 0, when: float | None = None) -> None:
+        """Logging the same values again for the same `step` and `when` adds nothing."""
+        from mlflow.entities import Metric
+
+        stamp = int(1000 * (when or time.time()))
+        batch = [Metric(k, v, stamp, step) for k, v in metrics.items() if v is not None and math.isfinite(v)]
+        self._send(lambda client: client.log_batch(self.run_id, metrics=batch))
+
+    def log_file(self, path: Path, folder: str) -> None:
+        self._send(lambda client: client.log_artifact(self.run_id, str(path), folder))
+
+    def end(self, status: str = "FINISHED") -> None:
+        self._send(lambda client: client.set_terminated(self.run_id, status), now=True)
+
+    def _send(self, call: Callable[[Any], object], now: bool = False) -> None:
+        self._pending.append(call)
+        if not now and time.monotonic() < self._next_try:
+            return
+        try:
+            self._client = self._client or self._connect()
+            while self._pending:
+                self._pending[0](self._client)
+                self._pending.popleft()
+        except Exception as error:  # each store and transport has errors of its own
+            if not self._warned:
+                warn(f"MLflow could not be reached ({type(error).__name__}); the work goes on, and it is tried again")
+            self._warned, self._next_try = True, time.monotonic() + 60
+
+    def _connect(self) -> Any:
+        from mlflow import MlflowClient
+        from mlflow.exceptions import MlflowException
+
+        # By default MLflow retries for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        for logger in ("mlflow", "alembic"):
+            logging.getLogger(logger).setLevel(logging.ERROR)
+
+        uri, artifacts = os.environ.get("MLFLOW_TRACKING_URI"), None
+        if not uri:
+            DEFAULT_STORE.parent.mkdir(exist_ok=True)
+            uri = f"sqlite:///{DEFAULT_STORE.resolve().as_posix()}"
+        if uri.startswith("sqlite:///"):
+            artifacts = Path(uri.removeprefix("sqlite:///")).resolve().with_name("mlflow-artifacts").as_uri()
+        client = MlflowClient(uri)
+
+        if self.run_id:
+            try:
+                client.update_run(self.run_id, status="RUNNING", name=self.name)
+                return client
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # else the run began in another store
+                    raise
+        found = client.get_experiment_by_name(self.experiment)
+        experiment_id = found.experiment_id if found else client.create_experiment(self.experiment, artifacts)
+        self.run_id = client.create_run(experiment_id, run_name=self.name).info.run_id
+        return client
+
+
+def code_version() -> dict[str, str]:
+    """The package's version, and its commit if it runs from a checkout."""
+    from importlib.metadata import version
+
+    versions = {f"{name}.version": version(name) for name in ("demur", "monai", "torch")}
+    checkout = Path(__file__).resolve().parents[2]
+    if not (checkout / ".git").exists():
+        return versions
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        commit = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return versions
+    return {**versions, "mlflow.source.git.commit": commit}

@@ -1,0 +1,73 @@
+"""Step 4: is this image, or this batch, like those that the promises were made on?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+_MOST_COMPONENTS = 64
+_UNFAMILIAR_P = 0.01
+_SHIFT_P = 0.01
+_SHIFT_EFFECT = 0.15  # of the area under the ROC curve, away from 0.5
+_FEWEST_FOR_SHIFT = 10
+
+
+@dataclass(frozen=True)
+class FeatureModel:
+    """A Gaussian with a few principal axes and one variance for all the rest, which a small sample can support.
+
+    Args:
+        axes: (k, D), orthonormal.
+        variances: (k + 1,): along each axis, and then in each remaining direction.
+    """
+
+    mean: np.ndarray
+    axes: np.ndarray
+    variances: np.ndarray
+
+    @classmethod
+    def fit(cls, features: np.ndarray) -> "FeatureModel":
+        count, size = features.shape
+        mean = features.mean(0)
+        _, singular, axes = np.linalg.svd(features - mean, full_matrices=False)
+        k = min(_MOST_COMPONENTS, count // 4, size - 1)
+        variances = singular**2 / count
+        variances = np.append(variances[:k], variances[k:].sum() / (size - k)) + 1e-6 * variances.mean() + 1e-12
+        return cls(*(array.astype(np.float32) for array in (mean, axes[:k], variances)))
+
+    def distance(self, features: np.ndarray) -> np.ndarray:
+        """Mahalanobis distance of (N, D)."""
+        centred = features.astype(np.float64) - self.mean
+        along = (centred @ self.axes.T) ** 2
+        rest = ((centred**2).sum(1) - along.sum(1)).clip(0)
+        return np.sqrt(along @ (1 / self.variances[:-1]) + rest / self.variances[-1])
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """Distances from the training features, judged against `reference`: those of the calibration patients, sorted."""
+
+    model: FeatureModel
+    reference: np.ndarray
+
+    @classmethod
+    def fit(cls, training: np.ndarray, calibration: np.ndarray) -> "Familiarity":
+        model = FeatureModel.fit(training)
+        return cls(model, np.sort(model.distance(calibration)).astype(np.float32))
+
+    def p_values(self, distances: np.ndarray) -> np.ndarray:
+        """The conformal p-value: the share of calibration patients, counting this one, who are at least as far."""
+        farther = len(self.reference) - np.searchsorted(self.reference, distances.astype(np.float32))
+        return (farther + 1) / (len(self.reference) + 1)
+
+    def is_unfamiliar(self, distances: np.ndarray) -> np.ndarray:
+        """At 1%, or with fewer than 99 calibration patients, farther than all of them."""
+        return self.p_values(distances) <= max(_UNFAMILIAR_P, 1 / (len(self.reference) + 1))
+
+    def is_another_site(self, distances: np.ndarray) -> bool:
+        """Mann-Whitney on one distance for each patient, with a least effect, so that size alone cannot set it off."""
+        if len(distances) < _FEWEST_FOR_SHIFT:
+            return False
+        test = stats.mannwhitneyu(distances, self.reference)
+        effect = abs(test.statistic / (len(distances) * len(self.reference)) - 0.5)
+        return bool(test.pvalue < _SHIFT_P and effect >= _SHIFT_EFFECT)

@@ -1,0 +1,69 @@
+"""Step 1: from raw outputs to probabilities that mean what they say."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, special
+
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class LogitScaling:
+    """``softmax(logits / temperature + bias)``. The bias also undoes class weights and another site's prevalence."""
+
+    temperature: float
+    bias: list[float]
+
+    @property
+    def inputs(self) -> int:
+        return len(self.bias)
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        return special.softmax(logits / self.temperature + self.bias, axis=1)
+
+    @classmethod
+    def fit(cls, logits: np.ndarray, labels: np.ndarray, classes: int) -> "LogitScaling":
+        def unpack(x: np.ndarray) -> "LogitScaling":
+            return cls(float(np.exp(x[0])), x[1:].tolist())
+
+        # The weak pull towards no change keeps an absent class possible, and a separable sample finite.
+        best = optimize.minimize(
+            lambda x: _log_loss(unpack(x)(logits), labels) + 0.05 * x @ x,
+            np.zeros(1 + classes),
+            bounds=[(-5, 5)] + [(None, None)] * classes,
+        )
+        return unpack(best.x)
+
+
+@dataclass(frozen=True)
+class CutPoints:
+    """A grade's probability is the mass of the evidential Student-t, widened by `scale`, between its cut points."""
+
+    cuts: list[float]
+    scale: float
+    inputs = 4
+
+    def __call__(self, nig: np.ndarray) -> np.ndarray:
+        gamma, nu, alpha, beta = nig.T[..., None]
+        spread = self.scale * np.sqrt(beta * (1 + nu) / (nu * alpha))
+        below = special.stdtr(2 * alpha, (np.array(self.cuts) - gamma) / spread)
+        return np.diff(below, prepend=0, append=1, axis=1).clip(0)
+
+    @classmethod
+    def fit(cls, nig: np.ndarray, labels: np.ndarray, classes: int) -> "CutPoints":
+        def unpack(x: np.ndarray) -> "CutPoints":  # zeros give 0.5, 1.5, ..., and the cuts can never cross
+            return cls(np.cumsum([0.5 + x[1], *np.exp(x[2:])]).tolist(), float(np.exp(x[0])))
+
+        best = optimize.minimize(
+            lambda x: _log_loss(unpack(x)(nig), labels) + 0.25 * x @ x, np.zeros(classes), bounds=[(-5, 5)] * classes
+        )
+        return unpack(best.x)
+
+
+SCALINGS: dict[str, type[LogitScaling] | type[CutPoints]] = {"logits": LogitScaling, "nig": CutPoints}
+"""By the name of the network's output."""
+
+
+def _log_loss(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    return float(-np.log(probabilities[np.arange(len(labels)), labels] + _TINY).sum())

@@ -1,0 +1,1 @@
+"""Whole jobs, as the configs and the command line run them."""

@@ -1,0 +1,96 @@
+"""Train and score a bundle on folds of patients."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from demur.bundle import Bundle
+from demur.console import NOTICE, count, say
+from demur.data.audit import audit, require_sound
+from demur.data.cases import Case
+from demur.data.sources import load_labelled
+from demur.data.splits import deal, worst_labels, write_label_table
+from demur.errors import DemurError
+from demur.evaluation.context import Context
+from demur.evaluation.results import read_results, tidy, write_table
+from demur.evaluation.subgroups import to_levels
+from demur.files import read_json
+from demur.report.evaluation import write_report
+from demur.workflows.configs import run_config
+from demur.workflows.outputs import RESULT_FILES, headline, log_evaluation, output_folder
+from demur.workflows.run_folder import RunFolder
+
+
+def cross_validate(
+    bundle: Bundle,
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+    folds: int = 5,
+    leave_out: str | None = None,
+) -> None:
+    """Each fold is a whole training run that is scored on its own patients; the same command resumes them."""
+    folder = output_folder(out, "crossval", RESULT_FILES)
+    config = read_json(bundle.config("train")) | dict(settings)
+    cases = load_labelled(data, bundle.targets)
+    if tests := sum(case.split == "test" for case in cases):
+        say(f"Left out the table's {count(tests, 'test row')}, which stay unseen for the model that you choose")
+    pool = [replace(case, split="") for case in cases if case.split != "test"]
+    result = audit(pool, bundle.targets, None, config["seed"])
+    require_sound(result, data, str(config["skip_faulty"]).lower() == "true")
+    cases, groups = result.cases, result.groups
+    parts = _by_subgroup(cases, leave_out) if leave_out else _at_random(cases, groups, folds, config["seed"])
+
+    tables, warnings = [], set()
+    names = list(dict.fromkeys(sorted(parts, key=lambda name: (len(name), name))))
+    for number, name in enumerate(names, start=1):
+        say(f"Fold {number} of {len(names)}" + (f": {leave_out} {name}" if leave_out else ""))
+        held = set(groups[parts == name])
+        # A patient with rows on both sides of a subgroup is only scored.
+        rows = [
+            replace(case, split="test" if part == name else "train")
+            for case, part, group in zip(cases, parts, groups, strict=True)
+            if part == name or group not in held
+        ]
+        table, run = folder / f"fold{number}.csv", RunFolder(folder / f"fold{number}")
+        write_label_table(rows, table)
+        own = {"dataset_dir": str(table), "output_dir": str(run.root), "resume": run.work.is_dir(), "score_test": True}
+        run_config(bundle, "train", {**settings, **own})
+        tables.append(read_results(run.test / "predictions.csv").assign(fold=name))
+        context = Context.beside(run.test / "predictions.csv")
+        warnings |= set(context.warnings)
+    _report_pooled(tidy(pd.concat(tables)), replace(context, warnings=sorted(warnings)), bundle, folder, leave_out)
+
+
+def _at_random(cases: Sequence[Case], groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    if not 2 <= folds <= len(set(groups)):
+        raise DemurError(f"folds is {folds}, but must be from 2 to the number of patients, {len(set(groups))}")
+    parts = deal(worst_labels(cases, groups), {str(fold + 1): 1 for fold in range(folds)}, seed)
+    return np.array([parts[group] for group in groups])
+
+
+def _by_subgroup(cases: Sequence[Case], column: str) -> np.ndarray:
+    levels = to_levels(pd.Series([case.extras.get(column, "") for case in cases]))
+    if len(levels.categories) < 2:
+        columns = ", ".join(sorted({name for case in cases for name in case.extras})) or "none"
+        raise DemurError(f'"{column}" is not a subgroup column with two values or more; the table has: {columns}')
+    return np.array(levels.tolist())
+
+
+def _report_pooled(table: pd.DataFrame, context: Context, bundle: Bundle, folder: Path, leave_out: str | None) -> None:
+    # All folds made the same promises, but each has thresholds of its own, so there is no one sweep to show.
+    calibration = context.calibration and replace(
+        context.calibration,
+        targets=[replace(fitted, risk_sweep=[], coverage_sweep=[]) for fitted in context.calibration.targets],
+    )
+    context = replace(context, model=f"{context.model}, cross-validated", calibration=calibration)
+    metrics = write_report(table, bundle.targets, context, folder)
+    context.save(folder)
+    write_table(table, folder / "predictions.csv")
+    log_evaluation(metrics, folder, bundle.name, {"folds": table.fold.nunique(), "leave_out": leave_out})
+    say("\n".join(["All folds together:", *headline(metrics), f"The report is {folder / 'report.html'}", NOTICE]))

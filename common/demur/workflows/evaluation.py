@@ -1,0 +1,110 @@
+"""Score a bundle on labelled images."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from demur.console import NOTICE, count, say
+from demur.data.cases import SPLITS, Case, any_drawn
+from demur.data.sources import load_labelled
+from demur.errors import DemurError
+from demur.evaluation import Costs
+from demur.inference import Reader
+from demur.inference.calibrating import image_key
+from demur.inference.robustness import robustness_study
+from demur.report.evaluation import Metrics, write_report
+from demur.workflows.configs import end_with
+from demur.workflows.outputs import RESULT_FILES, headline, log_evaluation, output_folder
+from demur.workflows.prediction import Overlays, write_results
+from demur.workflows.tables import tally
+
+
+def evaluate(
+    reader: Reader,
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    split: str | None = None,
+    robustness: bool = False,
+    costs: Costs | None = None,
+    overwrite: bool = False,
+) -> pd.DataFrame:
+    """With no `split`: the table's test rows, or if it has no splits, the images that the bundle has not seen."""
+    folder = output_folder(out, "evaluate", RESULT_FILES, overwrite)
+    cases = load_labelled(data, reader.targets)
+    keys = {case.path: image_key(case.path) for case in cases}
+    seen = {key for used in reader.calibration.seen.values() for key in used}
+    cases = _chosen(cases, split, {path for path, key in keys.items() if key in seen}, data)
+    warnings = []
+    if known := sum(keys[case.path] in seen for case in cases):
+        warnings.append(
+            f"The model was trained or calibrated on {known:,} of these images, so these figures flatter it."
+        )
+
+    table, metrics = score(reader, cases, folder, robustness, costs, warnings)
+    fingerprint = hashlib.sha256(" ".join(sorted(keys[case.path] for case in cases)).encode()).hexdigest()
+    settings = {"weights_sha256": reader.calibration.weights, "split": split, "data.fingerprint": fingerprint}
+    log_evaluation(metrics, folder, reader.bundle.name, settings | vars(reader.calibration.promises))
+    return table
+
+
+def evaluate_step(
+    reader: Reader,
+    data: str | None,
+    out: str | None,
+    split: str | None,
+    robustness: bool,
+    costs: Costs,
+    overwrite: bool,
+) -> pd.DataFrame:
+    """The `run` step of evaluate.json."""
+    if data is None:
+        raise DemurError("there is nothing to score; give labelled images as dataset_dir")
+    return end_with(evaluate(reader, data, out, split, robustness, costs, overwrite))
+
+
+def score(
+    reader: Reader,
+    cases: Sequence[Case],
+    folder: Path,
+    robustness: bool = False,
+    costs: Costs | None = None,
+    warnings: Sequence[str] = (),
+) -> tuple[pd.DataFrame, Metrics]:
+    """Write the results and the report for these cases."""
+    readings = list(reader.predictor.readings(cases, "Scoring"))
+    results = reader.results(readings)
+    if any_drawn(cases) and not reader.drawn:
+        warnings = [*warnings, "These images were drawn by a program, so the figures say nothing about real patients."]
+    results = replace(results, context=replace(results.context, warnings=[*results.context.warnings, *warnings]))
+    write_results(results, folder)
+    study = robustness_study(reader, cases) if robustness else None
+    overlays = Overlays(reader, readings, results.table)
+    metrics = write_report(results.table, reader.targets, results.context, folder, costs, overlays, study)
+    say("\n".join([*headline(metrics), f"{tally(results.table)}. The report is {folder / 'report.html'}", NOTICE]))
+    return results.table, metrics
+
+
+def _chosen(cases: list[Case], split: str | None, seen: set[Path], data: object) -> list[Case]:
+    if split not in (None, "all", *SPLITS):
+        raise DemurError(f'split is "{split}", but must be {", ".join(SPLITS)} or all')
+    if split == "all":
+        return cases
+    if any(case.split for case in cases):
+        if not (chosen := [case for case in cases if case.split == (split or "test")]):
+            raise DemurError(f"{data} has no {split or 'test'} rows; name another split, or all")
+        return chosen
+    if split not in (None, "test"):
+        raise DemurError(f"{data} has no split column; give the splits.csv of the run, which has")
+    known = {case.person for case in cases if case.path in seen}
+    chosen = [case for case in cases if case.person not in known]
+    if not chosen:
+        raise DemurError(f"the bundle was trained or calibrated on all of {data}; give other images, or the split all")
+    if len(chosen) < len(cases):
+        say(
+            f"Left out {count(len(cases) - len(chosen), 'row')} of patients that the bundle was trained or calibrated on"
+        )
+    return chosen

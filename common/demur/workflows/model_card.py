@@ -1,0 +1,58 @@
+"""The model card of a bundle that a user trained or recalibrated."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from demur.bundle import Bundle
+from demur.console import DRAWN_NOTICE, NOTICE
+from demur.files import write_text
+from demur.report.names import metric_name, metric_text
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.statement import statement
+from demur.workflows.outputs import HEADLINE, Metrics
+
+_ORIGINAL = "\n## The card of the original bundle\n\n"
+
+
+def write_trained_card(bundle: Bundle, calibration: Calibration, settings: Mapping[str, Any], test: Metrics) -> None:
+    training = bundle.metadata["training"]
+    results = [
+        f"| {target} | {metric_name(key)} | {metric_text(key, measured[key])} |"
+        for target, measured in test.items()
+        for key in HEADLINE
+        if key in measured
+    ]
+    lines = [
+        *_opening(bundle),
+        "## Data\n",
+        "Images: " + ", ".join(f"{number:,} {split}" for split, number in training["images"].items()) + ".",
+        f"Their fingerprint is `{training['data_fingerprint']}`. Add where they came from before you share this bundle.",
+        "\n## Promises\n",
+        *statement(calibration),
+        "\n## Results on the test split\n",
+        *(["| target | metric | value (95% interval) |", "|---|---|---|", *results] if test else ["Not scored."]),
+        "\n## Training\n",
+        f"The weights are those of epoch {training['best_epoch']} of {training['epochs']}, the best on validation.",
+        f"The card of the shipped `{bundle.name}` describes the method, and where it departs from its paper.\n",
+        "| setting | value |\n|---|---|",
+        *(f"| `{key}` | {value} |" for key, value in settings.items()),
+    ]
+    write_text(bundle.card, "\n".join(lines) + "\n")
+
+
+def write_recalibrated_card(bundle: Bundle, calibration: Calibration) -> None:
+    """The new promises, above the card that the bundle came with."""
+    original = bundle.card.read_text(encoding="utf-8").rpartition(_ORIGINAL)[2] if bundle.card.is_file() else ""
+    lines = [
+        *_opening(bundle),
+        f"It was recalibrated on {bundle.metadata['recalibrated']['images']:,} local images. The weights are unchanged;",
+        "these promises replace those of the original card, whose figures were not measured on these images.\n",
+        *statement(calibration),
+    ]
+    write_text(bundle.card, "\n".join(lines) + "\n" + _ORIGINAL + original)
+
+
+def _opening(bundle: Bundle) -> list[str]:
+    metadata = bundle.metadata
+    drawn = [f"**{DRAWN_NOTICE}**\n"] if metadata.get("trained_on_drawn_images") else []
+    return [f"# {bundle.name}\n", f"{metadata['description']}\n", f"**{NOTICE}**\n", *drawn]

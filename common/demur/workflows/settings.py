@@ -1,0 +1,99 @@
+"""Settle a training run's settings: from the user, the preset, a bundle to fine-tune, or the run to resume."""
+
+from pathlib import Path
+
+from monai.utils import set_determinism
+
+from demur.bundle import Bundle
+from demur.console import say
+from demur.errors import DemurError
+from demur.files import read_json
+from demur.networks.weights import choose_device
+from demur.workflows.configs import Config, absolute, active_workflow, like, plain_settings, prepare
+from demur.workflows.outputs import RUNS, output_folder
+from demur.workflows.run_folder import RunFolder
+
+OF_ONE_CALL = ("bundle_root", "output_dir", "resume", "device", "workers", "cache_dir")
+"""Settings that say where and how a run is carried out, not what it is. A trained bundle does not keep them."""
+_MAY_CHANGE_ON_RESUMING = (*OF_ONE_CALL, "_meta_", "dataset_dir", "epochs", "score_test")
+
+
+def prepare_training() -> None:
+    """The `initialize` step of train.json."""
+    prepare("train")
+    parser = active_workflow().parser
+    config = parser.get()
+    bundle = Bundle(Path(config["bundle_root"]))
+    stock = read_json(bundle.config("train"))
+    given = {key: value for key, value in config.items() if key not in stock or value != stock[key]}
+    config = _resumed(config, given, bundle) if config["resume"] else _new(config, given, bundle)
+
+    if config["dataset_dir"] is not None and not Path(config["dataset_dir"]).exists():
+        raise DemurError(f"{config['dataset_dir']} does not exist; check the path to the data")
+    for key in ("epochs", "batch_size", "learning_rate"):
+        if isinstance(config[key], int | float) and config[key] <= 0:
+            raise DemurError(f"{key} is {config[key]}, but must be above 0")
+    config["dataset_dir"] = absolute(config["dataset_dir"])
+    parser[""] = config
+    set_determinism(config["seed"])
+
+
+def _new(config: Config, given: Config, bundle: Bundle) -> Config:
+    output = output_folder(config["output_dir"], bundle.name, ())
+    if RunFolder(output).is_used:
+        raise DemurError(f"{output} already holds a run; add --resume to go on with it, or choose another folder")
+
+    parent = Bundle.find(config["finetune_from"]) if config["finetune_from"] else None
+    name, reason = _preset(config, parent)
+    preset = dict(config["presets"][name])
+    finetuning = preset.pop("finetuning", {})
+    if parent is not None:
+        shape = plain_settings(read_json(parent.config("inference")))
+        preset |= finetuning | {key: value for key, value in shape.items() if key in config and key not in OF_ONE_CALL}
+        preset |= {"dataset_dir": config["dataset_dir"], "pretrained": False}
+    for key, value in preset.items():
+        config[key] = like(value, key, given[key]) if key in given else value
+    if config["dataset_dir"] is None and name != "demo":
+        raise DemurError(f"the {name} preset needs labelled images; give them as dataset_dir (--data)")
+    say(f"Preset {name}{reason}; the run goes to {output}")
+    return config | {"preset": name, "presets": {name: {}}, "output_dir": str(output)}
+
+
+def _preset(config: Config, parent: Bundle | None) -> tuple[str, str]:
+    name, presets = config["preset"], config["presets"]
+    if name != "auto":
+        if name not in presets:
+            raise DemurError(f'preset is "{name}", but this bundle has {", ".join(presets)} and auto')
+        return name, ""
+    if len(presets) == 1:
+        return next(iter(presets)), ", with which this bundle was trained"
+    if config["dataset_dir"] is None:
+        return "demo", " (drawn images), since no data was given"
+    if parent is not None and (inherited := parent.metadata.get("training", {}).get("preset")) in presets:
+        return inherited, ", as in the bundle that is fine-tuned"
+    if choose_device(config["device"]).type == "cuda":
+        return "paper", ", since there is a GPU"
+    return "compact", ", since there is no GPU"
+
+
+def _resumed(config: Config, given: Config, bundle: Bundle) -> Config:
+    if config["output_dir"]:
+        folder = RunFolder(Path(config["output_dir"]))
+    elif RunFolder(bundle.root).work.is_dir():
+        folder = RunFolder(bundle.root)
+    else:
+        folder = RunFolder(max(RUNS.glob(f"{bundle.name}-*"), default=RUNS / bundle.name))
+    if not (folder.work.is_dir() and folder.config("train").is_file()):
+        raise DemurError(f"{folder.root} holds no run to resume; give the run's folder as output_dir (--out)")
+
+    stored = read_json(folder.config("train"))
+    given = {key: like(stored.get(key), key, value) for key, value in given.items()}
+    for key, value in given.items():
+        if key not in _MAY_CHANGE_ON_RESUMING and value != stored.get(key) and (key, value) != ("preset", "auto"):
+            raise DemurError(
+                f"{folder.root} was started with {key} {stored.get(key)}, not {value}; leave that setting out, or "
+                "start a new run"
+            )
+    changes = {key: value for key, value in given.items() if key in _MAY_CHANGE_ON_RESUMING}
+    changes["bundle_root"] = str(folder.root.resolve())  # the run's own copy of any other network that it needs
+    return stored | changes | {"output_dir": str(folder.root), "resume": folder.checkpoint.is_file()}

@@ -1,0 +1,131 @@
+"""The course of a training run, from audited data to a calibrated bundle."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Events
+from monai.engines import SupervisedTrainer
+
+from demur.bundle import Bundle
+from demur.console import say, warn
+from demur.data import TrainingData
+from demur.data.cases import SPLITS, any_drawn
+from demur.data.splits import write_label_table
+from demur.errors import DemurError
+from demur.files import read_json, write_json
+from demur.handlers import CheckpointHandler, TrackingHandler
+from demur.inference.calibrating import calibrate_trained
+from demur.inference.loading import load_predictor, load_reader
+from demur.networks.weights import save_tensors
+from demur.tracking import Tracker, code_version
+from demur.uncertainty import Promises
+from demur.uncertainty.statement import statement
+from demur.uncertainty.storage import load_calibration, save_calibration
+from demur.workflows.bundle_writing import write_configs, write_metadata
+from demur.workflows.checking import too_few
+from demur.workflows.configs import Config, active_workflow, plain_settings
+from demur.workflows.evaluation import score
+from demur.workflows.model_card import write_trained_card
+from demur.workflows.outputs import Metrics, log_report
+from demur.workflows.run_folder import RunFolder
+from demur.workflows.settings import OF_ONE_CALL
+
+
+class TrainingRun:
+    """Owns the run's folder and its MLflow run. Nothing is written until `run`, when every component has been built."""
+
+    def __init__(self, output_dir: str, data: TrainingData, promises: Promises) -> None:
+        self.config: Config = active_workflow().parser.get()
+        self.source = Bundle(Path(self.config["bundle_root"]))
+        self.folder = RunFolder(Path(output_dir))
+        self.data = data
+        self.promises = promises
+        self.settings = {k: v for k, v in plain_settings(self.config).items() if k not in (*OF_ONE_CALL, "dataset_dir")}
+        self.state = read_json(self.folder.state) if self.folder.state.is_file() else self._first_state()
+        if self.state["data"] != data.fingerprint:
+            raise DemurError(
+                f"the images, labels or splits have changed since {output_dir} was started; restore them, or start "
+                "a new run"
+            )
+        self.tracker = Tracker(self.source.name, self.folder.root.resolve().name, self.state.get("mlflow_run"))
+
+    def run(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler, curves: TrackingHandler) -> Path:
+        if self.config["resume"]:
+            checkpoints.restore(trainer)
+        done, limit = trainer.state.epoch, trainer.state.max_epochs
+        if self.state.get("finished_after", 0) == done >= limit and self.state["tracked"]:
+            say(
+                f"{self.folder.root} has finished its {done} epochs, so there is nothing to do; set epochs higher for more"
+            )
+            return self.folder.root
+        if done:
+            say(f"Resuming {self.folder.root} after epoch {done}")
+
+        for finding in too_few(self.data.cases, self.data.targets, self.promises):
+            warn(finding.message)
+        write_configs(self.config, self.source, self.folder)
+        write_label_table(self.data.cases, self.folder.splits)
+        self.tracker.log_settings(
+            self.settings, {"data.fingerprint": self.state["data"], "device": trainer.state.device}
+        )
+        self._remember(finished_after=0)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._remember)
+        try:
+            curves.catch_up()
+            if done < limit:  # else Ignite would start again from the first epoch
+                trainer.run()
+            self._finish(checkpoints)
+        except BaseException as error:
+            self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+            raise
+        self.tracker.end()
+        self._remember(finished_after=len(checkpoints.history), tracked=not self.tracker.behind)
+        if self.tracker.behind:
+            warn("MLflow lacks part of this run; when the server is back, repeat the command with --resume to send it")
+        say(f"The trained bundle is {self.folder.root}")
+        return self.folder.root
+
+    def _remember(self, **facts: object) -> None:
+        self.state |= {"mlflow_run": self.tracker.run_id, **facts}
+        write_json(self.folder.state, self.state)
+
+    def _first_state(self) -> dict[str, Any]:
+        """A fine-tuned bundle inherits what its weights have already seen."""
+        state = {"data": self.data.fingerprint, "drawn": any_drawn(self.data.cases), "trained_before": []}
+        if self.config["finetune_from"]:
+            parent = Bundle.find(self.config["finetune_from"])
+            state["drawn"] = state["drawn"] or bool(parent.metadata.get("trained_on_drawn_images"))
+            state["trained_before"] = load_calibration(parent.calibration).seen["trained"]
+        return state
+
+    def _finish(self, checkpoints: CheckpointHandler) -> None:
+        """Each step can be done again from the checkpoint, so a run that is killed here resumes like any other."""
+        folder, cases = self.folder, self.data.cases
+        save_tensors(checkpoints.best_weights, folder.weights)
+        device = self.config["device"]
+        predictor = load_predictor(folder, device)
+        training = {
+            "preset": self.config["preset"],
+            "epochs": len(checkpoints.history),
+            "best_epoch": checkpoints.best.number,
+            "images": {split: len(self.data.split(split)) for split in SPLITS},
+            "data_fingerprint": self.state["data"],
+            "code": code_version(),
+        }
+        write_metadata(folder, predictor, self.config["image_size"], self.state["drawn"], training)
+        calibration = calibrate_trained(predictor, cases, self.promises, self.config["seed"])
+        trained = sorted({*calibration.seen["trained"], *self.state["trained_before"]})
+        save_calibration(replace(calibration, seen={**calibration.seen, "trained": trained}), folder.calibration)
+        say("\n".join(statement(calibration)))
+
+        metrics: Metrics = {}
+        test = self.data.split("test")
+        if self.config["score_test"] and any(case.labels for case in test):
+            metrics = score(load_reader(folder.root, device), test, folder.test)[1]
+            log_report(self.tracker, metrics, folder.test, "test/")
+        write_trained_card(folder, calibration, self.settings, metrics)
+        best = {f"best_{name}": value for name, value in checkpoints.best.metrics.items() if name.startswith("val_")}
+        self.tracker.log_metrics(best | {"best_epoch": checkpoints.best.number})
+        for path in folder.contents():
+            self.tracker.log_file(path, f"bundle/{path.parent.relative_to(folder.root).as_posix()}")
