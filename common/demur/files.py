@@ -65,6 +65,13 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What a killed process left half written. Nothing ever reads such files; they only take up room."""
+    for path in folder.rglob(".*.partial"):
+        if path.is_file():
+            path.unlink()
+
+
 def is_occupied(path: Path) -> bool:
     """Whether something is at `path`, other than an empty folder."""
     return path.is_file() or (path.is_dir() and any(path.iterdir()))

@@ -42,9 +42,9 @@ class Tracker:
         from mlflow.entities import Param, RunTag
 
         def send(client: Any) -> None:
-            # MLflow never changes a parameter, so one that a resumed run changed becomes a tag.
+            # MLflow never changes a parameter, so a new value, as of a resumed run, becomes a tag.
             known = client.get_run(self.run_id).data.params
-            changed = {f"resumed.{k}": v for k, v in settings.items() if known.get(k, str(v)) != str(v)}
+            changed = {f"changed.{k}": v for k, v in settings.items() if known.get(k, str(v)) != str(v)}
             client.log_batch(
                 self.run_id,
                 params=[Param(key, str(value)) for key, value in settings.items() if key not in known],

@@ -7,7 +7,7 @@ from demur.evaluation.agreement import ratio
 from demur.evaluation.bootstrap import Estimate, Statistic, bootstrap, share
 from demur.evaluation.outcomes import Outcomes
 from demur.evaluation.ranking import Ranking, Reliability
-from demur.uncertainty.risk_coverage import RiskCoverage, area_under
+from demur.uncertainty.risk_coverage import RiskCoverage, area_under, risk_at
 
 
 def all_metrics(outcomes: Outcomes) -> dict[str, Estimate]:
@@ -68,7 +68,7 @@ def selection_statistic(outcomes: Outcomes) -> Statistic:
         coverage, risk = curve(weights)
         return {
             "aurc": area_under(coverage, risk),
-            "risk_at_90_coverage": risk[np.searchsorted(coverage, 0.9 - 1e-12)],
+            "risk_at_90_coverage": float(risk_at(coverage, risk, 0.9)),
             "coverage_at_5_risk": coverage[risk <= 0.05].max(initial=0),
             **({} if sizes is None else {"set_size": ratio(weights @ sizes, weights.sum())}),
         }

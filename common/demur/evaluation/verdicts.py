@@ -40,6 +40,13 @@ class Policy:
     ppv: Estimate
     npv: Estimate
 
+    @property
+    def outcome(self) -> str:
+        if self.risk is None:
+            return ""
+        outcome = Verdict(self.name, self.error, self.risk).outcome
+        return outcome if outcome != "held" else "met" if self.error.value <= self.risk else "missed"
+
 
 def verdicts(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> list[Verdict]:
     target, promises = outcomes.target, outcomes.promises

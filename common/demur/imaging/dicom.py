@@ -6,6 +6,7 @@ import numpy as np
 import pydicom
 from pydicom import pixels, uid
 
+from demur.imaging.decoder import decode_apart
 from demur.imaging.picture import Picture, UnreadableImage, check_extent, to_unit_range
 
 
@@ -21,7 +22,7 @@ def read_dicom(path: Path) -> Picture:
 
     side = _text(dataset, "ImageLaterality") or _text(dataset, "Laterality")
     return Picture(
-        to_unit_range(_as_displayed(_decode(dataset), dataset)),
+        to_unit_range(_as_displayed(_decode(dataset, path), dataset)),
         patient=_text(dataset, "PatientID"),
         study=_text(dataset, "StudyInstanceUID"),
         side=side if side in ("L", "R") else "",
@@ -29,10 +30,12 @@ def read_dicom(path: Path) -> Picture:
     )
 
 
-def _decode(dataset: pydicom.Dataset) -> np.ndarray:
+def _decode(dataset: pydicom.Dataset, path: Path) -> np.ndarray:
     syntax = dataset.file_meta.TransferSyntaxUID
-    try:
+    if not syntax.is_compressed:
         return dataset.pixel_array
+    try:
+        return decode_apart(path)
     except RuntimeError as error:
         if syntax == uid.JPEGExtended12Bit:
             package = "pylibjpeg pylibjpeg-libjpeg` (which is under the GPL)"

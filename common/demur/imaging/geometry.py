@@ -47,7 +47,7 @@ class Box(NamedTuple):
 
 
 def cut(grey: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
-    """The content of `box` resampled to `size` (rows, columns), antialiased; the picture's edge is repeated beyond it."""
+    """The content of `box` resampled to `size` (rows, columns), antialiased; edges are repeated outwards."""
     # The filter reaches this far outside the box, so the result does not depend on where the cut is made.
     reach = math.ceil(2 * max(box.width / size[1], box.height / size[0], 1))
     left, top = math.floor(box.x1) - reach, math.floor(box.y1) - reach

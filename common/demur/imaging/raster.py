@@ -1,6 +1,7 @@
 """PNG, JPEG, TIFF and BMP, through Pillow."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,8 +14,14 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 
 def read_raster(path: Path) -> Picture:
+    # Given a name, Pillow maps the file into memory, and then scrambles a TIFF that is to be turned.
+    with path.open("rb") as file:
+        return _decode(file)
+
+
+def _decode(file: BinaryIO) -> Picture:
     try:
-        image = Image.open(path, formats=("PNG", "JPEG", "TIFF", "BMP"))
+        image = Image.open(file, formats=("PNG", "JPEG", "TIFF", "BMP"))
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"it is above the limit of {MAX_PIXELS // 10**6} megapixels; scale it down") from error
     except Image.UnidentifiedImageError as error:

@@ -49,7 +49,8 @@ def write_comparison(by_target: Mapping[str, Mapping[str, Outcomes]], warnings: 
             caption = (
                 "Both models are scored on the same resamples of patients. No p-value is corrected for the others."
             )
-            text = f"McNemar's exact test of accuracy, on one image for each patient: p {p_text(mcnemar(outcomes, reference))}."
+            p_value = p_text(mcnemar(outcomes, reference))
+            text = f"McNemar's exact test of accuracy, on one image for each patient: p {p_value}."
             table = Table(("Metric", "Difference (95% interval)", "p"), rows, caption)
             chapters[target].append(Section(f"{name} less {first}", text, tables=[table]))
             content[target][name]["difference"] = {

@@ -37,7 +37,7 @@ _SHARES = {
 _SCORES = {
     "error": "probability of error",
     "msp": "1 - maximum probability",
-    "distance": "distance from training images",
+    "distance": "distance from training",
     "aleatoric": "aleatoric variance",
     "epistemic": "epistemic variance",
 }

@@ -22,7 +22,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 9,
     "legend.fontsize": 8,
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
     "pdf.fonttype": 42,  # journals ask for embedded fonts
     "text.parse_math": False,  # a "$" in a user's label is text
 }

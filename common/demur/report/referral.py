@@ -5,11 +5,11 @@ import numpy as np
 from demur.evaluation.bootstrap import bootstrap
 from demur.evaluation.doubt import by_rater_agreement, compare_scores
 from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.verdicts import Verdict, coverage_sweep, risk_sweep
+from demur.evaluation.verdicts import coverage_sweep, risk_sweep
 from demur.report.names import score_name
 from demur.report.parts import Section, Table, band, diagonal, p_text, violins, whiskers
 from demur.uncertainty.calibration import TargetCalibration
-from demur.uncertainty.risk_coverage import RiskCoverage
+from demur.uncertainty.risk_coverage import RiskCoverage, risk_at
 
 _COVERAGES = np.linspace(0.02, 1, 99)
 
@@ -23,18 +23,22 @@ def scores(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
     caption = "Risk against coverage, for each score."
     with section.axes("risk_coverage", caption, "Share kept, the surest first", "Error among those kept") as axes:
         for name, score in outcomes.scores.items():
-            coverage, risk = RiskCoverage(score, outcomes.wrong)()
-            axes.plot(_COVERAGES, risk[np.searchsorted(coverage, _COVERAGES - 1e-12)], label=score_name(name))
+            risk = risk_at(*RiskCoverage(score, outcomes.wrong)(), _COVERAGES)
+            axes.plot(_COVERAGES, risk, label=score_name(name))
 
-    curve = RiskCoverage(outcomes.uncertainty, outcomes.prediction != outcomes.labels)
+    inexact = outcomes.prediction != outcomes.labels
+    curves = {"by the referral score": RiskCoverage(outcomes.uncertainty, outcomes.wrong)}
+    if (inexact != outcomes.wrong).any():
+        curves["exact grade, by maximum probability"] = RiskCoverage(outcomes.scores["msp"], inexact)
+    kept = _COVERAGES[8:]
 
-    def accuracy(weights: np.ndarray) -> dict[str, np.ndarray]:
-        coverage, risk = curve(weights)
-        return {"accuracy": 1 - risk[np.searchsorted(coverage, _COVERAGES[8:] - 1e-12)]}
+    def accuracies(weights: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: 1 - risk_at(*curve(weights), kept) for name, curve in curves.items()}
 
-    caption = "Exact accuracy as the most doubtful cases are set aside."
+    caption = "Accuracy as the most doubtful cases are set aside."
     with section.axes("accuracy_rejection", caption, "Share rejected", "Accuracy of the rest") as axes:
-        band(axes, 1 - _COVERAGES[8:], bootstrap(accuracy, outcomes.patients)["accuracy"])
+        for name, accuracy in bootstrap(accuracies, outcomes.patients).items():
+            band(axes, 1 - kept, accuracy, name)
 
     if (raters := by_rater_agreement(outcomes)) is not None:
         caption = f"Uncertainty where raters agree and where they do not. Welch's t-test: p {p_text(raters[2])}."
@@ -61,14 +65,15 @@ def thresholds(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
             policy.name,
             "" if policy.risk is None else f"{policy.risk:.0%}",
             *(f"{estimate:.1%}" for estimate in (policy.accepted, policy.error, policy.ppv, policy.npv)),
-            "" if policy.risk is None else Verdict("", policy.error, policy.risk).outcome,
+            policy.outcome,
         )
         for policy in policies
     ]
     aiming = [policy for policy in policies if policy.risk is not None]
     caption = (
         "Every threshold was set on the calibration patients. The plain one is where their error just met the "
-        "target, which misses it on new cases about half the time."
+        "target, which misses it on new cases about half the time. A target is missed when the error is above it, and "
+        "broken when its whole interval is."
     )
     header = ("Policy", "Target", "Accepted", "Error", "PPV", "NPV", "Outcome")
     section.tables.append(Table(header, rows, caption if aiming else ""))

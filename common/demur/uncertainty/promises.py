@@ -1,6 +1,8 @@
 """What a calibration is asked to guarantee."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +42,11 @@ class Promises:
             raise DemurError(f'wrong is "{self.wrong}", but must be side, grade or far')
         if self.decision not in _DECISION_POWERS:
             raise DemurError(f'decision is "{self.decision}", but must be likeliest, median or mean')
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Promises":
+        """Those at the top of a train.json, for the jobs that do not run it."""
+        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
 
     def errors(self, target: Target) -> np.ndarray:
         """(K, K): whether predicting the row's class is wrong when the truth is the column's."""

@@ -24,3 +24,8 @@ class RiskCoverage:
 def area_under(coverage: np.ndarray, risk: np.ndarray) -> float:
     """AURC: the mean, over cases, of the risk when that case is the last to be accepted."""
     return float(np.diff(coverage, prepend=0) @ risk) if len(risk) else float("nan")
+
+
+def risk_at(coverage: np.ndarray, risk: np.ndarray, wanted: float | np.ndarray) -> np.ndarray:
+    """The risk at the first coverage that reaches `wanted`."""
+    return risk[np.searchsorted(coverage, wanted - 1e-12)]

@@ -30,14 +30,12 @@ def _about(fitted: TargetCalibration, promises: Promises) -> list[str]:
         if gate.threshold is None:
             facts.append(f"All {answers} are referred: {_lack(gate, promises)}")
             continue
-        facts.append(
-            f"{confidence}, at most {percent(promises.max_error)} of accepted {answers} are {promises.wrong_means(target)}."
-        )
+        wrong = promises.wrong_means(target)
+        facts.append(f"{confidence}, at most {percent(promises.max_error)} of accepted {answers} are {wrong}.")
         if gate.prediction == 0:
             facts.append(f"{confidence}, at most {percent(promises.max_missed)} of the ill are accepted as healthy.")
     if fitted.accepted_share:
-        saved = round(1000 * fitted.accepted_share)
-        facts.append(f"About {saved} of 1,000 such images would need no reader, and {1000 - saved} would be referred.")
+        facts.append(f"About {fitted.accepted_share:.0%} of such images would need no reader; the rest are referred.")
     heading = f"{target.name}, for images like those of the {count(fitted.patients, 'patient')} who set the thresholds:"
     return [heading, *(f"- {fact}" for fact in facts)]
 

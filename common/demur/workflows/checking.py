@@ -25,7 +25,7 @@ def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
     except FaultyRows as error:
         cases, faults = error.cases, error.faults
     result = audit(cases, targets, config["split_shares"], config["seed"])
-    promises = Promises(**{key: config[key] for key in ("alpha", "max_error", "max_missed", "delta")})
+    promises = Promises.from_settings(config)
     return replace(
         result, findings=[*map(Finding, faults), *result.findings, *too_few(result.cases, targets, promises)]
     )

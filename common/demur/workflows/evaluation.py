@@ -104,7 +104,5 @@ def _chosen(cases: list[Case], split: str | None, seen: set[Path], data: object)
     if not chosen:
         raise DemurError(f"the bundle was trained or calibrated on all of {data}; give other images, or the split all")
     if len(chosen) < len(cases):
-        say(
-            f"Left out {count(len(cases) - len(chosen), 'row')} of patients that the bundle was trained or calibrated on"
-        )
+        say(f"Left out {count(len(cases) - len(chosen), 'row')} of patients that the bundle has seen")
     return chosen

@@ -26,7 +26,7 @@ def write_trained_card(bundle: Bundle, calibration: Calibration, settings: Mappi
         *_opening(bundle),
         "## Data\n",
         "Images: " + ", ".join(f"{number:,} {split}" for split, number in training["images"].items()) + ".",
-        f"Their fingerprint is `{training['data_fingerprint']}`. Add where they came from before you share this bundle.",
+        f"Their fingerprint is `{training['data_fingerprint']}`. Add their source before you share this bundle.",
         "\n## Promises\n",
         *statement(calibration),
         "\n## Results on the test split\n",
@@ -45,7 +45,7 @@ def write_recalibrated_card(bundle: Bundle, calibration: Calibration) -> None:
     original = bundle.card.read_text(encoding="utf-8").rpartition(_ORIGINAL)[2] if bundle.card.is_file() else ""
     lines = [
         *_opening(bundle),
-        f"It was recalibrated on {bundle.metadata['recalibrated']['images']:,} local images. The weights are unchanged;",
+        f"It was recalibrated on {bundle.metadata['recalibrated']['images']:,} local images, with the same weights;",
         "these promises replace those of the original card, whose figures were not measured on these images.\n",
         *statement(calibration),
     ]

@@ -13,7 +13,7 @@ from demur.data import TrainingData
 from demur.data.cases import SPLITS, any_drawn
 from demur.data.splits import write_label_table
 from demur.errors import DemurError
-from demur.files import read_json, write_json
+from demur.files import read_json, remove_partial_files, write_json
 from demur.handlers import CheckpointHandler, TrackingHandler
 from demur.inference.calibrating import calibrate_trained
 from demur.inference.loading import load_predictor, load_reader
@@ -55,15 +55,14 @@ class TrainingRun:
             checkpoints.restore(trainer)
         done, limit = trainer.state.epoch, trainer.state.max_epochs
         if self.state.get("finished_after", 0) == done >= limit and self.state["tracked"]:
-            say(
-                f"{self.folder.root} has finished its {done} epochs, so there is nothing to do; set epochs higher for more"
-            )
+            say(f"{self.folder.root} has finished its {done} epochs; set epochs higher to train on")
             return self.folder.root
         if done:
             say(f"Resuming {self.folder.root} after epoch {done}")
 
         for finding in too_few(self.data.cases, self.data.targets, self.promises):
             warn(finding.message)
+        remove_partial_files(self.folder.root)
         write_configs(self.config, self.source, self.folder)
         write_label_table(self.data.cases, self.folder.splits)
         self.tracker.log_settings(

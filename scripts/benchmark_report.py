@@ -1,0 +1,44 @@
+"""How `demur report` scales, as a whole process:  python scripts/benchmark_report.py"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def simulated(rows: int) -> pd.DataFrame:
+    rng = np.random.default_rng(0)
+    probabilities = np.exp(-((np.arange(5) - rng.uniform(-0.7, 4.7, (rows, 1))) ** 2))
+    probabilities /= probabilities.sum(1, keepdims=True)
+    return (
+        pd.DataFrame(probabilities)
+        .add_prefix("p")
+        .assign(
+            label=(rng.random((rows, 1)) > probabilities.cumsum(1)[:, :-1]).sum(1),
+            patient=np.arange(rows) // 2,
+            status=np.where(probabilities.max(1) > 0.53, "accepted", "referred"),
+            set=[str(set(np.flatnonzero(row > 0.1).tolist())) for row in probabilities],
+            sex=rng.choice(["F", "M"], rows),
+            age=rng.integers(40, 90, rows),
+        )
+    )
+
+
+def main() -> None:
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for rows in (1000, 100_000):
+            simulated(rows).to_csv(Path(folder, f"{rows}.csv"), index=False)
+            start = time.perf_counter()
+            command = [Path(sys.executable).with_name("demur"), "report", f"{rows}.csv", "--out", str(rows)]
+            subprocess.run(command, cwd=folder, check=True, capture_output=True)
+            seconds[rows] = time.perf_counter() - start
+            print(f"{rows:>7,} rows: {seconds[rows]:.0f} s, {seconds[rows] / seconds[1000]:.1f} times the first")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from demur.data.label_table import FaultyRows, read_label_table
+from demur.data.subgroups import is_subgroup
+from demur.errors import DemurError
+from demur.targets import Target
+from samples import KL
+
+CLEAN = "image,kl,patient,side,split,site\nknees/é.png,2,007,L,val,Genève\nknees/b.png,,7,R,train,Genève\n"
+EXPECTED = [
+    ("knees/é.png", {"kl": 2}, "007", "L", "val", {"site": "Genève"}),
+    ("knees/b.png", {}, "7", "R", "train", {"site": "Genève"}),
+]
+FORMS = {
+    "clean": CLEAN.encode(),
+    "semicolons": CLEAN.replace(",", ";").encode(),
+    "decimal comma": CLEAN.replace(",", ";").replace(";2;", ";2,0;").encode(),
+    "tabs": CLEAN.replace(",", "\t").encode(),
+    "byte order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "title": f"Knee study; graded, 2024\n\n{CLEAN}".encode(),
+    "title that is a header word": f"File,\n{CLEAN}".encode(),
+    "separator line": f"sep=;\n{CLEAN.replace(',', ';')}".encode(),
+    "empty rows": CLEAN.replace("\n", "\n,,,,,\n\n").encode(),
+    "trailing separators": CLEAN.replace("\n", ",,\n").encode(),
+    "spaces": CLEAN.replace(",", " , ").encode(),
+    "other names": CLEAN.replace("image,kl,patient,side", "File,Grade,Patient ID,Laterality").encode(),
+    "camel case": CLEAN.replace("image,kl,patient", "FileName,KL Grade,PatientID").encode(),
+    "2.0": CLEAN.replace(",2,", ",2.0,").encode(),
+    "KL2": CLEAN.replace(",2,", ",KL2,").encode(),
+    "n/a": CLEAN.replace(",,", ",N/A,").encode(),
+    "valid": CLEAN.replace("val", "Valid").encode(),
+    "validation": CLEAN.replace("val", "validation").encode(),
+    "side in words": CLEAN.replace(",L,", ",left,").encode(),
+    "backslashes": CLEAN.replace("/", "\\").encode(),
+}
+
+
+def read(tmp_path, content, targets=(KL,)):
+    (tmp_path / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_label_table(tmp_path / "labels.csv", targets)
+
+
+def facts(cases):
+    return [(c.image, c.labels, c.patient, c.side, c.split, c.extras) for c in cases]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_clean_tables_cases(tmp_path, form):
+    cases = read(tmp_path, FORMS[form])
+    assert facts(cases) == EXPECTED
+    assert cases[0].path == tmp_path / "knees" / "é.png"
+
+
+def test_a_workbook_gives_what_its_cells_show(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["About this study"])
+    sheet = book.create_sheet()
+    for row in (["Knees"], [], CLEAN.split("\n")[0].split(",")):
+        sheet.append(row)
+    sheet.append(["knees/é.png", 2.0, 7, "L", "val", "Genève"])
+    sheet.append(["knees/b.png", None, 7, "R", "train", "Genève"])
+    sheet["C4"].number_format = "000"
+    book.save(tmp_path / "labels.xlsx")
+    assert facts(read_label_table(tmp_path / "labels.xlsx", [KL])) == EXPECTED
+
+
+def test_yes_and_no_are_labels_only_of_a_binary_target(tmp_path):
+    table = "image,kl\na,Yes\nb,no\nc,TRUE\nd,false\n"
+    assert [case.labels["kl"] for case in read(tmp_path, table, [replace(KL, classes=2, ill_from=1)])] == [1, 0, 1, 0]
+    with pytest.raises(FaultyRows):
+        read(tmp_path, table)
+
+
+def test_any_subset_of_several_targets_may_be_labelled(tmp_path):
+    (case,) = read(tmp_path, "image,dr,DR rater 1\na,1,no\n", [Target("glaucoma"), Target("dr")])
+    assert (case.labels, case.extras) == ({"dr": 1}, {"dr_rater1": "0"})
+
+
+def test_every_faulty_row_is_listed_at_once_by_its_number_in_the_file(tmp_path):
+    with pytest.raises(FaultyRows) as caught:
+        read(
+            tmp_path,
+            "Title\nimage,kl,side,split\na,5,L,\n\nb,2,X,\nc,1,R,dev\nd,2.5,,\n,1,,\ne,1,L,test,x\nf,-1,,\ng,0,,\n",
+        )
+    assert caught.value.faults[0] == 'row 3: kl is "5", but grades run from 0 to 4'
+    assert [fault.split(":")[0] for fault in caught.value.faults] == [f"row {n}" for n in (3, 5, 6, 7, 8, 9, 10)]
+    assert [case.image for case in caught.value.cases] == ["g"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("file,path,kl\na,b,1\n", r'"file" \(column 1\) and "path" \(column 2\)'),
+        ("image,kl,KL\na,1,2\n", "could each be the kl column"),
+        ("a.png,1\n", "no header row"),
+        ("image,kl\n", "no rows"),
+        ('image,kl\n"a,1\nb,2\n', "row 2"),
+        (b"\xd0\xcf\x11\xe0old", "old format"),
+    ],
+)
+def test_an_ambiguous_table_is_an_error(tmp_path, content, cause):
+    with pytest.raises(DemurError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kept"),
+    [
+        ("sex", ["F", "M"] * 20, True),
+        ("age", [str(40 + n % 30) for n in range(40)], True),
+        ("bmi", [f"{20 + n / 7:.1f}" for n in range(40)], True),
+        ("hospital", ["St Mary", "Royal Free"] * 20, True),
+        ("patient_name", ["x", "y"] * 20, False),
+        ("birth_year", ["1950", "1960"] * 20, False),
+        ("seen", ["2024-01-31", "31.01.2024"] * 20, False),
+        ("seen", ["20240131", "20240201"] * 20, False),
+        ("who", ["Jane Doe", "Jane Doe", "John Roe"], False),
+        ("who", [f"person{n // 2}" for n in range(40)], False),
+        ("ref", [str(1000 + n) for n in range(40)], False),
+    ],
+)
+def test_a_column_that_may_identify_somebody_is_no_subgroup(name, values, kept):
+    assert is_subgroup(name, values) == kept
+
+
+CELLS = st.sampled_from(["image", "kl", "side", "patient", "2", "9", "KL1", "L", "", '"', "a.png", "\0"]) | st.text(
+    max_size=4
+)
+TABLES = st.builds(
+    lambda header, rows, separator, encoding: "\n".join(map(separator.join, [header, *rows])).encode(
+        encoding, "replace"
+    ),
+    st.just(["image", "kl", "other"]) | st.lists(CELLS, max_size=4),
+    st.lists(st.lists(CELLS, max_size=4), max_size=5),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-16", "cp1252"]),
+)
+
+
+@given(TABLES | st.binary(max_size=60) | st.binary(max_size=60).map(lambda tail: b"PK\x03\x04" + tail))
+def test_any_table_gives_valid_cases_or_an_error_that_names_it(tmp_path, content):
+    try:
+        cases = read(tmp_path, content)
+    except DemurError as error:
+        assert "labels.csv" in str(error)
+    else:
+        assert cases and all(case.image and case.labels.get("kl", 0) in range(5) for case in cases)

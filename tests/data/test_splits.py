@@ -1,0 +1,43 @@
+from collections import Counter
+from pathlib import Path
+
+from demur.data.cases import Case
+from demur.data.splits import draw_splits, group_cases
+
+SHARES = {"val": 0.1, "calibration": 0.2, "test": 0.2}
+
+
+def cases(split=lambda patient: ""):
+    return [
+        Case(f"{n}{side}", Path(f"{n}{side}"), {"kl": 4 if n % 20 == 0 else 0}, str(n), side=side, split=split(n))
+        for n in range(200)
+        for side in "LR"
+    ]
+
+
+def drawn(rows, seed=0, twins=()):
+    return draw_splits(rows, group_cases(rows, twins), SHARES, seed)
+
+
+def test_splits_take_whole_patients_and_share_out_a_rare_class():
+    rows = drawn(cases())
+    assert all(left.split == right.split for left, right in zip(rows[::2], rows[1::2], strict=True))
+    assert Counter(case.split for case in rows[::2]) == {"train": 100, "val": 20, "calibration": 40, "test": 40}
+    rare = Counter(case.split for case in rows[::2] if case.labels["kl"])
+    assert rare == {"train": 5, "val": 1, "calibration": 2, "test": 2}
+
+
+def test_the_seed_alone_decides_the_draw():
+    assert drawn(cases()) == drawn(cases()) != drawn(cases(), seed=1)
+
+
+def test_given_splits_stand_and_calibration_comes_from_train():
+    rows = cases(lambda n: "val" if n < 30 else "train")
+    moves = Counter((old.split, new.split) for old, new in zip(rows, drawn(rows), strict=True))
+    assert moves == {("val", "val"): 60, ("train", "train"): 272, ("train", "calibration"): 68}
+
+
+def test_twin_pictures_are_never_parted():
+    twins = [(n, n + 200) for n in range(0, 200, 2)]
+    rows = drawn(cases(), twins=twins)
+    assert all(rows[a].split == rows[b].split for a, b in twins)

@@ -1,0 +1,163 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from mlflow import MlflowClient
+
+import demur
+from demur.bundle import SHIPPED
+from demur.files import read_json
+from samples import TINY, film, knee, run_cli, save_png
+
+FAST = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", 1)
+
+
+def monai(*arguments):
+    return subprocess.run([sys.executable, "-m", "monai.bundle", *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_the_demo_learns_and_says_everywhere_that_its_images_were_drawn(trained):
+    assert read_json(trained / "test" / "metrics.json")["kl"]["qwk"]["value"] > 0.7
+    assert read_json(trained / "configs" / "metadata.json")["trained_on_drawn_images"] is True
+    for name in ("docs/README.md", "test/report.html", "test/predictions.csv"):
+        assert "drawn images" in (trained / name).read_text()
+
+
+def test_no_patient_is_in_two_of_the_written_splits(trained):
+    splits = pd.read_csv(trained / "splits.csv")
+    assert splits.groupby("patient").split.nunique().max() == 1 and splits.split.nunique() == 4
+
+
+def test_mlflow_has_settings_code_data_curves_results_and_the_bundle(trained, scratch):
+    client = MlflowClient(f"sqlite:///{scratch}/runs/mlflow.db")
+    run = client.get_run(read_json(trained / "training" / "state.json")["mlflow_run"])
+    assert run.info.status == "FINISHED"
+    assert (run.data.params["preset"], run.data.params["image_size"]) == ("demo", "[32, 64]")
+    assert len(run.data.tags["data.fingerprint"]) == 64 and run.data.tags["demur.version"] == demur.__version__
+    curve = client.get_metric_history(run.info.run_id, "val_qwk")
+    assert [point.step for point in curve] == [1, 2, 3, 4]
+    assert run.data.metrics["best_val_qwk"] == max(point.value for point in curve)
+    assert {"test/kl/qwk", "train_loss", "val_epistemic"} <= set(run.data.metrics)
+    assert "report/report.html" in [item.path for item in client.list_artifacts(run.info.run_id, "report")]
+
+    bundle = client.download_artifacts(run.info.run_id, "bundle", str(scratch))
+    image = trained / "drawn" / "0000L.png"
+    pd.testing.assert_frame_equal(demur.load(bundle).read(image), demur.load(trained).read(image))
+
+
+def test_monais_commands_run_a_moved_bundle_and_give_the_readers_numbers(trained, run_copy, tmp_path):
+    from monai.bundle import run
+
+    scored = pd.read_csv(trained / "test" / "predictions.csv").set_index("image")
+    run(
+        config_file=str(run_copy / "configs/evaluate.json"),
+        dataset_dir=str(trained / "drawn"),
+        output_dir=str(tmp_path / "e"),
+    )
+    assert read_json(tmp_path / "e" / "metrics.json") == read_json(trained / "test" / "metrics.json")
+
+    shutil.copy(trained / "drawn" / scored.index[0], save_png(tmp_path / "in" / "a.png", knee()))
+    (tmp_path / "in" / "b.png").touch()
+    config = run_copy / "configs" / "inference.json"
+    result = monai("run", "--config_file", config, "--dataset_dir", tmp_path / "in", "--output_dir", tmp_path / "i")
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert pd.read_csv(tmp_path / "i" / "predictions.csv").p2[0] == pytest.approx(scored.p2.iloc[0], abs=1e-5)
+
+
+def test_monais_command_gives_one_line_for_a_misspelt_setting():
+    result = monai("run", "--config_file", SHIPPED / "knee_kl" / "configs" / "train.json", "--epocs", 5)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1] == 'error: there is no setting "epocs"; did you mean "epochs"?'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--data", "nowhere"], "nowhere does not exist"),
+        (["--preset", "tiny"], "paper, compact, demo and auto"),
+        (["--preset", "compact"], "needs labelled images"),
+        (["--epochs", 0], "above 0"),
+        (["--set", "batch_size=many"], "must be a whole number"),
+        (["--set", "memory=off"], "true or false"),
+        (["--set", "backbone=resnot"], "not a timm model"),
+        (["--set", "loss::side_wieght=1"], "side_wieght"),
+        (["--set", "los::side_weight=1"], "no place for a setting"),
+        (["--set", "alpha=5"], "between 0 and 1"),
+        (["--set", "device=cuda:99"], "not available"),
+        (["--resume"], "no run to resume"),
+        (["--out", SHIPPED / "knee_kl"], "inside the shipped bundles"),
+    ],
+)
+def test_a_bad_setting_stops_in_one_line_and_leaves_no_run(tmp_path, capsys, arguments, cause):
+    assert run_cli("train", "knee_kl", "--set", "drawn_patients=30", "--out", tmp_path / "run", *arguments) == 2
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert not (tmp_path / "run" / "configs").exists()
+
+
+def test_a_finished_run_is_not_overwritten(run_copy, capsys):
+    assert run_cli("train", "knee_kl", "--out", run_copy) == 2
+    assert "already holds a run" in capsys.readouterr().err
+
+
+def test_overrides_travel_with_the_softmax_baselines_weights(tmp_path):
+    parts = [f"--set={name}" for name in ("asymmetry=false", "memory=False", "evidential=false", "framing::centre=0.4")]
+    assert run_cli("train", "knee_kl", "--out", tmp_path, *FAST, *parts) == 0
+    reader = demur.load(tmp_path)
+    assert reader.predictor.framing.centre == 0.4
+    assert set(reader.predictor.network.state_dict()) >= {"head.weight"} and reader.predictor.network.encoder is None
+    table = reader.read(tmp_path / "drawn" / "0000L.png")
+    assert "u_epistemic" not in table and table.filter(regex=r"^p\d").sum(axis=1)[0] == pytest.approx(1)
+
+
+def test_fine_tuning_starts_from_the_bundles_weights_and_shape(trained, tmp_path):
+    settings = ("--epochs", 1, "--set", "learning_rate=1e-9", "--set", "score_test=false")
+    assert (
+        run_cli(
+            "train", "knee_kl", "--finetune-from", trained, "--data", trained / "drawn", "--out", tmp_path, *settings
+        )
+        == 0
+    )
+    before, after = (torch.load(folder / "models" / "model.pt", weights_only=True) for folder in (trained, tmp_path))
+    torch.testing.assert_close(after["head.linear.weight"], before["head.linear.weight"])
+    assert read_json(tmp_path / "configs" / "inference.json")["image_size"] == [32, 64]
+
+
+def test_training_finds_the_knees_on_whole_films_and_stops_at_a_fault_until_told(tmp_path, capsys):
+    rows = ["image,kl,side,patient", "gone.png,1,L,x"]
+    for n in range(20):
+        pair = [knee(n % 5, "R", n), knee(4 - n % 5, "L", n + 50)]
+        save_png(tmp_path / f"{n}.png", film(pair, (300, 460), [(40 + 4 * n, 20 + n), (70, 280 - n)]))
+        rows += [f"{n}.png,{n % 5},R,{n}", f"{n}.png,{4 - n % 5},L,{n}"]
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    command = ("train", "knee_kl", "--data", tmp_path, "--preset", "demo", "--out", tmp_path / "run", "--epochs", 1)
+    assert run_cli(*command, "--set", "find_knees=true") == 2
+    assert "row 2 (gone.png)" in capsys.readouterr().err
+    assert run_cli(*command, "--set", "find_knees=true", "--set", "skip_faulty=true") == 0
+    table = pd.read_csv(tmp_path / "run" / "test" / "predictions.csv")
+    assert table.side.tolist() == ["R", "L"] * 3
+    assert table.label[::2].tolist() == [patient % 5 for patient in table.patient[::2]]
+
+
+@pytest.mark.parametrize(("how", "folds"), [(["--folds", 2], {1, 2}), (["--leave-out", "sex"], {"F", "M"})])
+def test_cross_validation_scores_each_patient_once_with_a_model_that_never_saw_them(trained, tmp_path, how, folds):
+    table = pd.read_csv(trained / "splits.csv", dtype=str).head(160)
+    table.to_csv(tmp_path / "labels.csv", index=False)
+    assert (
+        run_cli("crossval", "knee_kl", "--data", tmp_path, "--out", tmp_path / "cv", "--preset", "demo", *how, *FAST)
+        == 0
+    )
+    pooled = pd.read_csv(tmp_path / "cv" / "predictions.csv")
+    assert sorted(pooled.image) == sorted(table.query("split != 'test'").image) and set(pooled.fold) == folds
+    splits = pd.read_csv(tmp_path / "cv" / "fold1" / "splits.csv")
+    assert set(splits.query("split != 'test'").patient).isdisjoint(pooled.patient[pooled.fold == min(folds)])
+    assert json.loads((tmp_path / "cv" / "metrics.json").read_text())["kl"]["rows"]["value"] == len(pooled)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_bundle_trained_on_a_gpu_gives_the_same_answers_on_a_cpu(trained):
+    on_gpu, on_cpu = (demur.load(trained, device).read(trained / "drawn" / "0000L.png") for device in ("cuda", "cpu"))
+    assert on_gpu.severity[0] == pytest.approx(on_cpu.severity[0], abs=0.01)

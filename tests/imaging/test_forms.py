@@ -1,0 +1,63 @@
+import sys
+
+import nibabel
+import numpy as np
+import pytest
+from PIL import Image
+
+from demur.imaging import UnreadableImage, read_image
+from demur.imaging.geometry import Box, cut
+from samples import knee, lossless_forms, save_png
+
+PIXELS = knee(pixels=64)[:48]
+EXPECTED = (PIXELS - PIXELS.min()) / np.ptp(PIXELS)
+
+
+def test_every_lossless_form_gives_the_same_picture(tmp_path):
+    files = lossless_forms(PIXELS, tmp_path)
+    assert len(files) == 28
+    for path in files:
+        np.testing.assert_allclose(read_image(path).pixels, EXPECTED, atol=1e-5, err_msg=path.name)
+
+
+def test_sixteen_bit_grey_keeps_steps_finer_than_eight_bits(tmp_path):
+    ramp = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    assert len(np.unique(read_image(save_png(tmp_path / "a.png", ramp)).pixels)) == 4096
+
+
+def test_colour_stays_colour(tmp_path):
+    Image.new("RGB", (4, 3), (255, 51, 0)).save(tmp_path / "a.png")
+    np.testing.assert_allclose(read_image(tmp_path / "a.png").pixels, np.broadcast_to([1, 0.2, 0], (3, 4, 3)))
+
+
+def test_exif_turns_a_jpeg_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 8
+    Image.fromarray(np.rot90(PIXELS, -1)).save(tmp_path / "a.jpeg", exif=exif, quality=100)
+    np.testing.assert_allclose(read_image(tmp_path / "a.jpeg").pixels, EXPECTED, atol=0.03)
+
+
+def test_a_coronal_nifti_slice_is_shown_head_up_with_the_left_on_the_right(tmp_path):
+    # In NIfTI's own directions the first axis runs to the patient's right, and the third towards the head.
+    nibabel.save(nibabel.Nifti1Image(PIXELS[::-1, ::-1].T[:, None, :], np.eye(4)), tmp_path / "a.nii")
+    np.testing.assert_allclose(read_image(tmp_path / "a.nii").pixels, EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["a.nrrd", "a.mha", "a.mhd", "a.nii.gz"])
+@pytest.mark.parametrize("depth", [(), (1,)])
+def test_a_slice_written_by_itk_is_the_same_way_up(tmp_path, name, depth):
+    itk = pytest.importorskip("itk")
+    itk.imwrite(itk.image_from_array(PIXELS.reshape(*depth, *PIXELS.shape).copy()), str(tmp_path / name))
+    np.testing.assert_allclose(read_image(tmp_path / name).pixels, EXPECTED, atol=1e-6)
+
+
+def test_without_itk_the_refusal_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "itk", None)
+    (tmp_path / "a.nrrd").write_bytes(b"NRRD0004\n")
+    with pytest.raises(UnreadableImage, match=r"a\.nrrd.*\[itk\]"):
+        read_image(tmp_path / "a.nrrd")
+
+
+def test_cutting_at_the_same_scale_copies_pixels_and_repeats_the_edge():
+    grey = np.arange(12, dtype=np.float32).reshape(3, 4)
+    np.testing.assert_allclose(cut(grey, Box(2, -1, 5, 2), (3, 3)), [[2, 3, 3], [2, 3, 3], [6, 7, 7]], atol=1e-5)

@@ -1,0 +1,162 @@
+"""The promises themselves, on simulated classifiers whose truth is known."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from demur.errors import DemurError
+from demur.targets import Target
+from demur.uncertainty import Promises
+from demur.uncertainty.calibration import Calibration, accepted_by, fit_target
+from demur.uncertainty.familiarity import Familiarity
+from demur.uncertainty.sample import Sample
+from demur.uncertainty.statement import statement
+from demur.uncertainty.storage import load_calibration, save_calibration
+from samples import KL
+
+DRAWS = 120
+PROMISES = Promises()
+ILL = Target("ill")
+MOST_BROKEN = stats.binom.ppf(0.99, DRAWS, PROMISES.delta)  # delta, within simulation error
+
+
+def grades(rng, patients, copies=1, ties=False, top=4, sharpness=0.8):
+    centre = rng.uniform(-0.5, top + 0.5, patients)
+    true = -sharpness * (np.arange(5) - centre[:, None]) ** 2 - 99 * (np.arange(5) > top)
+    labels = (true + rng.gumbel(size=true.shape)).argmax(1)
+    stated = -2 * sharpness * (np.arange(5) - (centre.round(1) if ties else centre)[:, None]) ** 2
+    return Sample("logits", stated, labels, np.arange(patients), np.full(patients, True))[
+        np.arange(patients).repeat(copies)
+    ]
+
+
+def screening(rng, patients, prevalence=0.3, separation=2.2, copies=1):
+    labels = (rng.random(patients) < prevalence).astype(int)
+    logits = np.stack([np.zeros(patients), rng.normal(separation * labels)], 1)
+    return Sample("logits", logits, labels, np.arange(patients), np.full(patients, True))[
+        np.arange(patients).repeat(copies)
+    ]
+
+
+def simulate(draw, target, patients, **options):
+    """A large population, and for each draw of calibration patients the fitted thresholds with their answers on it."""
+    rng = np.random.default_rng(0)
+    population = draw(rng, 20_000, **{**options, "copies": 1})
+    for _ in range(DRAWS):
+        fitted = fit_target(target, draw(rng, 300, **options), draw(rng, patients, **options), PROMISES, sweeps=False)
+        yield population.labels, fitted.answer(population.raw, PROMISES)
+
+
+def rate(events):
+    return events.mean() if len(events) else 0
+
+
+@pytest.mark.parametrize(
+    ("options", "patients", "most_coverage", "least_accepted"),
+    [
+        ({}, 300, 0.915, 0.6),
+        ({"copies": 4}, 300, 0.915, 0.6),
+        ({"ties": True}, 300, 0.93, 0.6),
+        ({"top": 3}, 300, 0.915, 0.5),
+        ({}, 10, 0.96, 0),
+    ],
+    ids=["plain", "correlated", "ties", "absent class", "ten rows"],
+)
+def test_grades_keep_both_promises_without_waste(options, patients, most_coverage, least_accepted):
+    coverage, broken, accepted = [], 0, []
+    for labels, answers in simulate(grades, KL, patients, **options):
+        coverage.append(answers.sets[np.arange(len(labels)), labels].mean())
+        broken += rate(((answers.scored.prediction >= 2) != (labels >= 2))[answers.sure]) > 0.1
+        accepted.append(answers.sure.mean())
+    assert (
+        0.9 - 3 * stats.sem(coverage) - 0.004 < np.mean(coverage) < most_coverage
+    )  # 0.004: the population's own error
+    assert broken <= MOST_BROKEN
+    assert np.mean(accepted) >= least_accepted
+
+
+@pytest.mark.parametrize(
+    ("options", "patients"),
+    [({}, 400), ({"copies": 3}, 400), ({"prevalence": 0.05}, 1500)],
+    ids=["plain", "correlated", "rare"],
+)
+def test_screening_keeps_every_bound_and_covers_each_class(options, patients):
+    rates, coverage, accepted = [], [], []
+    for labels, answers in simulate(screening, ILL, patients, **options):
+        healthy, ill = (answers.sure & (answers.scored.prediction == k) for k in (0, 1))
+        rates.append([rate(labels[healthy] == 1), rate(labels[ill] == 0), rate(healthy[labels == 1])])
+        coverage.append([answers.sets[labels == k, k].mean() for k in (0, 1)])
+        accepted.append(answers.sure.mean())
+    assert ((np.array(rates) > 0.1).sum(0) <= MOST_BROKEN).all()
+    assert (np.mean(coverage, 0) > 0.885).all()
+    assert np.mean(accepted) > 0.35
+
+
+def test_the_plain_threshold_breaks_its_target_about_half_the_time():
+    rng = np.random.default_rng(0)
+    population, broken = grades(rng, 20_000), []
+    for _ in range(40):
+        fitted = fit_target(KL, grades(rng, 300), grades(rng, 300), PROMISES)
+        answers = fitted.answer(population.raw, PROMISES)
+        (point,) = (point for point in fitted.risk_sweep if point.risk == 0.05)
+        accepted = accepted_by(point.plain, answers.scored.prediction, answers.uncertainty)
+        broken.append(((answers.scored.prediction >= 2) != (population.labels >= 2))[accepted].mean() > 0.05)
+    assert 0.3 < np.mean(broken) < 0.8
+
+
+def fitted_on(draw, target, patients, **options):
+    rng = np.random.default_rng(1)
+    return fit_target(target, draw(rng, 400, **options), draw(rng, patients, **options), PROMISES)
+
+
+def words(fitted):
+    return "\n".join(statement(Calibration(PROMISES, [fitted])))
+
+
+def test_calling_everyone_healthy_does_not_pass_at_low_prevalence():
+    fitted = fitted_on(screening, ILL, 2000, prevalence=0.03, separation=0)
+    assert fitted.accepted_share < 0.12
+
+
+def test_a_side_without_cases_accepts_nothing_and_does_not_hold_up_the_other():
+    healthy, ill = fitted_on(screening, ILL, 1500, prevalence=0.04, separation=1.8).gates
+    assert healthy.threshold is not None and ill.threshold is None
+
+
+def test_rows_that_are_referred_anyway_do_not_count_towards_a_certificate():
+    rng = np.random.default_rng(0)
+    holdout = grades(rng, 300, sharpness=20)
+    holdout.eligible[15:] = False
+    assert fit_target(KL, grades(rng, 300, sharpness=20), holdout, PROMISES).gates[0].threshold is None
+
+
+def test_the_message_tells_a_small_sample_from_a_weak_model():
+    small = fitted_on(grades, KL, 15)
+    assert "sample is too small" in words(small)
+    assert fitted_on(grades, KL, 15 + 2 * small.gates[0].more_patients).gates[0].threshold is not None
+    assert "model is too weak" in words(fitted_on(grades, KL, 500, sharpness=0.01))
+
+
+def test_a_stored_calibration_gives_the_same_answers(tmp_path):
+    rng = np.random.default_rng(0)
+    nig = special.softplus(rng.normal(1, 1, (600, 4))) + np.array([0, 0, 1, 0])
+    sample = Sample("nig", nig, nig[:, 0].round().clip(0, 4).astype(int), np.arange(600), np.full(600, True))
+    targets = [fit_target(KL, sample[:300], sample[300:], PROMISES), fitted_on(screening, ILL, 50)]
+    original = Calibration(
+        PROMISES, targets, Familiarity.fit(nig[:300], nig[300:]), "abc", {"a": [1]}, {"trained": ["f"]}
+    )
+    save_calibration(original, tmp_path / "c.json")
+    loaded = load_calibration(tmp_path / "c.json")
+    assert (loaded.targets, loaded.settings, loaded.seen) == (original.targets, original.settings, original.seen)
+    np.testing.assert_array_equal(loaded.familiarity.model.distance(nig), original.familiarity.model.distance(nig))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [({"format_version": 2}, "upgrade"), ({"format_version": 1}, "not a whole")]
+)
+def test_a_newer_or_damaged_calibration_is_refused(tmp_path, content, cause):
+    (tmp_path / "c.json").write_text(json.dumps(content))
+    with pytest.raises(DemurError, match=cause):
+        load_calibration(tmp_path / "c.json")
