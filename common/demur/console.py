@@ -27,9 +27,9 @@ def progress(description: str, total: int) -> Iterator[Callable[[str], None]]:
     """A bar on a terminal, and a line now and then in a log file. Call the result after each step, with a note."""
     if sys.stderr.isatty():
         from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
+        from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[note]}")
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}"))
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(description, total=total, note="")
             yield lambda note: bar.update(task, advance=1, note=note)

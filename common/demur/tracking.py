@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import subprocess
 import time
 from collections import deque
@@ -58,7 +59,8 @@ class Tracker:
         from mlflow.entities import Metric
 
         stamp = int(1000 * (when or time.time()))
-        batch = [Metric(k, v, stamp, step) for k, v in metrics.items() if v is not None and math.isfinite(v)]
+        known = {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+        batch = [Metric(re.sub(r"[^\w/]+", "_", key), value, stamp, step) for key, value in known.items()]
         self._send(lambda client: client.log_batch(self.run_id, metrics=batch))
 
     def log_file(self, path: Path, folder: str) -> None:

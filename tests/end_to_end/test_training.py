@@ -126,6 +126,22 @@ def test_fine_tuning_starts_from_the_bundles_weights_and_shape(trained, tmp_path
     assert read_json(tmp_path / "configs" / "inference.json")["image_size"] == [32, 64]
 
 
+def test_fine_tuning_refuses_to_calibrate_on_what_the_weights_were_trained_on(trained, tmp_path, capsys):
+    command = ("train", "knee_kl", "--finetune-from", trained, "--data", trained / "drawn", "--out", tmp_path)
+    assert run_cli(*command, "--seed", 1) == 2
+    assert "of the calibration and test images" in capsys.readouterr().err
+
+
+def test_the_paper_preset_runs_on_a_small_convnext(trained, tmp_path):
+    pd.read_csv(trained / "splits.csv").groupby("split").head(16).to_csv(tmp_path / "labels.csv", index=False)
+    small = ["backbone=convnext_atto", "pretrained=false", "image_size=[64,64]", "score_test=false"]
+    command = ("train", "knee_kl", "--preset", "paper", "--data", tmp_path, "--out", tmp_path / "run", "--epochs", 1)
+    assert run_cli(*command, *(f"--set={setting}" for setting in small)) == 0
+    groups = torch.load(tmp_path / "run" / "training" / "checkpoint.pt")["optimizer"]["param_groups"]
+    assert [group["initial_lr"] for group in groups] == pytest.approx([1e-6, 1e-5, 1e-5, 1e-5])
+    assert demur.load(tmp_path / "run").read(trained / "drawn" / "0000L.png").prediction[0] in range(5)
+
+
 def test_training_finds_the_knees_on_whole_films_and_stops_at_a_fault_until_told(tmp_path, capsys):
     rows = ["image,kl,side,patient", "gone.png,1,L,x"]
     for n in range(20):

@@ -72,6 +72,17 @@ def test_the_head_stays_valid_and_in_float32_under_mixed_precision():
     assert (nig[:, 1:] > torch.tensor([0, 1, 0])).all()
 
 
+def test_a_training_step_runs_under_mixed_precision_with_a_float32_loss():
+    network = ClinNet("resnet10t", stage=2, normalisation="local")
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = network(torch.rand(2, 1, 16, 32))
+        loss = ClinNetLoss()(outputs, TRUTH)
+    loss.backward()
+    network.memory.update(outputs["descriptor"], TRUTH["label"][:, 0])
+    assert loss.dtype == torch.float32 and loss.isfinite()
+    assert network.memory.prototypes.any(1).tolist() == [True, False, False, True, False]
+
+
 def test_prototypes_are_moving_averages_that_move_only_in_training():
     bank = MemoryBank(3, 2, momentum=0.5)
     bank.update(torch.tensor([[3.0, 4.0]]), torch.tensor([1]))

@@ -71,7 +71,8 @@ class TrainingData:
         self.cases = result.cases
         for split in SPLITS[:3]:
             if not any(case.labels for case in self.split(split)):
-                raise DemurError(f"{source} leaves no labelled rows for the {split} split; it needs more patients")
+                patients = count(len({case.person for case in self.cases}), "patient")
+                raise DemurError(f"{source} has {patients}, and no labelled one is left for {split}; add patients")
         if not any(case.patient for case in self.cases):
             warn(f"{source} names no patients, so each image counts as one; add a patient column if that is not so")
         say(result.sizes)

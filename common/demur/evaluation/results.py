@@ -163,7 +163,7 @@ def _parse_numbers(cells: pd.Series, whole: bool) -> pd.Series:
 
 
 def _inconsistent_rows(table: pd.DataFrame, path: Path) -> dict[int, str]:
-    faults = {}
+    faults: dict[int, str] = {}
     if "status" in table:
         faults |= dict.fromkeys(table.index[~table.status.isin(STATUSES)], f"status must be {' or '.join(STATUSES)}")
     for _, rows in answered(table).groupby("target"):

@@ -55,8 +55,8 @@ decode_apart = Decoder()
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the answers
-    while sys.stdin.buffer.peek(1):
-        path = pickle.load(sys.stdin.buffer)
+    while True:
+        path = pickle.load(sys.stdin.buffer)  # which raises, and so ends the worker, when its parent has gone
         try:
             result: np.ndarray | str = dcmread(path, force=True).pixel_array
         except Exception as error:

@@ -65,7 +65,7 @@ def to_unit_range(values: np.ndarray) -> np.ndarray:
 
 def stretch(values: np.ndarray) -> np.ndarray:
     """Map the least value to 0 and the greatest to 1; a constant picture becomes black."""
-    result = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
+    result: np.ndarray = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
     result -= result.min()
     if (top := result.max()) > 0:
         result /= top

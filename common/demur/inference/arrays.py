@@ -15,7 +15,7 @@ class ArrayNetwork:
 
     def __init__(self, network: nn.Module, weights: str | Path) -> None:
         load_weights(network, Path(weights))
-        self.network = network.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.eval().to(memory_format=torch.channels_last)
         self.settings = {"sha256": sha256(Path(weights))}
 
     @torch.inference_mode()

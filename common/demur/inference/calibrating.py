@@ -69,8 +69,8 @@ def fit_calibration(
 
     targets = []
     for position, target in enumerate(predictor.targets):
-        parts = [_sample(part, position, target.name, familiarity) for part in (fitting, holdout)]
-        targets.append(fit_target(target, *parts, promises, seed))
+        choices, thresholds = (_sample(part, position, target.name, familiarity) for part in (fitting, holdout))
+        targets.append(fit_target(target, choices, thresholds, promises, seed))
     seen = {"trained": list(trained), "calibrated": _keys([reading.case for reading in (*fitting, *holdout)])}
     return Calibration(promises, targets, familiarity, predictor.weights_sha256, predictor.settings, seen)
 

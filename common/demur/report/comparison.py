@@ -75,5 +75,5 @@ def _radar(section: Section, metrics: Mapping[str, Mapping[str, Estimate]]) -> N
             axes.plot(angles, [measured[key].value for key in (*keys, keys[0])], marker="o", markersize=3, label=name)
         axes.set_xticks(angles[:-1], [_ON_RADAR[key] for key in keys])
         axes.tick_params("x", pad=14)
-        axes.locator_params("y", nbins=5)
+        axes.set_yticks(np.arange(1, centre, -0.1 if centre > 0.3 else -0.25))
         axes.legend(loc="center left", bbox_to_anchor=(1.25, 0.5))

@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -17,7 +18,7 @@ from demur.evaluation.bootstrap import Estimate
 COLOURS = BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 GREY = "#666666"
 STYLE: Any = {
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS, linestyle=["-", "--", "-.", ":", (0, (5, 1)), (0, (1, 3))]),
+    "axes.prop_cycle": cycler(color=COLOURS, linestyle=["-", "--", "-.", ":", (0, (5, 1)), (0, (1, 3))]),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9,

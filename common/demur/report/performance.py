@@ -7,7 +7,7 @@ import numpy as np
 from demur.evaluation.bootstrap import Estimate, bootstrap, share
 from demur.evaluation.metrics import confusion_matrix, reliability
 from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.ranking import Ranking
+from demur.evaluation.ranking import CALIBRATION_BINS, Ranking
 from demur.evaluation.utility import Costs, cost_curve, decision_curve
 from demur.report.parts import BLUE, GREY, VERMILION, Section, band, diagonal, whiskers
 
@@ -56,7 +56,13 @@ def detection(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> Section:
     filled = [bins.bins == index for index in np.unique(bins.bins)]
     caption = f"Reliability, with each bin's share of the cases in grey. Calibration error {metrics['ece']}."
     with section.axes("reliability", caption, "Stated probability", "Observed frequency") as axes:
-        axes.hist(bins.stated, 15, (0, 1), weights=np.full(len(outcomes), 1 / len(outcomes)), color="#dddddd")
+        axes.hist(
+            bins.stated,
+            CALIBRATION_BINS,
+            range=(0, 1),
+            weights=np.full(len(outcomes), 1 / len(outcomes)),
+            color="#dddddd",
+        )
         observed = [share(bins.happened, rows, outcomes.patients) for rows in filled]
         whiskers(axes, [bins.stated[rows].mean() for rows in filled], observed, color=BLUE, elinewidth=0.8)
         diagonal(axes)

@@ -52,7 +52,7 @@ class Promises:
         """(K, K): whether predicting the row's class is wrong when the truth is the column's."""
         classes = np.arange(target.classes)
         if target.graded and self.wrong == "side":
-            ill = classes >= target.ill_from
+            ill = classes >= (target.ill_from or 0)
             return ill[:, None] != ill
         return np.abs(classes[:, None] - classes) >= (2 if target.graded and self.wrong == "far" else 1)
 

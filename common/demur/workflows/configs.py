@@ -6,7 +6,6 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -98,10 +97,6 @@ def plain_settings(config: Mapping[str, Any]) -> Config:
         for key, value in config.items()
         if key not in (*_ENTRY_POINTS, "presets") and not re.search(r'"_target_"|"[$@]', json.dumps(value, default=str))
     }
-
-
-def absolute(path: str | None) -> str | None:
-    return path and str(Path(path).resolve())
 
 
 def end_with(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Folders of results."""
 
 import os
-import shutil
+import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -24,7 +24,7 @@ def output_folder(
     out: str | os.PathLike[str] | None, job: str, files: tuple[str, ...], overwrite: bool = False
 ) -> Path:
     """Where a job writes `files`, checked before the work starts. With no `out`, a new folder under runs/."""
-    folder = Path(out) if out else RUNS / f"{job}-{datetime.now():%Y%m%d-%H%M%S}"
+    folder = Path(out) if out else RUNS / f"{job}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     if folder.resolve().is_relative_to(SHIPPED):
         raise DemurError(f"{folder} is inside the shipped bundles; choose another output folder")
     nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
@@ -37,8 +37,6 @@ def output_folder(
 
 def remove_report(folder: Path) -> None:
     """Before new predictions replace those that a report was about."""
-    if (folder / "report.html").exists():
-        shutil.rmtree(folder / "figures", ignore_errors=True)
     for name in REPORT_FILES:
         (folder / name).unlink(missing_ok=True)
 

@@ -32,12 +32,7 @@ def predict(
     results = reader.results(readings)
     write_results(results, folder)
     if explain:
-        overlays, taken = Overlays(reader, readings, results.table), set()
-        for image in track(list(overlays.readings), "Drawing overlays"):
-            name = re.sub(r"[^\w.-]+", "_", image).strip("._")[-150:]
-            name = name if name.lower() not in taken else f"{name}_{len(taken)}"
-            taken.add(name.lower())
-            write_bytes(folder / "overlays" / f"{name}.png", overlays(image))
+        Overlays(reader, readings, results.table).save(folder / "overlays")
     say(f"{tally(results.table)}. The results are in {folder}")
     return results.table
 
@@ -68,6 +63,14 @@ class Overlays:
         for reading in readings:
             if not reading.refusal:
                 self.readings.setdefault(reading.case.image, []).append(reading)
+
+    def save(self, folder: Path) -> None:
+        taken: set[str] = set()
+        for image in track(list(self.readings), "Drawing overlays"):
+            name = re.sub(r"[^\w.-]+", "_", image).strip("._")[-100:]
+            name = name if name.lower() not in taken else f"{name}_{len(taken)}"
+            taken.add(name.lower())
+            write_bytes(folder / f"{name}.png", self(image))
 
     def __call__(self, image: str) -> bytes:
         captions = [

@@ -9,7 +9,7 @@ from demur.console import say
 from demur.errors import DemurError
 from demur.files import read_json
 from demur.networks.weights import choose_device
-from demur.workflows.configs import Config, absolute, active_workflow, like, plain_settings, prepare
+from demur.workflows.configs import Config, active_workflow, like, plain_settings, prepare
 from demur.workflows.outputs import RUNS, output_folder
 from demur.workflows.run_folder import RunFolder
 
@@ -33,7 +33,9 @@ def prepare_training() -> None:
     for key in ("epochs", "batch_size", "learning_rate"):
         if isinstance(config[key], int | float) and config[key] <= 0:
             raise DemurError(f"{key} is {config[key]}, but must be above 0")
-    config["dataset_dir"] = absolute(config["dataset_dir"])
+    if not 0 <= config["seed"] < 2**32:
+        raise DemurError(f"seed is {config['seed']}, but must be from 0 to {2**32 - 1}")
+    config["dataset_dir"] = config["dataset_dir"] and str(Path(config["dataset_dir"]).resolve())
     parser[""] = config
     set_determinism(config["seed"])
 

@@ -15,7 +15,7 @@ from demur.data.splits import write_label_table
 from demur.errors import DemurError
 from demur.files import read_json, remove_partial_files, write_json
 from demur.handlers import CheckpointHandler, TrackingHandler
-from demur.inference.calibrating import calibrate_trained
+from demur.inference.calibrating import calibrate_trained, image_key
 from demur.inference.loading import load_predictor, load_reader
 from demur.networks.weights import save_tensors
 from demur.tracking import Tracker, code_version
@@ -96,6 +96,12 @@ class TrainingRun:
             parent = Bundle.find(self.config["finetune_from"])
             state["drawn"] = state["drawn"] or bool(parent.metadata.get("trained_on_drawn_images"))
             state["trained_before"] = load_calibration(parent.calibration).seen["trained"]
+            held_out = {image_key(case.path) for name in ("calibration", "test") for case in self.data.split(name)}
+            if seen := held_out.intersection(state["trained_before"]):
+                raise DemurError(
+                    f"{self.config['finetune_from']} was trained on {len(seen):,} of the calibration and test images, "
+                    "so no promise or figure would hold; give those rows the split train"
+                )
         return state
 
     def _finish(self, checkpoints: CheckpointHandler) -> None:
