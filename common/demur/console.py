@@ -57,6 +57,11 @@ def track(items: Sequence[T], description: str) -> Iterator[T]:
             advance("")
 
 
+def printable(text: str) -> str:
+    """A file name that is not valid UTF-8, with its odd bytes spelt out, so that it can be stored and shown."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def count(number: int, noun: str) -> str:
     """``count(1, "image")`` is "1 image", and ``count(1200, "image")`` is "1,200 images"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -34,8 +34,7 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    # A file name that is not valid UTF-8 must not cost a whole batch its results.
-    write_bytes(path, text.encode(errors="backslashreplace"))
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, content: Any) -> None:

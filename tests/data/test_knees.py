@@ -62,13 +62,29 @@ def test_a_margin_changes_nothing_inside_it():
         ({"": 2}, "RL", [("R", 2), ("L", 2)]),
         ({"L": 1}, "RL", [("R", None), ("L", 1)]),
         ({"L": 1}, [""], [("L", 1)]),
-        ({"L": 1, "R": 3}, [""], [("", None)]),
+        ({"L": 1, "R": 3}, [""], [("L", 1), ("R", 3)]),
     ],
 )
 def test_a_label_goes_only_to_the_knee_that_it_is_about(rows, found, expected):
     cases = [Case("film", Path("film"), {"kl": grade}, side=side) for side, grade in rows.items()]
     pairs = match_cases(cases, [Region(WHOLE, "knee", side=side) for side in found])
     assert [(case.side, case.labels.get("kl")) for case, _ in pairs] == expected
+    assert all(bool(region.doubt) == (len(rows) > len(found)) for _, region in pairs)
+
+
+def test_a_headers_side_counts_only_for_a_single_knee():
+    cases = [Case("film", Path("film"), {"kl": 2})]
+    assert [case.side for case, _ in match_cases(cases, [Region(WHOLE)], "R")] == ["R"]
+    both = match_cases(cases, [Region(WHOLE, side=side) for side in "RL"], "R")
+    assert [(case.side, case.labels) for case, _ in both] == [("R", {"kl": 2}), ("L", {"kl": 2})]
+
+
+def test_one_knee_beside_a_leg_with_no_joint_is_doubted_but_not_beside_air(find):
+    alone, beside = (
+        film([knee(), np.full((160, 160), grey, np.uint8)], (400, 600), [(120, 60), (120, 380)]) for grey in (0, 220)
+    )
+    assert [region.doubt for region in find(alone)] == [""]
+    assert "two legs" in find(beside)[0].doubt
 
 
 def test_the_cache_frames_a_file_once_and_again_if_it_or_its_entry_changes(tmp_path):

@@ -33,6 +33,7 @@ FORMS = {
     "spaces": CLEAN.replace(",", " , ").encode(),
     "other names": CLEAN.replace("image,kl,patient,side", "File,Grade,Patient ID,Laterality").encode(),
     "camel case": CLEAN.replace("image,kl,patient", "FileName,KL Grade,PatientID").encode(),
+    "knee and set": CLEAN.replace("side,split", "Knee,Set").encode(),
     "2.0": CLEAN.replace(",2,", ",2.0,").encode(),
     "KL2": CLEAN.replace(",2,", ",KL2,").encode(),
     "n/a": CLEAN.replace(",,", ",N/A,").encode(),
@@ -72,6 +73,24 @@ def test_a_workbook_gives_what_its_cells_show(tmp_path):
     assert facts(read_label_table(tmp_path / "labels.xlsx", [KL])) == EXPECTED
 
 
+def test_a_merged_patient_holds_for_both_rows_and_a_second_sheet_is_not_dropped(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "labels.xlsx"
+    for row in (["image", "patient"], ["a", "P1"], ["b", None]):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(path)
+    assert [case.patient for case in read_label_table(path, [KL])] == ["P1", "P1"]
+    book.copy_worksheet(book.active)
+    book.save(path)
+    with pytest.raises(DemurError, match="several sheets"):
+        read_label_table(path, [KL])
+
+
+def test_a_note_of_two_lines_and_an_unknown_age_are_fine(tmp_path):
+    cases = read(tmp_path, 'image,age,notes\na,61,"old\nfilm"\nb,N/A,\n')
+    assert [case.extras for case in cases] == [{"age": "61"}, {"age": ""}]
+
+
 def test_yes_and_no_are_labels_only_of_a_binary_target(tmp_path):
     table = "image,kl\na,Yes\nb,no\nc,TRUE\nd,false\n"
     assert [case.labels["kl"] for case in read(tmp_path, table, [replace(KL, classes=2, ill_from=1)])] == [1, 0, 1, 0]
@@ -102,6 +121,8 @@ def test_every_faulty_row_is_listed_at_once_by_its_number_in_the_file(tmp_path):
         ("image,kl,KL\na,1,2\n", "could each be the kl column"),
         ("a.png,1\n", "no header row"),
         ("image,kl\n", "no rows"),
+        ('image,kl,notes\na,1,\nb,2,"old film\nc,3,\n', "row 3: a quotation mark is left open"),
+        ("image,kl\nfilm,0\nfilm,4\n", "row 3: row 2 gives this image other labels"),
         ('image,kl\n"a,1\nb,2\n', "row 2"),
         (b"\xd0\xcf\x11\xe0old", "old format"),
     ],

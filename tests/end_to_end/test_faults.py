@@ -106,10 +106,19 @@ def test_resuming_a_finished_run_trains_nothing_until_the_limit_is_raised(tmp_pa
     assert train(tmp_path, "--resume", "--epochs", 2) == 0
     assert tracked(tmp_path)[2] == [1, 2] and demur.load(tmp_path).bundle.metadata["training"]["epochs"] == 2
 
+    assert train(tmp_path, "--resume", "--set", "score_test=true") == 0
+    assert (tmp_path / "test" / "report.html").is_file()
+
     table = tmp_path / "drawn" / "labels.csv"
     table.write_text(table.read_text().replace(".png,0,", ".png,1,"))
     assert train(tmp_path, "--resume", "--epochs", 3) == 2
     assert "have changed" in capsys.readouterr().err
+
+
+def test_a_finished_run_without_its_checkpoint_is_not_trained_over(run_copy, capsys):
+    (run_copy / "training" / "checkpoint.pt").unlink()
+    assert train(run_copy, "--resume") == 2
+    assert "fine-tune from it" in capsys.readouterr().err
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, capsys):

@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 
 import numpy as np
 import pandas as pd
@@ -8,7 +10,9 @@ from PIL import Image
 
 import demur
 from demur.data import write_drawn_knees
+from demur.data.cases import Case
 from demur.files import read_json
+from demur.inference.calibrating import image_key, of_seen_patients
 from demur.uncertainty.statement import ANOTHER_SITE
 from samples import film, knee, lossless_forms, run_cli, save_dicom, save_png
 
@@ -49,6 +53,19 @@ def test_a_thousand_files_with_fifty_bad_give_a_row_each(trained, tmp_path, caps
 def test_only_bad_files_still_give_their_rows(shipped, tmp_path):
     (tmp_path / "empty.png").touch()
     assert shipped.read(tmp_path / "empty.png", tmp_path / "absent.png").status.tolist() == ["refused"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8_costs_no_results(trained, tmp_path):
+    save_png(tmp_path / "in" / os.fsdecode(b"kn\xe9e.png"), knee())
+    (tmp_path / "in" / os.fsdecode(b"vid\xe9.png")).touch()
+    assert run_cli("predict", trained, tmp_path / "in", "--out", tmp_path / "out", "--explain") == 1
+    assert (pd.read_csv(tmp_path / "out" / "predictions.csv").status == "refused").tolist() == [False, True]
+
+
+def test_a_seen_patient_is_known_by_the_dicom_header_of_another_film(tmp_path):
+    films = [save_dicom(tmp_path / f"{n}.dcm", knee(seed=n, pixels=16), PatientID=who) for n, who in enumerate("AAB")]
+    assert of_seen_patients([Case(path.name, path) for path in films], {image_key(films[0])}) == [True, True, False]
 
 
 def test_results_are_not_overwritten_unasked(trained, tmp_path):

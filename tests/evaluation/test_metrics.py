@@ -117,6 +117,11 @@ def test_copies_of_a_patients_rows_do_not_narrow_an_interval():
         assert (estimate.low, estimate.high) == pytest.approx(exact, abs=0.01)
 
 
+def test_one_patient_gives_no_interval():
+    ours = all_metrics(binary([0.1, 0.8, 0.6], [0, 1, 0], patient="same"))
+    assert np.isnan(ours["nll"].low) and (ours["accuracy"].low, ours["accuracy"].high) == (0, 1)
+
+
 def test_no_error_in_a_few_cases_is_not_certainty():
     assert share(np.full(10, False), np.full(10, True), np.arange(10)).high == pytest.approx(1 - 0.025**0.1)
 

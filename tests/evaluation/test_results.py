@@ -25,6 +25,12 @@ def test_a_european_table_with_one_probability_is_enough(tmp_path):
     assert "Doe" not in table.to_csv()
 
 
+def test_the_label_tables_other_names_hold_here_too(tmp_path):
+    table = read(tmp_path, "File,Subject ID,Set,label,p1\na.png,007,Training,1,0.5\n")
+    assert table[["image", "patient", "split"]].to_numpy().tolist() == [["a.png", "007", "train"]]
+    assert "set" not in table
+
+
 def test_every_faulty_row_is_named(tmp_path):
     with pytest.raises(DemurError) as caught:
         read(tmp_path, "label,p0,p1\n0,0.5,0.5\n2,0.5,0.5\n0,2.1,-1.1\n1,0.2,0.2\n1.5,0.5,0.5\n1,high,0.5\n1,,\n")

@@ -26,12 +26,16 @@ def without_pixels(path):
     dataset.save_as(path, enforce_file_format=True)
 
 
-def huge_png(path):
+def raw_png(path, side, bits, colour_type, content):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 40_000, 40_000, 8, 0, 0, 0, 0))
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(999))) + chunk(b"IEND", b""))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, bits, colour_type, 0, 0, 0))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(content)) + chunk(b"IEND", b""))
+
+
+def huge_png(path):
+    raw_png(path, 40_000, 8, 0, bytes(999))
 
 
 BAD = {
@@ -46,6 +50,7 @@ BAD = {
     "volume.nii": (lambda path: nibabel.save(nibabel.Nifti1Image(np.dstack([PIXELS] * 4), np.eye(4)), path), "volume"),
     "pages.tif": (lambda p: Image.fromarray(PIXELS).save(p, append_images=[Image.fromarray(PIXELS)]), "2 frames"),
     "nan.tif": (lambda path: Image.fromarray(np.full((4, 4), np.nan, np.float32)).save(path), "not finite"),
+    "deep_rgb.png": (lambda p: raw_png(p, 2, 16, 2, 2 * struct.pack(">B6H", 0, 0, 0, 0, *[4095] * 3)), "16-bit grey"),
     "huge.png": (huge_png, "200 megapixels"),
     "huge.dcm": (lambda path: save_dicom(path, PIXELS, Rows=20_000, Columns=10_001), "200 megapixels"),
 }

@@ -36,7 +36,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results that
 Device = Annotated[str, Option(help="auto, cpu or cuda:N.")]
 Preset = Annotated[str | None, Option(help="paper, compact, demo or auto.")]
 Epochs = Annotated[int | None, Option(help="By default, the preset's.")]
-Seed = Annotated[int | None, Option(help="For the splits, the first weights and the order of images.")]
+Seed = Annotated[int | None, Option(min=0, help="For the splits, the first weights and the order of images.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of train.json; repeatable.")]
 Prices = Annotated[list[str] | None, Option("--cost", metavar="NAME=COST", help="model, review, false_alarm or miss.")]
 IllFrom = Annotated[
@@ -135,7 +135,7 @@ def calibrate(
     max_missed: Annotated[float | None, Option(help="The share of the ill that may be accepted as healthy.")] = None,
     delta: Annotated[float | None, Option(help="The chance that an unlucky sample breaks a bound.")] = None,
     wrong: Annotated[str | None, Option(help="For grades, what is wrong: side, grade or far.")] = None,
-    seed: Annotated[int, Option(help="For dividing the patients.")] = 0,
+    seed: Annotated[int, Option(min=0, help="For dividing the patients.")] = 0,
     ill_from: IllFrom = None,
     unordered: Unordered = False,
     device: Device = "auto",

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from demur.console import count, track, warn
-from demur.data.cases import SPLITS, Case
+from demur.data.cases import SPLITS, Case, with_header
 from demur.data.duplicates import find_twins, signature
 from demur.data.splits import draw_splits, group_cases
 from demur.errors import DemurError
@@ -79,11 +79,16 @@ def audit(
             findings.append(Finding(f"{case.place}: {str(error).removeprefix(f'{case.path.name}: ')}", (case,)))
             continue
         signatures.append(seen.signature)
-        readable.append(with_header(case, seen))
+        readable.append(with_header(case, seen.patient, seen.study))
     if not readable:
         return Audit([], np.empty(0, int), findings)
 
     twins = find_twins(np.stack(signatures))
+    if 0 < len(nameless := [case for case in readable if not case.patient]) < len(readable):
+        first = nameless[0].place
+        findings.append(
+            Finding(f"{count(len(nameless), 'row')} with no patient may leak between splits, first {first}")
+        )
     findings += _patient_leaks(readable)
     findings += _twin_faults(readable, twins)
     faulty = {id(case) for finding in findings for case in finding.cases}
@@ -103,13 +108,6 @@ def require_sound(result: Audit, source: object, skip_faulty: bool) -> None:
             f"{source} has {count(faults, 'fault')}, listed above; mend the table, or set skip_faulty to true to "
             "leave those rows out"
         )
-
-
-def with_header(case: Case, header: Glance | Picture) -> Case:
-    """The case, with the file's own header filling in what the table leaves empty."""
-    return replace(
-        case, patient=case.patient or header.patient, study=case.study or header.study, side=case.side or header.side
-    )
 
 
 def _patient_leaks(cases: Sequence[Case]) -> Iterator[Finding]:

@@ -37,10 +37,10 @@ class FrameCache:
         """Cache the image if it is not there yet, which must come before any other use of `path`."""
         try:
             self.digests[path] = sha256(path)
-            return self._stored_glance(path)
+            return self.stored_glance(path)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             self._store(path)
-            return self._stored_glance(path)
+            return self.stored_glance(path)
 
     def regions(self, path: Path) -> list[Region]:
         with np.load(self._entry(path)) as entry:
@@ -53,7 +53,7 @@ class FrameCache:
     def _entry(self, path: Path) -> Path:
         return self.folder / f"{self.digests[path]}.npz"
 
-    def _stored_glance(self, path: Path) -> Glance:
+    def stored_glance(self, path: Path) -> Glance:
         with np.load(self._entry(path)) as entry:
             return Glance(entry["signature"], *entry["header"].tolist())
 

@@ -1,8 +1,10 @@
 """One row of a label table."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from demur.console import printable
 
 SPLITS = ("train", "val", "calibration", "test")
 DRAWN_MARK = "DRAWN.txt"
@@ -30,6 +32,9 @@ class Case:
     extras: Mapping[str, str] = field(default_factory=dict)
     row: int | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "image", printable(self.image))
+
     @property
     def place(self) -> str:
         """Where to look for it, in a message."""
@@ -39,6 +44,11 @@ class Case:
     def person(self) -> str:
         """Who it is of: the patient, or else the study, or else someone of whom there is only this image."""
         return self.patient or self.study or self.image
+
+
+def with_header(case: Case, patient: str, study: str) -> Case:
+    """The case, with its file's header saying who it is of where the table does not."""
+    return replace(case, patient=case.patient or patient, study=case.study or study)
 
 
 def any_drawn(cases: Iterable[Case]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage, special
 
+from demur.data.knee_framing import is_negative
 from demur.data.regions import Region, describe
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut, resize
@@ -46,6 +47,8 @@ class KneeFinder:
 
         if len(knees) == 1 and _is_crop(knees[0].box, whole):
             knees = [replace(knees[0], box=whole)]
+        elif len(knees) == 1 and _has_other_leg(grey, knees[0].box):
+            knees = [replace(knees[0], doubt="the film seems to show two legs, but only one knee was found")]
         elif len(knees) == 2 and _side_by_side(knees[0].box, knees[1].box):
             # Radiographs are displayed as if facing the patient.
             knees = [replace(knee, side=side) for knee, side in zip(knees, "RL", strict=True)]
@@ -127,3 +130,13 @@ def _is_crop(knee: Box, whole: Box) -> bool:
     shift = np.subtract(knee.centre, whole.centre) / (whole.width, whole.height)
     zoom = np.log([knee.width / whole.width, knee.height / whole.height])
     return bool(np.abs(shift).max() < 0.08 and np.abs(zoom).max() < 0.17)
+
+
+def _has_other_leg(grey: np.ndarray, knee: Box) -> bool:
+    """Whether something as dense as this knee lies opposite it, as one with a prosthesis would."""
+    opposite = Box(grey.shape[1] - knee.x2, knee.y1, grey.shape[1] - knee.x1, knee.y2)
+    if knee.intersection(opposite).area > 0:
+        return False
+    here, there = (cut(grey, box, (32, 32)) for box in (knee, opposite))
+    air = grey.max() if is_negative(here) else grey.min()
+    return bool(abs(there.mean() - air) > 0.7 * abs(here.mean() - air))

@@ -1,35 +1,19 @@
 """From a spreadsheet to cases, with every faulty row named at once."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from demur.console import count, say
 from demur.data.cases import Case
+from demur.data.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, known
 from demur.data.spreadsheet import Sheet, read_sheet
 from demur.data.subgroups import is_subgroup
 from demur.errors import DemurError
 from demur.targets import Target
 
-_OTHER_NAMES = {
-    "image": (
-        *("file", "filename", "file_name", "path", "filepath", "file_path"),
-        *("image_path", "image_file", "image_name", "img"),
-    ),
-    "patient": ("patient_id", "patientid", "patient_number", "patient_no", "subject", "subject_id", "pid"),
-    "study": ("study_id", "studyid", "study_uid", "study_instance_uid", "exam", "exam_id"),
-    "side": ("laterality", "knee_side", "eye"),
-    "split": ("subset", "partition", "data_split"),
-}
-_SIDES = {"l": "L", "left": "L", "os": "L", "r": "R", "right": "R", "od": "R", "b": "", "both": "", "bilateral": ""}
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("calibration", "calib", "cal"), "calibration"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _YES_OR_NO = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
-_NOT_KNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "unknown", "-", "?")
 
 
 class FaultyRows(DemurError):
@@ -52,61 +36,53 @@ def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
     Raises:
         FaultyRows: if a cell is out of range or ambiguous.
     """
-    image_names = {"image", *_OTHER_NAMES["image"]}
-    sheet = read_sheet(path, lambda names: bool(image_names & set(names)), 'an "image" column')
+    sheet = read_sheet(path, lambda names: bool(IMAGE_NAMES & set(names)), 'an "image" column')
     columns = _known_columns(sheet, targets, path)
-    graded = {
-        name: target
-        for target in targets
-        for name in (target.name, *(name for name in columns if name.startswith(f"{target.name}_rater")))
-    }
     subgroups = _subgroup_columns(sheet, set(columns.values()))
 
     cases, faults = [], []
+    first: dict[tuple[Path, str], Case] = {}
     for number, row in sheet.rows.items():
-        cells = {name: row[index] for name, index in columns.items()}
-        problems, grades = [], {}
+        case, problems = _parse_row({name: known(row[index]) for name, index in columns.items()}, targets, path)
+        case = replace(case, row=number, extras={**case.extras, **{n: known(row[i]) for n, i in subgroups.items()}})
         if any(row[len(sheet.header) :]):
             problems.append("it has more cells than the header; put quotation marks around a cell with a separator")
-        if not cells["image"] or "\n" in cells["image"]:
-            problems.append("image must name one file")
-        for name, target in graded.items():
-            if cells.get(name, "").lower() not in _NOT_KNOWN:
-                grade = parse_label(cells[name], target)
-                if grade is None:
-                    problems.append(f'{name} is "{cells[name]}", but {_expected(target)}')
-                else:
-                    grades[name] = grade
-        side, split = (cells.get(name, "").lower() for name in ("side", "split"))
-        if side not in _SIDES and side not in _NOT_KNOWN:
-            problems.append(f'side is "{cells["side"]}", but must be L, R or empty')
-        if split and split not in _SPLITS:
-            problems.append(f'split is "{cells["split"]}", but must be train, val, calibration, test or empty')
-
+        if not problems and (earlier := first.setdefault((case.path, case.side), case)).labels != case.labels:
+            problems.append(f"row {earlier.row} gives this image other labels; keep one, or give each row its side")
         faults += [f"row {number}: {problem}" for problem in problems]
-        if problems:
-            continue
-        image = cells["image"].replace("\\", "/")
-        patient, study = (cells.get(name, "") for name in ("patient", "study"))
-        raters = {name: str(grade) for name, grade in grades.items() if name != graded[name].name}
-        cases.append(
-            Case(
-                image=image,
-                path=path.parent / image,
-                labels={name: grade for name, grade in grades.items() if name not in raters},
-                patient="" if patient.lower() in _NOT_KNOWN else patient,
-                study="" if study.lower() in _NOT_KNOWN else study,
-                side=_SIDES.get(side, ""),
-                split=_SPLITS.get(split, ""),
-                extras=raters | {name: row[index] for name, index in subgroups.items()},
-                row=number,
-            )
-        )
+        if not problems:
+            cases.append(case)
     if faults:
         raise FaultyRows(path, faults, cases)
     if not cases:
         raise DemurError(f"{path} has a header but no rows")
     return cases
+
+
+def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) -> tuple[Case, list[str]]:
+    problems, labels, raters = [], {}, {}
+    image = cells["image"].replace("\\", "/")
+    if not image or "\n" in image:
+        problems.append("image must name one file")
+    for target in targets:
+        for name, text in cells.items():
+            if not text or not (name == target.name or name.startswith(f"{target.name}_rater")):
+                continue
+            if (label := parse_label(text, target)) is None:
+                problems.append(f'{name} is "{text}", but {_expected(target)}')
+            elif name == target.name:
+                labels[name] = label
+            else:
+                raters[name] = str(label)
+    side, split = (cells.get(name, "").lower() for name in ("side", "split"))
+    if side and side not in SIDE_WORDS:
+        problems.append(f'side is "{cells["side"]}", but must be L, R or empty')
+    if split and split not in SPLIT_WORDS:
+        problems.append(f'split is "{cells["split"]}", but must be train, val, calibration, test or empty')
+    who = cells.get("patient", ""), cells.get("study", "")
+    return Case(
+        image, path.parent / image, labels, *who, SIDE_WORDS.get(side, ""), SPLIT_WORDS.get(split, ""), raters
+    ), problems
 
 
 def parse_label(text: str, target: Target) -> int | None:
@@ -127,20 +103,9 @@ def _expected(target: Target) -> str:
 
 
 def _known_columns(sheet: Sheet, targets: Sequence[Target], path: Path) -> dict[str, int]:
-    names = dict(_OTHER_NAMES)
-    for target in targets:
-        names[target.name] = tuple(f"{target.name}_{word}" for word in ("grade", "label", "score"))
-        names[target.name] += ("grade", "label", "class") if len(targets) == 1 else ()
-
-    columns = {}
-    for name, others in names.items():
-        exact = [index for index, header in enumerate(sheet.header) if header == name]
-        found = exact or [index for index, header in enumerate(sheet.header) if header in others]
-        if len(found) > 1:
-            listed = " and ".join(f'"{sheet.header[index]}" (column {index + 1})' for index in found)
-            raise DemurError(f'{path}: {listed} could each be the {name} column; name just one of them "{name}"')
-        if found:
-            columns[name] = found[0]
+    alone = ("grade", "label", "class") if len(targets) == 1 else ()
+    names = {t.name: (*(f"{t.name}_{word}" for word in ("grade", "label", "score")), *alone) for t in targets}
+    columns = find_columns(sheet, path, names)
     for index, header in enumerate(sheet.header):
         if match := re.fullmatch(r"(\w+)_rater_?(\d+)", header):
             columns[f"{match[1]}_rater{match[2]}"] = index
@@ -148,7 +113,7 @@ def _known_columns(sheet: Sheet, targets: Sequence[Target], path: Path) -> dict[
 
 
 def _subgroup_columns(sheet: Sheet, taken: set[int]) -> dict[str, int]:
-    cells = {index: [row[index] for row in sheet.rows.values()] for index in range(len(sheet.header))}
+    cells = {index: [known(row[index]) for row in sheet.rows.values()] for index in range(len(sheet.header))}
     others = {name: index for index, name in enumerate(sheet.header) if name and index not in taken}
     kept = {name: index for name, index in others.items() if is_subgroup(name, cells[index])}
     if left := [name for name, index in others.items() if name not in kept and any(cells[index])]:

@@ -52,24 +52,23 @@ def whole_picture(picture: Picture) -> list[Region]:
     return [Region(Box.whole(picture.pixels))]
 
 
-def match_cases(cases: Sequence[Case], regions: Sequence[Region]) -> list[tuple[Case, Region]]:
+def match_cases(cases: Sequence[Case], regions: Sequence[Region], header_side: str = "") -> list[tuple[Case, Region]]:
     """For each region of one picture, the table row that speaks of it, with the side filled in.
 
     A row with a side belongs to that side's region, and a row with none to all of them. A region that no row
-    speaks of gets no labels, rather than its neighbour's.
+    speaks of gets no labels, rather than its neighbour's. Where sides cannot be matched, each row is doubted, so
+    that it is referred and still counted.
     """
-    sides = {case.side for case in cases if case.side}
-    pairs = []
-    for region in regions:
-        if region.side:
-            own = [case for case in cases if case.side == region.side] or [case for case in cases if not case.side]
-        else:
-            own = list(cases) if not sides or (len(sides) == 1 and len(regions) == 1) else []
-        if not own and not region.side and not region.doubt:
-            region = replace(region, doubt="the table lists both sides, but only one was found")
-        case = own[0] if own else replace(cases[0], labels={}, side="", extras=_shared_extras(cases[0]))
-        pairs.append((replace(case, side=region.side or case.side), region))
-    return pairs
+    by_side = {case.side: case for case in cases}
+    if any(region.side for region in regions):
+        unlisted = replace(cases[0], labels={}, extras=_shared_extras(cases[0]))
+        return [(replace(by_side.get(r.side, by_side.get("", unlisted)), side=r.side), r) for r in regions]
+    if len(by_side) == len(regions) == 1:
+        return [(replace(cases[0], side=cases[0].side or header_side), regions[0])]
+    if set(by_side) == {""}:
+        return [(cases[0], region) for region in regions]
+    doubt = regions[0].doubt or "the table lists both sides, but only one was found"
+    return [(case, replace(regions[0], doubt=doubt)) for case in by_side.values()]
 
 
 def _shared_extras(case: Case) -> dict[str, str]:

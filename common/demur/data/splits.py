@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from demur.console import printable
 from demur.data.cases import SPLITS, Case
 from demur.errors import DemurError
 from demur.files import write_text
@@ -79,7 +80,10 @@ def fitting_rows(strata: Mapping[int, object], groups: np.ndarray, seed: int) ->
 def write_label_table(cases: Sequence[Case], path: Path) -> None:
     """Write cases as a label table that can be given as DATA from anywhere."""
     rows = [
-        {"image": case.path.resolve().as_posix(), **{name: str(label) for name, label in case.labels.items()}}
+        {
+            "image": printable(case.path.resolve().as_posix()),
+            **{name: str(label) for name, label in case.labels.items()},
+        }
         | {"patient": case.patient, "study": case.study, "side": case.side, "split": case.split, **case.extras}
         for case in cases
     ]

@@ -14,6 +14,7 @@ from demur.errors import DemurError
 
 TABLE_ENDINGS = (".csv", ".tsv", ".xlsx")
 _HEADER_SEARCH_ROWS = 30
+_DELIMITERS = ",;\t"
 
 
 @dataclass(frozen=True)
@@ -48,23 +49,31 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], expected: str
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise DemurError(f"{path} is in Excel's old format or has a password; save it as xlsx or CSV")
 
-    best: tuple[int, list[list[str]], int] | None = None
-    for grid in _worksheets(content, path) if content.startswith(b"PK\x03\x04") else _delimited(content, path):
-        for index, row in enumerate(grid[:_HEADER_SEARCH_ROWS]):
-            width = sum(map(bool, row))
-            if (best is None or width > best[0]) and is_header([tidy_name(cell) for cell in row]):
-                best = (width, grid, index)
-    if best is None:
+    workbook = content.startswith(b"PK\x03\x04")
+    found = [
+        (sum(map(bool, row)), grid, index)
+        for grid in (_worksheets(content, path) if workbook else _delimited(content, path))
+        for index, row in enumerate(grid[:_HEADER_SEARCH_ROWS])
+        if is_header([tidy_name(cell) for cell in row])
+    ]
+    if not found:
         raise DemurError(f"{path} has no header row with {expected}; add one")
-    _, grid, index = best
+    width, grid, index = max(found, key=lambda candidate: candidate[0])
+    if workbook and any(other is not grid and cells > 1 for cells, other, _ in found):
+        raise DemurError(f"{path} has such a table on several sheets; join them, or save the one to use by itself")
     header = [tidy_name(cell) for cell in grid[index]]
-    rows = enumerate(grid[index + 1 :], start=index + 2)
-    return Sheet(header, {number: row + [""] * (len(header) - len(row)) for number, row in rows if any(row)})
+    below = enumerate(grid[index + 1 :], start=index + 2)
+    rows = {number: row + [""] * (len(header) - len(row)) for number, row in below if any(row)}
+    for number, row in rows.items():
+        swallowed = (line for cell in row if "\n" in cell for line in cell.splitlines()[1:])
+        if not workbook and any(max(map(line.count, _DELIMITERS)) >= width - 1 for line in swallowed):
+            raise DemurError(f"{path}, row {number}: a quotation mark is left open, and hides later rows; remove it")
+    return Sheet(header, rows)
 
 
 def _delimited(content: bytes, path: Path) -> Iterator[list[list[str]]]:
     text = _decode(content, path)
-    for delimiter in ",;\t":
+    for delimiter in _DELIMITERS:
         if delimiter != "," and delimiter not in text:
             continue
         try:
@@ -92,9 +101,18 @@ def _worksheets(content: bytes, path: Path) -> list[list[list[str]]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             workbook = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
-        return [[[_cell_text(cell) for cell in row] for row in sheet.iter_rows()] for sheet in workbook.worksheets]
+        return [_grid(sheet) for sheet in workbook.worksheets]
     except Exception as error:  # zip, XML and openpyxl each have their own
         raise DemurError(f"{path} is not a readable xlsx workbook; save it again, or as CSV") from error
+
+
+def _grid(sheet: Any) -> list[list[str]]:
+    """A cell that is merged over several rows, as a patient's over both knees, holds for each of them."""
+    grid = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]
+    for merged in sheet.merged_cells.ranges:
+        for row in grid[merged.min_row : merged.max_row]:
+            row[merged.min_col - 1] = grid[merged.min_row - 1][merged.min_col - 1]
+    return grid
 
 
 def _cell_text(cell: Any) -> str:

@@ -29,7 +29,9 @@ class FrameDataset:
         self.items: list[tuple[Case, int]] = []
         self.doubted: list[str] = []
         for rows in by_file(cases):
-            for instance, (case, region) in enumerate(match_cases(rows, cache.regions(rows[0].path))):
+            path = rows[0].path
+            pairs = match_cases(rows, cache.regions(path), cache.stored_glance(path).side)
+            for instance, (case, region) in enumerate(pairs):
                 if region.doubt:
                     self.doubted.append(f"{case.place}: {region.doubt}")
                 elif case.labels:

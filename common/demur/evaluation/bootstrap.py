@@ -50,7 +50,10 @@ def interval(values: np.ndarray) -> Estimate:
 
 
 def bootstrap(statistic: Statistic, patients: np.ndarray, draws: int | None = None) -> dict[str, Estimate]:
-    return {name: interval(values) for name, values in resample(statistic, patients, draws).items()}
+    resamples = resample(statistic, patients, draws)
+    if not patients.any():  # every resample of one patient is the same
+        return {name: Estimate(values[0], values[0] * np.nan, values[0] * np.nan) for name, values in resamples.items()}
+    return {name: interval(values) for name, values in resamples.items()}
 
 
 def share(hits: np.ndarray, among: np.ndarray, patients: np.ndarray) -> Estimate:
@@ -62,8 +65,10 @@ def share(hits: np.ndarray, among: np.ndarray, patients: np.ndarray) -> Estimate
         return Estimate(np.nan, np.nan, np.nan)
     found, cases = np.bincount(patients, hits & among), np.bincount(patients, among)
     value = found.sum() / cases.sum()
+    people = np.count_nonzero(cases)
+    if people == 1:
+        return Estimate(value, 0.0, 1.0)
     if value in (0, 1):
-        people = np.count_nonzero(cases)
         return Estimate(value, *stats.binomtest(int(value) * people, people).proportion_ci())
     # Patients with the same counts are interchangeable, so one multinomial draw resamples them all.
     kinds, sizes = np.unique(np.stack([found, cases], 1), axis=0, return_counts=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from demur.data.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, known
 from demur.data.label_table import parse_label
 from demur.data.spreadsheet import read_sheet
 from demur.data.subgroups import is_subgroup
@@ -92,9 +93,12 @@ def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
         raise DemurError(f"{path} has a header but no rows")
     width = len(sheet.header)
     faults = {n: "it has more cells than the header" for n, row in sheet.rows.items() if any(row[width:])}
-    cells = pd.DataFrame([row[:width] for row in sheet.rows.values()], list(sheet.rows), sheet.header, dtype=str)
-    if "patient" not in cells:
-        cells = cells.rename(columns={"patient_id": "patient"})
+    renamed = {index: name for name, index in find_columns(sheet, path).items()}
+    header = [renamed.get(index, name) for index, name in enumerate(sheet.header)]
+    cells = pd.DataFrame([[*map(known, row[:width])] for row in sheet.rows.values()], list(sheet.rows), header, str)
+    for name, words in (("side", SIDE_WORDS), ("split", SPLIT_WORDS)):
+        if name in cells:
+            cells[name] = cells[name].str.lower().map(words).fillna(cells[name])
 
     table = pd.DataFrame(index=cells.index)
     for name in dict.fromkeys(cells.columns):
@@ -166,6 +170,9 @@ def _inconsistent_rows(table: pd.DataFrame, path: Path) -> dict[int, str]:
     faults: dict[int, str] = {}
     if "status" in table:
         faults |= dict.fromkeys(table.index[~table.status.isin(STATUSES)], f"status must be {' or '.join(STATUSES)}")
+    if "set" in table:
+        malformed = ~table["set"].str.fullmatch(r"([{\[][\d, ]*[}\]])?")
+        faults |= dict.fromkeys(table.index[malformed], "set must be classes in braces, as in {1, 2}")
     for _, rows in answered(table).groupby("target"):
         names = probability_columns(rows)
         if len(names) < 2 or names != [f"p{k}" for k in range(len(names))]:

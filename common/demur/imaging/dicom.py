@@ -1,5 +1,6 @@
 """DICOM, through pydicom."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,21 @@ def read_dicom(path: Path) -> Picture:
     side = _text(dataset, "ImageLaterality") or _text(dataset, "Laterality")
     return Picture(
         to_unit_range(_as_displayed(_decode(dataset, path), dataset)),
-        patient=_text(dataset, "PatientID"),
-        study=_text(dataset, "StudyInstanceUID"),
+        *_identity(dataset),
         side=side if side in ("L", "R") else "",
         view=_text(dataset, "ViewPosition").upper(),
     )
+
+
+def read_identity(path: Path) -> tuple[str, str]:
+    return _identity(pydicom.dcmread(path, force=True, stop_before_pixels=True))
+
+
+def _identity(dataset: pydicom.Dataset) -> tuple[str, str]:
+    """Patient and study. An anonymiser's placeholder would make everyone one patient."""
+    patient = _text(dataset, "PatientID")
+    placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
+    return "" if placeholder else patient, _text(dataset, "StudyInstanceUID")
 
 
 def _decode(dataset: pydicom.Dataset, path: Path) -> np.ndarray:

@@ -30,7 +30,11 @@ def _decode(file: BinaryIO) -> Picture:
         # A camera's JPEG may carry a preview as a second frame (MPO).
         frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
         check_extent(image.height, image.width, frames)
+        deep = ";16" in str(image.tile)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode in ("L", "F") or image.mode.startswith("I"):
             return Picture(to_unit_range(np.asarray(image)))
-        return Picture(to_unit_range(np.asarray(image.convert("RGB"))))  # which drops alpha
+        colour = np.asarray(image.convert("RGB"))  # which drops alpha, and all but the highest 8 bits
+    if deep and 0 < np.ptp(colour) < 128:
+        raise UnreadableImage("its 16-bit channels would lose most of their detail; save it as plain 16-bit grey")
+    return Picture(to_unit_range(colour))

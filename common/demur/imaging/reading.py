@@ -4,9 +4,11 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from demur.imaging.dicom import read_dicom
+from demur.console import printable
+from demur.imaging.dicom import read_dicom, read_identity
 from demur.imaging.picture import Picture, UnreadableImage
 from demur.imaging.raster import read_raster
 from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
@@ -26,9 +28,12 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
         UnreadableImage: with the file's name and the cause. Nothing else is raised, whatever the file holds.
     """
     path = Path(path)
+    name = printable(path.name)
     try:
         if not path.is_file():
-            raise UnreadableImage("it is a folder, not a file" if path.is_dir() else "there is no such file")
+            raise UnreadableImage(
+                "it is a folder, and could not be listed" if path.is_dir() else "there is no such file"
+            )
         if path.stat().st_size == 0:
             raise UnreadableImage("the file is empty; copy it again")
         reader = _reader_for(path)
@@ -37,24 +42,34 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
         with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values
             return reader(path)
     except UnreadableImage as error:
-        raise UnreadableImage(f"{path.name}: {error}") from error
+        raise UnreadableImage(f"{name}: {error}") from error
     except MemoryError as error:
-        raise UnreadableImage(f"{path.name}: there is not enough memory to decode it; scale it down") from error
+        raise UnreadableImage(f"{name}: there is not enough memory to decode it; scale it down") from error
     except PermissionError as error:
-        raise UnreadableImage(f"{path.name}: there is no permission to read it") from error
+        raise UnreadableImage(f"{name}: there is no permission to read it") from error
     except Exception as error:  # decoders raise every kind of error on damaged files
-        cause = " ".join(str(error).replace(str(path), path.name).split())[:160] or type(error).__name__
-        raise UnreadableImage(f"{path.name}: it is damaged or cut short ({cause}); export it again") from error
+        cause = " ".join(printable(str(error).replace(str(path), name)).split())[:160] or type(error).__name__
+        raise UnreadableImage(f"{name}: it is damaged or cut short ({cause}); export it again") from error
+
+
+def identify(path: Path) -> tuple[str, str]:
+    """The patient and study in a file's header, without decoding it; empty if it has none, or is damaged."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if _reader_for(path) is read_dicom:
+            return read_identity(path)
+    return "", ""
 
 
 def find_images(folder: Path) -> tuple[list[Path], int]:
     """The image files under `folder` in sorted order, and how many other files were skipped.
 
-    A file named like an image counts as one even if it is damaged, so that it is refused and not overlooked.
+    A damaged file that is named like an image, or a folder that cannot be listed, counts as one, so that it is
+    refused and not overlooked.
     """
-    images, skipped = [], 0
+    images: list[Path] = []
+    skipped = 0
     visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=lambda e: images.append(Path(e.filename)), followlinks=True):
         visited.add(Path(parent).resolve())
         folders[:] = [
             name for name in folders if not name.startswith(".") and Path(parent, name).resolve() not in visited

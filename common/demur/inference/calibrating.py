@@ -1,14 +1,15 @@
 """Fit a calibration to a predictor."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from demur.console import count, warn
-from demur.data.cases import Case
+from demur.data.cases import Case, with_header
 from demur.errors import DemurError
 from demur.files import sha256
+from demur.imaging.reading import identify
 from demur.inference.predictor import Predictor, Reading
 from demur.inference.reader import reasons_to_refer, stack
 from demur.uncertainty import Promises
@@ -21,7 +22,17 @@ _MOST_TRAINING_IMAGES = 1500  # ample for the mean and the main axes of their fe
 
 def image_key(path: Path) -> str:
     """Enough of a file's hash to know it again, wherever it is and whatever it is called."""
-    return sha256(path)[:12] if path.is_file() else ""
+    try:
+        return sha256(path)[:12]
+    except OSError:  # it will be refused, with the reason, when it is read
+        return ""
+
+
+def of_seen_patients(cases: Sequence[Case], keys: Collection[str]) -> list[bool]:
+    """For each case, whether its patient has an image among these cases whose `image_key` is one of `keys`."""
+    people = [(case if case.patient else with_header(case, *identify(case.path))).person for case in cases]
+    seen = {person for person, case in zip(people, cases, strict=True) if image_key(case.path) in keys}
+    return [person in seen for person in people]
 
 
 def calibrate_trained(predictor: Predictor, cases: Sequence[Case], promises: Promises, seed: int = 0) -> Calibration:

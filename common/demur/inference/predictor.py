@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from demur.console import track
-from demur.data.audit import with_header
-from demur.data.cases import Case
+from demur.data.cases import Case, with_header
 from demur.data.duplicates import signature
 from demur.data.regions import Framing, Locator, Region, by_file, describe, match_cases
 from demur.files import sha256
@@ -88,11 +87,11 @@ class Predictor:
                 waiting.append(Reading(rows[0], refusal=str(error)))
                 continue
             picture = alter(picture) if alter else picture
-            pairs = match_cases(rows, self.locator(picture))
+            pairs = match_cases(rows, self.locator(picture), picture.side)
             likeness = signature(picture.grey)
             for instance, (case, region) in enumerate(pairs):
-                header = picture if len(pairs) == 1 else replace(picture, side="")
-                waiting.append(Reading(with_header(case, header), instance, region, signature=likeness))
+                case = with_header(case, picture.patient, picture.study)
+                waiting.append(Reading(case, instance, region, signature=likeness))
                 frames.append(self.framing(picture, region.box))
             if len(frames) >= self.batch_size:
                 yield from self._complete(waiting, frames)

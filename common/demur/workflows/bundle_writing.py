@@ -12,9 +12,7 @@ from demur.files import read_json, write_bytes, write_json
 from demur.inference import Predictor
 from demur.workflows.configs import Config, references
 from demur.workflows.run_folder import RunFolder
-from demur.workflows.settings import OF_ONE_CALL
-
-_OF_ONE_CONFIG = (*OF_ONE_CALL, "_meta_", "dataset_dir", "batch_size", "imports", "initialize", "run")
+from demur.workflows.settings import OF_ONE_CALL, OF_ONE_CONFIG
 
 
 def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
@@ -24,7 +22,7 @@ def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
 
     # What the two configs share is taken from training, with whatever it refers to, so they cannot disagree.
     inference = read_json(source.config("inference"))
-    wanted = (inference.keys() & train.keys()) - set(_OF_ONE_CONFIG)
+    wanted = (inference.keys() & train.keys()) - set(OF_ONE_CONFIG)
     while wanted:
         inference |= {key: train[key] for key in wanted}
         inference["network_def"] = {k: v for k, v in inference["network_def"].items() if k != "pretrained"}

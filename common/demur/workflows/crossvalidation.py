@@ -22,7 +22,7 @@ from demur.evaluation.subgroups import to_levels
 from demur.files import read_json
 from demur.report.evaluation import write_report
 from demur.workflows.configs import run_config
-from demur.workflows.outputs import RESULT_FILES, headline, log_evaluation, output_folder
+from demur.workflows.outputs import headline, log_evaluation, output_folder
 from demur.workflows.run_folder import RunFolder
 
 
@@ -35,7 +35,9 @@ def cross_validate(
     leave_out: str | None = None,
 ) -> None:
     """Each fold is a whole training run that is scored on its own patients; the same command resumes them."""
-    folder = output_folder(out, "crossval", RESULT_FILES)
+    folder = output_folder(out, "crossval", ())
+    if (folder / "predictions.csv").exists():  # the last file to be written
+        raise DemurError(f"{folder} already holds finished results; choose another folder")
     config = read_json(bundle.config("train")) | dict(settings)
     cases = load_labelled(data, bundle.targets)
     if tests := sum(case.split == "test" for case in cases):

@@ -14,7 +14,7 @@ from demur.data.sources import load_labelled
 from demur.errors import DemurError
 from demur.evaluation import Costs
 from demur.inference import Reader
-from demur.inference.calibrating import image_key
+from demur.inference.calibrating import image_key, of_seen_patients
 from demur.inference.robustness import robustness_study
 from demur.report.evaluation import Metrics, write_report
 from demur.workflows.configs import end_with
@@ -35,17 +35,17 @@ def evaluate(
     """With no `split`: the table's test rows, or if it has no splits, the images that the bundle has not seen."""
     folder = output_folder(out, "evaluate", RESULT_FILES, overwrite)
     cases = load_labelled(data, reader.targets)
-    keys = {case.path: image_key(case.path) for case in cases}
     seen = {key for used in reader.calibration.seen.values() for key in used}
-    cases = _chosen(cases, split, {path for path, key in keys.items() if key in seen}, data)
+    cases = _chosen(cases, split, seen, data)
+    keys = [image_key(case.path) for case in cases]
     warnings = []
-    if known := sum(keys[case.path] in seen for case in cases):
+    if known := sum(key in seen for key in keys):
         warnings.append(
             f"The model was trained or calibrated on {known:,} of these images, so these figures flatter it."
         )
 
     table, metrics = score(reader, cases, folder, robustness, costs, warnings)
-    fingerprint = hashlib.sha256(" ".join(sorted(keys[case.path] for case in cases)).encode()).hexdigest()
+    fingerprint = hashlib.sha256(" ".join(sorted(keys)).encode()).hexdigest()
     settings = {"weights_sha256": reader.calibration.weights, "split": split, "data.fingerprint": fingerprint}
     log_evaluation(metrics, folder, reader.bundle.name, settings | vars(reader.calibration.promises))
     return table
@@ -88,7 +88,7 @@ def score(
     return results.table, metrics
 
 
-def _chosen(cases: list[Case], split: str | None, seen: set[Path], data: object) -> list[Case]:
+def _chosen(cases: list[Case], split: str | None, seen: set[str], data: object) -> list[Case]:
     if split not in (None, "all", *SPLITS):
         raise DemurError(f'split is "{split}", but must be {", ".join(SPLITS)} or all')
     if split == "all":
@@ -99,8 +99,7 @@ def _chosen(cases: list[Case], split: str | None, seen: set[Path], data: object)
         return chosen
     if split not in (None, "test"):
         raise DemurError(f"{data} has no split column; give the splits.csv of the run, which has")
-    known = {case.person for case in cases if case.path in seen}
-    chosen = [case for case in cases if case.person not in known]
+    chosen = [case for case, known in zip(cases, of_seen_patients(cases, seen), strict=True) if not known]
     if not chosen:
         raise DemurError(f"the bundle was trained or calibrated on all of {data}; give other images, or the split all")
     if len(chosen) < len(cases):

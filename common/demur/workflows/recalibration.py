@@ -16,7 +16,7 @@ from demur.data.splits import fitting_rows, group_cases, worst_labels
 from demur.errors import DemurError
 from demur.files import is_occupied, new_folder, read_json, write_bytes, write_json
 from demur.inference import Predictor
-from demur.inference.calibrating import fit_calibration, image_key, usable
+from demur.inference.calibrating import fit_calibration, of_seen_patients, usable
 from demur.inference.loading import load_predictor
 from demur.inference.predictor import Reading
 from demur.uncertainty import Promises
@@ -79,12 +79,12 @@ def calibrate_locally(
 
 def _fair_cases(cases: list[Case], trained: set[str], data: object) -> list[Case]:
     """No test row, and no patient on whom the weights were trained. Val rows only help the calibration rows."""
-    if {"val", "calibration"} <= {case.split for case in cases}:
-        chosen = [case for case in cases if case.split in ("val", "calibration")]
+    fresh = [case for case, known in zip(cases, of_seen_patients(cases, trained), strict=True) if not known]
+    if any(case.split == "calibration" for case in fresh) and any(case.split == "val" for case in cases):
+        chosen = [case for case in cases if case.split == "val"] + [c for c in fresh if c.split == "calibration"]
     else:
-        chosen = [replace(case, split="") for case in cases if case.split != "test"]
-    known = {case.person for case in chosen if case.split != "val" and image_key(case.path) in trained}
-    chosen = [case for case in chosen if case.labels and case.person not in known]
+        chosen = [replace(case, split="") for case in fresh if case.split != "test"]
+    chosen = [case for case in chosen if case.labels]
     if not chosen:
         raise DemurError(f"{data} holds only test rows and images that the model was trained on; give other cases")
     if len(chosen) < len(cases):

@@ -15,6 +15,8 @@ from demur.workflows.run_folder import RunFolder
 
 OF_ONE_CALL = ("bundle_root", "output_dir", "resume", "device", "workers", "cache_dir")
 """Settings that say where and how a run is carried out, not what it is. A trained bundle does not keep them."""
+OF_ONE_CONFIG = (*OF_ONE_CALL, "_meta_", "dataset_dir", "batch_size", "imports", "initialize", "run")
+"""Keys that train.json and inference.json both have, but each for itself."""
 _MAY_CHANGE_ON_RESUMING = (*OF_ONE_CALL, "_meta_", "dataset_dir", "epochs", "score_test")
 
 
@@ -50,9 +52,9 @@ def _new(config: Config, given: Config, bundle: Bundle) -> Config:
     preset = dict(config["presets"][name])
     finetuning = preset.pop("finetuning", {})
     if parent is not None:
-        shape = plain_settings(read_json(parent.config("inference")))
-        preset |= finetuning | {key: value for key, value in shape.items() if key in config and key not in OF_ONE_CALL}
-        preset |= {"dataset_dir": config["dataset_dir"], "pretrained": False}
+        theirs = plain_settings(read_json(parent.config("inference")))
+        shape = {key: value for key, value in theirs.items() if key in config and key not in OF_ONE_CONFIG}
+        preset |= finetuning | shape | {"pretrained": False}
     for key, value in preset.items():
         config[key] = like(value, key, given[key]) if key in given else value
     if config["dataset_dir"] is None and name != "demo":
@@ -87,6 +89,9 @@ def _resumed(config: Config, given: Config, bundle: Bundle) -> Config:
         folder = RunFolder(max(RUNS.glob(f"{bundle.name}-*"), default=RUNS / bundle.name))
     if not (folder.work.is_dir() and folder.config("train").is_file()):
         raise DemurError(f"{folder.root} holds no run to resume; give the run's folder as output_dir (--out)")
+
+    if folder.weights.is_file() and not folder.checkpoint.is_file():
+        raise DemurError(f"{folder.checkpoint} is gone, so this run cannot go on; fine-tune from it instead")
 
     stored = read_json(folder.config("train"))
     given = {key: like(stored.get(key), key, value) for key, value in given.items()}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.console import NOTICE, count, say
+from demur.console import NOTICE, count, say, warn
 from demur.data.splits import fitting_rows
 from demur.errors import DemurError
 from demur.evaluation import Costs
@@ -68,9 +68,11 @@ def calibrate_table(
     if (folder / "calibration.json").exists():
         raise DemurError(f"{folder} already holds calibration.json; choose another folder")
     table, promises = read_results(path), Promises(**changes)
-    if "split" in table and (held := table.split.str.lower().isin(["train", "test"])).any():
+    if "split" in table and (held := table.split.isin(["train", "test"])).any():
         say(f"Left out {count(int(held.sum()), 'row')} of the train and test splits")
         table = table[~held]
+    if "patient" not in table:
+        warn(f"{path} names no patients, so each row counts as one; the promises are void if that is not so")
     fitted = []
     for target in _targets(table, Context.beside(path), ill_from, unordered):
         outcomes = Outcomes.of(table, target, promises)
@@ -130,6 +132,10 @@ def compare(paths: Sequence[Path], out: Out, overwrite: bool = False) -> None:
     tables = {name: read_results(file) for name, file in zip(names, files.values(), strict=True)}
     contexts = [Context.beside(file) for file in files.values()]
     warnings = [f"{name}: {text}" for name, context in zip(names, contexts, strict=True) for text in context.warnings]
+
+    if any(table.image.str.fullmatch(r"row \d+").all() for table in tables.values()):
+        warnings.append("A table names no images, so rows are paired by position; that is right only for one order.")
+        warn(warnings[-1])
 
     # One meaning of "wrong" for all, or their error rates could not be compared.
     promises = next((context.calibration.promises for context in contexts if context.calibration), Promises())

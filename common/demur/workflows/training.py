@@ -54,7 +54,8 @@ class TrainingRun:
         if self.config["resume"]:
             checkpoints.restore(trainer)
         done, limit = trainer.state.epoch, trainer.state.max_epochs
-        if self.state.get("finished_after", 0) == done >= limit and self.state["tracked"]:
+        finished = self.state.get("finished_after", 0) == done >= limit and self.state["tracked"]
+        if finished and (self.state["scored"] or not self.config["score_test"]):
             say(f"{self.folder.root} has finished its {done} epochs; set epochs higher to train on")
             return self.folder.root
         if done:
@@ -79,7 +80,9 @@ class TrainingRun:
             self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
             raise
         self.tracker.end()
-        self._remember(finished_after=len(checkpoints.history), tracked=not self.tracker.behind)
+        self._remember(
+            finished_after=len(checkpoints.history), tracked=not self.tracker.behind, scored=self.config["score_test"]
+        )
         if self.tracker.behind:
             warn("MLflow lacks part of this run; when the server is back, repeat the command with --resume to send it")
         say(f"The trained bundle is {self.folder.root}")
