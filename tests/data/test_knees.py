@@ -40,6 +40,10 @@ def test_a_picture_with_no_knee_is_doubted(find, pixels):
     assert "no knee" in region.doubt
 
 
+def test_a_thumbnail_is_doubted(find):
+    assert "too coarse" in find(knee(pixels=64))[0].doubt
+
+
 def test_a_header_that_says_lateral_is_believed(find):
     assert "lateral" in find(knee(), view="LL")[0].doubt
 

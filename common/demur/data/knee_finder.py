@@ -20,6 +20,7 @@ PATCH_PIXELS = 88
 _LARGEST_SEARCH = 640  # pixels along the longer side: finds a knee down to about a fourteenth of it
 _WORKING_PIXELS = 1280
 _WORTH_A_LOOK = 0.2
+_FEWEST_PIXELS = 80  # at which a pixel is over a millimetre, and a healthy joint space about four
 _LATERAL_VIEWS = ("LL", "RL", "LAT", "LATERAL", "ML", "LM")
 
 
@@ -55,6 +56,8 @@ class KneeFinder:
         elif len(knees) > 1:
             doubt = f"{len(knees)} joints were found that are not one pair of knees side by side"
             knees = [replace(knee, doubt=doubt) for knee in knees]
+        small = f"the knee is under {_FEWEST_PIXELS} pixels wide, too coarse to grade"
+        knees = [replace(knee, doubt=small) if knee.box.width < _FEWEST_PIXELS else knee for knee in knees]
         if picture.view in _LATERAL_VIEWS:
             knees = [replace(knee, doubt="the header says that this is a lateral view") for knee in knees]
         return knees

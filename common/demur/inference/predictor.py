@@ -41,11 +41,7 @@ class Reading:
 
 
 class Predictor:
-    """Read, locate, frame and run the network, in float32 on any device, so that a calibration holds on all.
-
-    Args:
-        mirror: average over each frame and its mirror image.
-    """
+    """Read, locate, frame and run the network, in float32 on any device, so that a calibration holds on all."""
 
     def __init__(
         self,
@@ -54,14 +50,12 @@ class Predictor:
         framing: Framing,
         network: nn.Module,
         weights: str | Path,
-        mirror: bool = False,
         device: str = "auto",
         batch_size: int = 16,
     ) -> None:
         self.targets = targets
         self.locator = locator
         self.framing = framing
-        self.mirror = mirror
         self.batch_size = batch_size
         self.device = choose_device(device)
         self.network = load_weights(network, Path(weights)).eval()
@@ -72,7 +66,7 @@ class Predictor:
     def settings(self) -> dict[str, Any]:
         """All that changes the outputs, beside the weights."""
         parts = {"locator": self.locator, "framing": self.framing, "network": self.network}
-        return {name: describe(part) for name, part in parts.items()} | {"mirror": self.mirror}
+        return {name: describe(part) for name, part in parts.items()}
 
     def readings(
         self, cases: Sequence[Case], description: str = "Reading", alter: Callable[[Picture], Picture] | None = None
@@ -110,10 +104,5 @@ class Predictor:
 
     @torch.inference_mode()
     def _forward(self, frames: np.ndarray) -> dict[str, np.ndarray]:
-        images = torch.from_numpy(frames).to(self.device)
-        outputs = self.network(images)
-        if self.mirror:
-            mirrored = self.network(images.flip(-1))
-            mirrored["attention"] = mirrored["attention"].flip(-1)
-            outputs = {name: (values + mirrored[name]) / 2 for name, values in outputs.items()}
+        outputs = self.network(torch.from_numpy(frames).to(self.device))
         return {name: values.cpu().numpy() for name, values in outputs.items()}
