@@ -1,10 +1,8 @@
-"""Make a training run the shipped `knee_kl`:
+"""Rebuild the shipped `knee_kl`, in about an hour on two cores:  python scripts/ship_knee.py DATA/knee_oai RUN
 
-    demur train knee_kl --data DATA/knee_oai --preset compact --out RUN --set find_knees=false --set score_test=false
-    python scripts/ship_knee.py RUN
-
-The training images are crops already, so the finder is left out there. The weights are rounded to float16 and
-then calibrated through the shipped inference.json, finder included.
+It trains the compact preset. The training images are crops already, so the finder is left out there. The weights
+are rounded to float16, and calibrated through the shipped inference.json, finder included. No test row is scored.
+Repeat the command to resume.
 """
 
 import argparse
@@ -19,22 +17,30 @@ from demur.networks.weights import load_tensors, save_tensors
 from demur.uncertainty import Promises
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import save_calibration
+from demur.workflows.configs import run_config
 from demur.workflows.run_folder import RunFolder
+
+SHIPPED = Bundle.find("knee_kl")
+
+
+def ship(run: RunFolder) -> None:
+    weights = load_tensors(run.weights)
+    save_tensors({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, SHIPPED.weights)
+    promises = Promises.from_settings(read_json(SHIPPED.config("train")))
+    calibration = calibrate_trained(load_predictor(SHIPPED), load_labelled(run.splits, SHIPPED.targets), promises)
+    save_calibration(calibration, SHIPPED.calibration)
+    print("\n".join(statement(calibration)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
     parser.add_argument("run", type=Path)
-    run, shipped = RunFolder(parser.parse_args().run), Bundle.find("knee_kl")
-
-    weights = load_tensors(run.weights)
-    save_tensors(
-        {key: value.half() if value.is_floating_point() else value for key, value in weights.items()}, shipped.weights
-    )
-    promises = Promises.from_settings(read_json(shipped.config("train")))
-    calibration = calibrate_trained(load_predictor(shipped), load_labelled(run.splits, shipped.targets), promises)
-    save_calibration(calibration, shipped.calibration)
-    print("\n".join(statement(calibration)))
+    arguments = parser.parse_args()
+    run = RunFolder(arguments.run)
+    places = {"dataset_dir": str(arguments.data), "output_dir": str(run.root), "resume": run.work.is_dir()}
+    run_config(SHIPPED, "train", {**places, "preset": "compact", "find_knees": False, "score_test": False})
+    ship(run)
 
 
 if __name__ == "__main__":
