@@ -46,7 +46,7 @@ HALVINGS = 40
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = [header, ["---"] * len(header), *rows]
-    print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), end="\n\n", flush=True)
+    print("\n".join("| " + " | ".join(map(format, line)) + " |" for line in lines), end="\n\n", flush=True)
 
 
 def of(hits: int, total: int) -> str:

@@ -94,7 +94,11 @@ class TrainingRun:
 
     def _first_state(self) -> dict[str, Any]:
         """A fine-tuned bundle inherits what its weights have already seen."""
-        state = {"data": self.data.fingerprint, "drawn": any_drawn(self.data.cases), "trained_before": []}
+        state: dict[str, Any] = {
+            "data": self.data.fingerprint,
+            "drawn": any_drawn(self.data.cases),
+            "trained_before": [],
+        }
         if self.config["finetune_from"]:
             parent = Bundle.find(self.config["finetune_from"])
             state["drawn"] = state["drawn"] or bool(parent.metadata.get("trained_on_drawn_images"))
