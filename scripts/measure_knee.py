@@ -22,10 +22,11 @@ from demur.data.cases import Case
 from demur.data.duplicates import find_twins
 from demur.data.sources import load_inputs, load_labelled
 from demur.data.splits import group_cases
-from demur.evaluation.bootstrap import share
+from demur.evaluation.agreement import quadratic_kappa
+from demur.evaluation.bootstrap import Estimate, share
 from demur.evaluation.comparison import paired_differences
 from demur.evaluation.doubt import compare_scores
-from demur.evaluation.metrics import all_metrics, rates
+from demur.evaluation.metrics import all_metrics, confusion_matrix, rates
 from demur.evaluation.outcomes import Outcomes
 from demur.evaluation.verdicts import risk_sweep, verdicts
 from demur.imaging.picture import stretch
@@ -41,7 +42,7 @@ SHOWN = (
     *("qwk", "accuracy", "macro_f1", "mse", "auroc", "sensitivity", "specificity", "ece", "nll", "brier"),
     *("set_coverage", "set_size", "accepted_share", "accepted_error", "accepted_patient_share", "unfamiliar_share"),
 )
-HALVINGS = 40
+HALVINGS = 200
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -111,7 +112,8 @@ def india(reader: Reader, data: Path) -> None:
         rest = outcomes(local, halves[1])
         measured = rates(rest)
         draws.append(
-            {
+            {"qwk": quadratic_kappa(confusion_matrix(rest))}
+            | {
                 key: measured[key].value
                 for key in ("accepted_share", "accepted_error", "set_coverage", "unfamiliar_share")
             }
@@ -123,7 +125,7 @@ def india(reader: Reader, data: Path) -> None:
     rows = [
         (key, of(values.sum(), HALVINGS))
         if values.dtype == bool
-        else (metric_name(key), f"{values.mean():.1%} ({values.quantile(0.025):.1%} to {values.quantile(0.975):.1%})")
+        else (metric_name(key), metric_text(key, Estimate(values.mean(), *values.quantile([0.025, 0.975]))))
         for key, values in pd.DataFrame(draws).items()
     ]
     table(("on the other half", f"over {HALVINGS} halvings"), rows)
