@@ -70,10 +70,11 @@ def _radar(section: Section, metrics: Mapping[str, Mapping[str, Estimate]]) -> N
     with section.figure(
         "radar", f"Farther out is better. The centre is {centre:.1f}, and the rim 1.", (9, 4)
     ) as figure:
-        axes = figure.add_subplot(projection="polar", ylim=(centre, 1))
+        axes = figure.add_subplot(projection="polar")
         for name, measured in metrics.items():
             axes.plot(angles, [measured[key].value for key in (*keys, keys[0])], marker="o", markersize=3, label=name)
         axes.set_xticks(angles[:-1], [_ON_RADAR[key] for key in keys])
-        axes.tick_params("x", pad=14)
+        axes.tick_params("x", pad=22)
         axes.set_yticks(np.arange(1, centre, -0.1 if centre > 0.3 else -0.25))
+        axes.set_ylim(centre, 1)
         axes.legend(loc="center left", bbox_to_anchor=(1.25, 0.5))
