@@ -42,7 +42,11 @@ class KneeFinder:
         whole = Box.whole(grey)
         shrink = min(1.0, _WORKING_PIXELS / max(grey.shape))
         working = stretch(resize(grey, _scaled_shape(grey, shrink)))
-        knees = [replace(knee, box=Box(*(edge / shrink for edge in knee.box))) for knee in self._search(working)]
+        knees = self._search(working)
+        if knees and is_negative(cut(working, knees[0].box, (32, 32))):
+            # The detector finds a negative's joints a pixel or two off, which is enough to change a close grade.
+            knees = self._search(1 - working) or knees
+        knees = [replace(knee, box=Box(*(edge / shrink for edge in knee.box))) for knee in knees]
         if not knees:
             return [Region(whole, doubt="no knee joint was found; a frontal view of the knee is needed")]
 
