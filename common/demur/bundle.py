@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from demur.errors import DemurError
-from demur.files import read_json
+from demur.files import read_json, write_bytes
 from demur.targets import Target
 
 _PACKAGE = Path(__file__).resolve().parent
 _CHECKOUT = _PACKAGE.parents[1] / "bundles"
 # A checkout's own bundles come first, since an editable install also leaves a copy that goes stale.
 SHIPPED = _CHECKOUT if (_CHECKOUT.parent / "pyproject.toml").is_file() else _PACKAGE / "shipped"
+
+
+def targets_of(entries: list[dict[str, Any]]) -> list[Target]:
+    return [Target(**{key: value for key, value in entry.items() if key != "_target_"}) for entry in entries]
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,12 @@ class Bundle:
     @property
     def targets(self) -> list[Target]:
         """Read without MONAI, for the jobs that need no network."""
-        entries = read_json(self.config("inference"))["targets"]
-        return [Target(**{key: value for key, value in entry.items() if key != "_target_"}) for entry in entries]
+        return targets_of(read_json(self.config("inference"))["targets"])
+
+    @property
+    def trainable_targets(self) -> list[Target]:
+        """These may be more than the weights offer."""
+        return targets_of(read_json(self.config("train"))["targets"])
 
     @property
     def models(self) -> Path:
@@ -61,6 +69,11 @@ class Bundle:
     @property
     def card(self) -> Path:
         return self.root / "docs" / "README.md"
+
+    def copy_to(self, folder: Path) -> "Bundle":
+        for path in self.contents():
+            write_bytes(folder / path.relative_to(self.root), path.read_bytes())
+        return Bundle(folder)
 
     def contents(self) -> list[Path]:
         """The files that make the bundle, without what a run keeps beside them about its patients."""

@@ -18,18 +18,26 @@ class Target:
         ill_from: the first class that counts as disease. With more than two classes, giving it says that they
             are ordered grades; without it they are unordered kinds.
         condition: what reports call the disease.
+        boxes: "own" for a finding that boxes of its name locate, and that results have boxes for; "any" for a
+            target that every box counts towards and teaches; "" for one without boxes.
     """
 
     name: str
     classes: int = 2
     ill_from: int | None = None
     condition: str = "disease"
+    boxes: str = ""
 
     def __post_init__(self) -> None:
         if self.binary and self.ill_from is None:
             object.__setattr__(self, "ill_from", 1)
         if self.ill_from is not None and not 0 < self.ill_from < self.classes:
             raise DemurError(f"{self.name}: ill_from is {self.ill_from}, but must be from 1 to {self.classes - 1}")
+        if self.boxes not in ("", "own", "any") or (self.boxes and not self.binary):
+            raise DemurError(f'{self.name}: boxes is "{self.boxes}", but must be empty, or for two classes own or any')
+
+    def is_shown_by(self, box_label: str) -> bool:
+        return self.boxes == "any" or (self.boxes == "own" and box_label == self.name)
 
     @property
     def binary(self) -> bool:

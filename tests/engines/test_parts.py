@@ -6,7 +6,7 @@ import torch
 
 from demur.engines import Augmentation, PrepareFrames, WarmCosine, parameter_groups
 
-STILL = Augmentation(**{field.name: 0 for field in fields(Augmentation)})
+STILL = Augmentation(**{field.name: 0 for field in fields(Augmentation)} | {"zoom": 1})
 BATCH = {"image": 0.1 + 0.8 * torch.rand(3, 1, 24, 40), "side": torch.tensor([1.0, -1.0, 0.0])}
 
 

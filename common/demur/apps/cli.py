@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 import demur
+from demur.apps.options import BundleName, Device, Out
 from demur.bundle import Bundle
 from demur.console import NOTICE, count, say
 from demur.errors import DemurError, explain
@@ -26,14 +27,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_DATA_HELP = "A label table, a folder with labels.csv in it, or a folder per class."
+_DATA_HELP = "A label table, a folder with labels.csv in it, or a folder in a known layout."
 _ROWS_SHOWN = 20
 
-BundleName = Annotated[str, Argument(metavar="BUNDLE", help="A shipped name, such as knee_kl, or a bundle's folder.")]
 Data = Annotated[Path, Option(help=_DATA_HELP)]
-Out = Annotated[Path | None, Option(help="The folder to write. By default, a new one under runs/.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results that are in the folder.")]
-Device = Annotated[str, Option(help="auto, cpu or cuda:N.")]
 Preset = Annotated[str | None, Option(help="paper, compact, demo or auto.")]
 Epochs = Annotated[int | None, Option(help="By default, the preset's.")]
 Seed = Annotated[int | None, Option(min=0, help="For the splits, the first weights and the order of images.")]
@@ -63,7 +61,7 @@ def predict(
     bundle: BundleName,
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Image files, folders, or a table of images.")],
     out: Out = None,
-    explain: Annotated[bool, Option("--explain", help="Save an attention overlay for each image.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Save an overlay of what the model saw in each image.")] = False,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -221,6 +219,15 @@ def crossval(
     from demur.workflows.crossvalidation import cross_validate
 
     cross_validate(found, data, out, overrides, folds, leave_out)
+
+
+@app.command()
+def offline(bundle: BundleName, out: Annotated[Path, Option(help="The folder for the copy.")]) -> None:
+    """Copy a bundle with its backbone inside, for a machine with no network."""
+    found = Bundle.find(bundle)
+    from demur.workflows.offline import copy_for_offline
+
+    say(f"{copy_for_offline(found, out)} needs no network")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -24,10 +24,11 @@ class Glance:
     patient: str
     study: str
     side: str
+    size: tuple[int, ...]
 
     @classmethod
     def of(cls, picture: Picture) -> "Glance":
-        return cls(signature(picture.grey), picture.patient, picture.study, picture.side)
+        return cls(signature(picture.grey), picture.patient, picture.study, picture.side, picture.pixels.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def audit(
             continue
         signatures.append(seen.signature)
         readable.append(with_header(case, seen.patient, seen.study))
+        findings += _box_faults(readable[-1], seen.size, targets)
     if not readable:
         return Audit([], np.empty(0, int), findings)
 
@@ -108,6 +110,21 @@ def require_sound(result: Audit, source: object, skip_faulty: bool) -> None:
             f"{source} has {count(faults, 'fault')}, listed above; mend the table, or set skip_faulty to true to "
             "leave those rows out"
         )
+
+
+def _box_faults(case: Case, size: Sequence[int], targets: Sequence[Target]) -> Iterator[Finding]:
+    slack = 1 + max(size) / 100  # a hand that draws up to the edge goes a little beyond it
+    for label, box in case.boxes:
+        if min(box.x1, box.y1) < -slack or box.x2 > size[1] + slack or box.y2 > size[0] + slack:
+            corners = ", ".join(f"{edge:g}" for edge in box)
+            yield Finding(
+                f"{case.place}: the {label} box ({corners}) lies outside the image of {size[1]} x {size[0]}; give "
+                "boxes in pixels of the upright picture",
+                (case,),
+            )
+    for target in targets:
+        if case.labels.get(target.name) == 0 and case.boxes_of(target):
+            yield Finding(f"{case.place}: {target.name} is 0, but it has a box of that; mend one of them", (case,))
 
 
 def _patient_leaks(cases: Sequence[Case]) -> Iterator[Finding]:

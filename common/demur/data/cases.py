@@ -3,12 +3,22 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from demur.console import printable
+from demur.imaging.geometry import Box
+from demur.targets import Target
 
 SPLITS = ("train", "val", "calibration", "test")
 DRAWN_MARK = "DRAWN.txt"
 """A file of this name lies beside images that a program drew."""
+
+
+class Mark(NamedTuple):
+    """A box that somebody drew."""
+
+    label: str
+    box: Box
 
 
 @dataclass(frozen=True)
@@ -31,9 +41,13 @@ class Case:
     split: str = ""
     extras: Mapping[str, str] = field(default_factory=dict)
     row: int | None = None
+    boxes: tuple[Mark, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image", printable(self.image))
+
+    def boxes_of(self, target: Target) -> list[Box]:
+        return [mark.box for mark in self.boxes if target.is_shown_by(mark.label)]
 
     @property
     def place(self) -> str:

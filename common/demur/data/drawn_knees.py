@@ -1,15 +1,12 @@
-"""Knees that the program draws, to prove an installation. They are no evidence of accuracy on real ones."""
+"""Drawn knees, whose joint space narrows with the grade."""
 
-import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from scipy import ndimage, special
 
-from demur.console import track
-from demur.data.cases import DRAWN_MARK
-from demur.files import write_bytes, write_text
+from demur.data.drawing import Drawing, write_drawings
 
 _GRADE_SHARES = (0.3, 0.2, 0.22, 0.16, 0.12)
 
@@ -49,21 +46,15 @@ def draw_knee(severity: float, side: str, rng: np.random.Generator, pixels: int 
 
 
 def write_drawn_knees(folder: str | Path, patients: int = 800, seed: int = 0) -> Path:
-    """Write both knees of each drawn patient and their label table, unless it is there already; return the table."""
-    table = Path(folder) / "labels.csv"
-    if table.is_file():
-        return table
-    rng = np.random.default_rng(seed)
-    lines = ["image,kl,patient,side,sex,age"]
-    for patient in track(range(patients), "Drawing knees"):
+    """Both knees of each drawn patient, and their label table; return the table."""
+
+    def draw(patient: str, rng: np.random.Generator) -> Iterator[Drawing]:
         usual, sex, age = rng.choice(5, p=_GRADE_SHARES), rng.choice(["F", "M"]), rng.integers(45, 80)
         for side in "RL":
             grade = usual if rng.random() < 0.5 else rng.choice(5, p=_GRADE_SHARES)
             # Neighbouring grades overlap, as they do for people, so that there is something to be unsure about.
-            buffer = io.BytesIO()
-            Image.fromarray(draw_knee(grade + rng.normal(0, 0.3), side, rng)).save(buffer, "PNG", compress_level=1)
-            write_bytes(table.parent / f"{patient:04}{side}.png", buffer.getbuffer())
-            lines.append(f"{patient:04}{side}.png,{grade},{patient:04},{side},{sex},{age}")
-    write_text(table.with_name(DRAWN_MARK), "These images were drawn by a program. They show no patient.\n")
-    write_text(table, "\n".join(lines) + "\n")
-    return table
+            pixels = draw_knee(grade + rng.normal(0, 0.3), side, rng)
+            row = {"kl": grade, "patient": patient, "side": side, "sex": sex, "age": age}
+            yield Drawing(f"{patient}{side}.png", pixels, row)
+
+    return write_drawings(folder, patients, seed, draw)

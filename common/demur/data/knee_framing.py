@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demur.errors import DemurError
+from demur.data.regions import frame_size
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut
 
@@ -21,9 +21,7 @@ class KneeFraming:
     """
 
     def __init__(self, size: Sequence[int], centre: float = 0.5) -> None:
-        if not isinstance(size, Sequence) or len(size) != 2 or min(size) < 16:
-            raise DemurError(f"image_size is {size}, but must be [rows, columns], each at least 16")
-        self.rows, self.columns = size
+        self.rows, self.columns = frame_size(size)
         self.centre = centre
         self.settings = {"size": list(size), "centre": centre}
 

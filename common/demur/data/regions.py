@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from demur.data.cases import Case
+from demur.errors import DemurError
 from demur.imaging import Picture
 from demur.imaging.geometry import Box
 
@@ -35,11 +36,20 @@ class Locator(Protocol):
 
 
 class Framing(Protocol):
+    rows: int
+    columns: int
+
     def window(self, box: Box) -> Box:
         """The part of the picture that the network sees for this box."""
 
     def __call__(self, picture: Picture, box: Box, margin: int = 0) -> np.ndarray:
         """That part as (channels, rows, columns) in [0, 1], with `margin` more pixels on each side to augment into."""
+
+
+def frame_size(size: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(n, int) and n >= 16 for n in size):
+        raise DemurError(f"image_size is {size}, but must be [rows, columns], each at least 16")
+    return size[0], size[1]
 
 
 def describe(component: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a DATA or PATH argument can be: a table, a folder with one, a folder per class, or just images."""
+"""What a DATA or PATH argument can be: a table, a folder with one, a folder in a known layout, or just images."""
 
 import os
 import re
@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.console import count, say
+from demur.data.annotations import annotated_cases
+from demur.data.boxes import boxes_file, with_boxes
 from demur.data.cases import Case
 from demur.data.label_table import read_label_table
+from demur.data.mura import mura_cases, mura_list
 from demur.data.spreadsheet import TABLE_ENDINGS
 from demur.errors import DemurError
 from demur.imaging import find_images
@@ -23,15 +26,14 @@ _OAI_NAME = re.compile(r"(\d{7})([LR])")
 
 
 def load_labelled(data: str | os.PathLike[str], targets: Sequence[Target]) -> list[Case]:
-    """The cases of a label table, a folder that holds one, or a folder per class."""
+    """The cases of a label table, a folder that holds one, or a layout that needs none."""
     data = _existing(data)
     table = _table_at(data)
-    if table is None and data.is_file():
-        raise DemurError(f"{data} is not a label table; give a CSV, TSV or xlsx file, or a folder")
-    cases = read_label_table(table, targets) if table else _class_folders(data, targets)
+    cases = _listed(table, targets) if table else _laid_out(data, targets)
     if not any(case.labels for case in cases):
         names = " or ".join(f'"{target.name}"' for target in targets)
-        raise DemurError(f"{table} has no labels; it needs a column {names} with at least one value")
+        needs = f"a column {names} with at least one value" if table else f"labels or boxes of {names}"
+        raise DemurError(f"{table or data} has no labels; it needs {needs}")
     return cases
 
 
@@ -42,11 +44,18 @@ def load_inputs(paths: Sequence[str | os.PathLike[str]], targets: Sequence[Targe
     cases: list[Case] = []
     for path in dict.fromkeys(map(Path, paths)):
         table = _table_at(path)
-        found = read_label_table(table, targets) if table else []
+        found = _listed(table, targets) if table else []
         if path.is_dir():
-            images = _images_in(path, quiet=table is not None)
+            images, skipped = find_images(path)
             if table is None:
-                found = [_named_case(image, image.as_posix()) for image in images]
+                _say_skipped(skipped, path)
+                studies = {case.path: case for case in mura_cases(path, images, targets)}
+                found = [
+                    replace(studies[image], image=image.as_posix())
+                    if image in studies
+                    else _named_case(image, image.as_posix())
+                    for image in images
+                ]
             elif unlisted := set(images) - {case.path for case in found}:
                 say(f"{table} is the list of images; {count(len(unlisted), 'other image')} in the folder left unread")
         elif table is None:
@@ -58,6 +67,27 @@ def load_inputs(paths: Sequence[str | os.PathLike[str]], targets: Sequence[Targe
     # Two tables may use one name for different files.
     files_per_name = Counter(name for name, _ in {(case.image, case.path) for case in cases})
     return [replace(case, image=case.path.as_posix()) if files_per_name[case.image] > 1 else case for case in cases]
+
+
+def _listed(table: Path, targets: Sequence[Target]) -> list[Case]:
+    cases = (table.is_file() and mura_list(table, targets)) or read_label_table(table, targets)
+    located = any(target.boxes for target in targets) and boxes_file(table).is_file()
+    return with_boxes(cases, boxes_file(table), targets) if located else cases
+
+
+def _laid_out(data: Path, targets: Sequence[Target]) -> list[Case]:
+    located = any(target.boxes for target in targets)
+    if data.is_file() and not (located and data.suffix.lower() == ".json"):
+        raise DemurError(f"{data} is not a label table; give a CSV, TSV or xlsx file, or a folder")
+    # COCO files often lie in a folder of their own, beside that of the images.
+    top = data if data.is_dir() else data.parent.parent if data.parent.name == "annotations" else data.parent
+    images, skipped = find_images(top)
+    if cases := mura_cases(top, images, targets) or (located and annotated_cases(data, images, targets)):
+        return cases
+    if data.is_file():
+        raise DemurError(f"{data} is not a COCO file with images in it; give one, a label table or a folder")
+    _say_skipped(skipped, data)
+    return _class_folders(data, images, targets)
 
 
 def _existing(path: str | os.PathLike[str]) -> Path:
@@ -76,11 +106,9 @@ def _table_at(path: Path) -> Path | None:
     return tables[0] if tables else None
 
 
-def _images_in(folder: Path, quiet: bool = False) -> list[Path]:
-    images, skipped = find_images(folder)
-    if skipped and not quiet:
+def _say_skipped(skipped: int, folder: Path) -> None:
+    if skipped:
         say(f"Skipped {count(skipped, 'file')} in {folder} that {'is' if skipped == 1 else 'are'} not images")
-    return images
 
 
 def _named_case(path: Path, name: str) -> Case:
@@ -88,10 +116,10 @@ def _named_case(path: Path, name: str) -> Case:
     return Case(name, path, patient=match[1], side=match[2]) if match else Case(name, path)
 
 
-def _class_folders(folder: Path, targets: Sequence[Target]) -> list[Case]:
+def _class_folders(folder: Path, images: Sequence[Path], targets: Sequence[Target]) -> list[Case]:
     target = targets[0]
     cases, strays = [], Counter[str]()
-    for path in _images_in(folder):
+    for path in images:
         relative = path.relative_to(folder)
         parts = relative.parts[:-1]
         split = _SPLIT_FOLDERS.get(parts[0].lower(), "") if parts else ""

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from demur.console import printable
+from demur.data.boxes import box_table
 from demur.data.cases import SPLITS, Case
 from demur.errors import DemurError
 from demur.files import write_text
@@ -71,6 +71,16 @@ def draw_splits(cases: Sequence[Case], groups: np.ndarray, shares: Mapping[str, 
     ]
 
 
+def calibration_from_test(cases: Sequence[Case], groups: np.ndarray, share: float, seed: int) -> list[Case]:
+    """Move a stratified `share` of the test patients to the calibration split, where they enter no metric."""
+    if not 0 < share < 1:
+        raise DemurError(f"calibrate_on_test is {share}, but must be from 0 to below 1")
+    tested = {group for case, group in zip(cases, groups.tolist(), strict=True) if case.split == "test"}
+    strata = {group: labels for group, labels in worst_labels(cases, groups).items() if group in tested}
+    parts = deal(strata, {"test": 1 - share, "calibration": share}, seed)
+    return [replace(c, split=parts.get(group, c.split)) for c, group in zip(cases, groups.tolist(), strict=True)]
+
+
 def fitting_rows(strata: Mapping[int, object], groups: np.ndarray, seed: int) -> np.ndarray:
     """Which rows of a calibration sample settle its choices. Most are kept for the thresholds, which need more."""
     parts = deal(strata, {"fitting": _FITTING_SHARE, "thresholds": 1 - _FITTING_SHARE}, seed)
@@ -79,11 +89,11 @@ def fitting_rows(strata: Mapping[int, object], groups: np.ndarray, seed: int) ->
 
 def write_label_table(cases: Sequence[Case], path: Path) -> None:
     """Write cases as a label table that can be given as DATA from anywhere."""
+    cases = [replace(case, image=case.path.resolve().as_posix()) for case in cases]
+    if any(case.boxes for case in cases):
+        write_text(path.with_suffix(".boxes.csv"), box_table(cases).to_csv(index=False))
     rows = [
-        {
-            "image": printable(case.path.resolve().as_posix()),
-            **{name: str(label) for name, label in case.labels.items()},
-        }
+        {"image": case.image, **{name: str(label) for name, label in case.labels.items()}}
         | {"patient": case.patient, "study": case.study, "side": case.side, "split": case.split, **case.extras}
         for case in cases
     ]

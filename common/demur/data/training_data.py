@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,21 @@ from demur.data.cache import FrameCache
 from demur.data.cases import SPLITS, Case
 from demur.data.regions import by_file, match_cases
 from demur.data.sources import load_labelled
+from demur.data.splits import calibration_from_test
 from demur.errors import DemurError
+from demur.imaging.geometry import Box, carry
 from demur.targets import UNKNOWN, Target
 
 _SIDE_SIGNS = {"L": 1.0, "R": -1.0, "": 0.0}
 
 
 class FrameDataset:
-    """The labelled instances of some cases, for a torch data loader."""
+    """The labelled instances of some cases, for a torch data loader.
+
+    An item has "image", "label" (T,) and "side". If a target has boxes, it also has "boxes" (M, 5), in pixels of the
+    frame without its margin and with the target's number last, padded with -1 there; and "located" (T,), which says
+    whether those boxes are all that the image has of each target.
+    """
 
     def __init__(self, cases: Sequence[Case], targets: Sequence[Target], cache: FrameCache) -> None:
         self.targets = targets
@@ -30,23 +38,40 @@ class FrameDataset:
         self.doubted: list[str] = []
         for rows in by_file(cases):
             path = rows[0].path
-            pairs = match_cases(rows, cache.regions(path), cache.stored_glance(path).side)
-            for instance, (case, region) in enumerate(pairs):
+            for instance, (case, region) in enumerate(match_cases(rows, cache.regions[path], cache.glances[path].side)):
                 if region.doubt:
                     self.doubted.append(f"{case.place}: {region.doubt}")
                 elif case.labels:
                     self.items.append((case, instance))
+        self.labels = np.array([[case.labels.get(t.name, UNKNOWN) for t in targets] for case, _ in self.items])
+        self.most_boxes = max((sum(len(case.boxes_of(t)) for t in targets) for case, _ in self.items), default=0)
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         case, instance = self.items[index]
-        return {
+        item = {
             "image": self.cache.frame(case.path, instance),
-            "label": np.array([case.labels.get(target.name, UNKNOWN) for target in self.targets]),
+            "label": self.labels[index],
             "side": np.float32(_SIDE_SIGNS[case.side]),
         }
+        return item | self._boxes(index) if any(target.boxes for target in self.targets) else item
+
+    def class_weights(self) -> list[list[float]]:
+        """For each target, inverse class frequencies, whose mean over the rows is 1."""
+        counts = [
+            np.bincount(c[c != UNKNOWN], minlength=t.classes) for c, t in zip(self.labels.T, self.targets, strict=True)
+        ]
+        return [(each.sum() / len(each) / each.clip(1)).tolist() for each in counts]
+
+    def _boxes(self, index: int) -> dict[str, np.ndarray]:
+        (case, instance), framing = self.items[index], self.cache.framing
+        found = [(*box, number) for number, target in enumerate(self.targets) for box in case.boxes_of(target)]
+        boxes = np.array(found + [(0, 0, 1, 1, -1)] * (max(self.most_boxes, 1) - len(found)), np.float32)
+        window = framing.window(self.cache.regions[case.path][instance].box)
+        boxes[:, :4] = carry(boxes[:, :4], window, Box(0, 0, framing.columns, framing.rows))
+        return {"boxes": boxes, "located": (self.labels[index] == 0) | np.isin(range(len(self.targets)), boxes[:, 4])}
 
 
 class TrainingData:
@@ -55,6 +80,7 @@ class TrainingData:
     Args:
         shares: of the patients for val, calibration and test, where the table does not have them.
         skip_faulty: leave out the rows that the audit faults, instead of stopping.
+        calibrate_on_test: take this share of the test patients for calibration, instead of training patients.
     """
 
     def __init__(
@@ -65,11 +91,15 @@ class TrainingData:
         shares: Mapping[str, float],
         seed: int = 0,
         skip_faulty: bool = False,
+        calibrate_on_test: float = 0.0,
     ) -> None:
         self.targets = targets
         self.cache = cache
+        shares = {**shares, "calibration": 0} if calibrate_on_test else shares
         result = audit(load_labelled(source, targets), targets, shares, seed, cache.glance)
         require_sound(result, source, skip_faulty)
+        if calibrate_on_test:
+            result = replace(result, cases=calibration_from_test(result.cases, result.groups, calibrate_on_test, seed))
         self.cases = result.cases
         for split in SPLITS[:3]:
             if not any(case.labels for case in self.split(split)):
@@ -92,8 +122,9 @@ class TrainingData:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the images' content, their labels and their splits, wherever they are stored."""
+        """A hash of the images' content, their labels, boxes and splits, wherever they are stored."""
         rows = [
-            (self.cache.digests[case.path], case.side, case.split, sorted(case.labels.items())) for case in self.cases
+            (self.cache.digests[case.path], case.side, case.split, sorted(case.labels.items()), *sorted(case.boxes))
+            for case in self.cases
         ]
         return hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest()

@@ -2,16 +2,20 @@
 
 from demur.engines.augmentation import Augmentation
 from demur.engines.batches import PrepareFrames
+from demur.engines.crops import CropSchedule
 from demur.engines.hardware import autocast_options, place_network
-from demur.engines.optimisation import WarmCosine, parameter_groups
-from demur.engines.validation import grading_metrics
+from demur.engines.optimisation import PlateauHandler, WarmCosine, parameter_groups
+from demur.engines.validation import grading_metrics, screening_metrics
 
 __all__ = [
     "Augmentation",
+    "CropSchedule",
+    "PlateauHandler",
     "PrepareFrames",
     "WarmCosine",
     "autocast_options",
     "grading_metrics",
     "parameter_groups",
     "place_network",
+    "screening_metrics",
 ]

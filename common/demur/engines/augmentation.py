@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from demur.engines.boxes import Truth, in_view, moved
+from demur.engines.mixing import mix
 from demur.networks.intensity import blur
 
 
@@ -21,7 +23,11 @@ class Augmentation:
         shift: across and down, as shares of the width.
         gamma, contrast: logarithms of the exponent and of the gain.
         brightness: added to values in [0, 1].
-        blur, noise, erase: the chance of each.
+        blur, noise, erase: the chance of each. No box's centre is erased.
+        flip, turn: the chances of an upside-down flip, and of a quarter turn, which needs a square frame.
+        zoom: a fixed enlargement, before the random one.
+        colour: the logarithm of a gain for each channel, and of the saturation.
+        mixup, cutmix: the chance of each, for binary targets.
     """
 
     mirror: float = 0.5
@@ -35,34 +41,66 @@ class Augmentation:
     blur: float = 0.15
     noise: float = 0.15
     erase: float = 0.1
+    flip: float = 0.0
+    turn: float = 0.0
+    zoom: float = 1.0
+    colour: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
 
-    def __call__(self, frames: Tensor, margin: int) -> tuple[Tensor, Tensor]:
-        """(B, C, H + 2 margin, W + 2 margin) to (B, C, H, W), and for each image -1 if it was mirrored, else 1."""
-        sign = torch.where(_chance(frames, self.mirror).flatten(), -1.0, 1.0)
-        images = self._move(frames, margin, sign).clamp(1e-4, 1) ** _either_way(frames, self.gamma).exp()
+    def __call__(self, frames: Tensor, margin: int = 0, truth: Truth | None = None) -> tuple[Tensor, Truth]:
+        """(B, C, H + 2 margin, W + 2 margin) to (B, C, H, W), and the truth about them as they now are."""
+        images, truth = self._move(frames, margin, dict(truth or {}))
+        images = images.clamp(1e-4, 1) ** _either_way(frames, self.gamma).exp()
         images = (images - 0.5) * _either_way(images, self.contrast).exp() + 0.5 + _either_way(images, self.brightness)
+        if self.colour:
+            images = images * torch.cat([_either_way(images, self.colour) for _ in range(images.shape[1])], 1).exp()
+            images = torch.lerp(images.mean(1, keepdim=True), images, _either_way(images, self.colour).exp())
 
         sigma = images.shape[-1] / 224 * (0.4 + 0.7 * torch.rand(()).item())
         images = torch.where(_chance(images, self.blur), blur(images, sigma), images)
         images = images + _chance(images, self.noise) * _either_way(images, 0.02) * torch.randn_like(images)
         hole = _chance(images, self.erase) & _band(images, -2)[..., :, None] & _band(images, -1)[..., None, :]
-        return torch.where(hole, images.mean((2, 3), keepdim=True), images), sign
+        if "boxes" in truth:
+            hole &= ~_hides_a_box(hole, truth["boxes"])
+        images = torch.where(hole, images.mean((2, 3), keepdim=True), images)
+        if "label" in truth and (self.mixup or self.cutmix):
+            return mix(images, truth, self.mixup, self.cutmix)
+        return images, truth
 
-    def _move(self, frames: Tensor, margin: int, sign: Tensor) -> Tensor:
+    def _move(self, frames: Tensor, margin: int, truth: Truth) -> tuple[Tensor, Truth]:
         batch, channels, outer_rows, outer_columns = frames.shape
         rows, columns = outer_rows - 2 * margin, outer_columns - 2 * margin
+        mirrored = torch.where(_chance(frames, self.mirror).flatten(), -1.0, 1.0)
         angle, zoom, stretch, across, down = (
             _either_way(frames, amount).flatten()
             for amount in (math.radians(self.rotate), self.scale, self.stretch, self.shift, self.shift)
         )
-        # In pixels first, so that a turn stays a turn on a frame that is not square.
-        x, y = sign * zoom.exp() * columns, (zoom + stretch).exp() * rows
+        x, y = mirrored * zoom.exp() / self.zoom, (zoom + stretch).exp() / self.zoom
+        if self.flip or self.turn:
+            y = torch.where(_chance(frames, self.flip).flatten(), -y, y)
+            angle = angle + math.pi / 2 * _chance(frames, self.turn * (rows == columns)).flatten()
+        # From the result's pixels to the frame's, both from their middle, so that a turn stays a turn on any shape.
         cos, sin = angle.cos(), angle.sin()
-        theta = torch.stack([x * cos, -y * sin, 2 * across * columns, x * sin, y * cos, 2 * down * columns], 1)
-        theta = theta.view(batch, 2, 3) / frames.new_tensor([[outer_columns], [outer_rows]])
+        matrix = torch.stack([x * cos, -y * sin, x * sin, y * cos], 1).view(batch, 2, 2)
+        offset, half = torch.stack([across, down], 1) * columns, frames.new_tensor([columns, rows]) / 2
+        if "side" in truth:
+            truth["side"] = truth["side"] * mirrored  # a mirrored left knee looks like a right one
+        if "boxes" in truth:
+            back = matrix.inverse()
+            truth["boxes"] = moved(truth["boxes"], back, half - (back @ (half + offset)[..., None])[..., 0])
+            truth = in_view(truth, rows, columns)
+        theta = torch.cat([matrix * half, offset[..., None]], 2) / (half + margin)[:, None]
         grid = functional.affine_grid(theta, [batch, channels, rows, columns], align_corners=False)
         # Bilinear sampling would leave every training image softer than those that the model later reads.
-        return functional.grid_sample(frames, grid, mode="bicubic", padding_mode="border", align_corners=False)
+        return functional.grid_sample(frames, grid, mode="bicubic", padding_mode="border", align_corners=False), truth
+
+
+def _hides_a_box(hole: Tensor, boxes: Tensor) -> Tensor:
+    x, y = ((boxes[..., :2] + boxes[..., 2:4]) / 2).long().unbind(-1)
+    images = torch.arange(len(boxes), device=boxes.device)[:, None]
+    hidden = hole[images, 0, y.clamp(0, hole.shape[2] - 1), x.clamp(0, hole.shape[3] - 1)] & (boxes[..., 4] >= 0)
+    return hidden.any(1).view(-1, 1, 1, 1)
 
 
 def _uniform(like: Tensor) -> Tensor:

@@ -8,14 +8,19 @@ from monai.engines import PrepareBatch
 from torch import Tensor
 
 from demur.engines.augmentation import Augmentation
+from demur.engines.boxes import Truth
+from demur.engines.crops import CropSchedule
 
 
 class PrepareFrames(PrepareBatch):
-    """Move a batch of `FrameDataset` to the device, and augment it or just trim its margin."""
+    """Move a batch of a data set to the device, and crop and augment it, or just trim its margin."""
 
-    def __init__(self, margin: int, augmentation: Augmentation | None = None) -> None:
+    def __init__(
+        self, margin: int = 0, augmentation: Augmentation | None = None, crops: CropSchedule | None = None
+    ) -> None:
         self.margin = margin
         self.augmentation = augmentation
+        self.crops = crops
 
     def __call__(
         self,
@@ -23,11 +28,12 @@ class PrepareFrames(PrepareBatch):
         device: str | torch.device | None = None,
         non_blocking: bool = False,
         **kwargs: Any,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    ) -> tuple[Tensor, Truth]:
         truth = {key: value.to(device, non_blocking=non_blocking) for key, value in batchdata.items()}
-        frames = truth.pop("image")
-        if self.augmentation is None:
-            rows, columns = frames.shape[-2:]
-            return frames[..., self.margin : rows - self.margin, self.margin : columns - self.margin], truth
-        images, sign = self.augmentation(frames, self.margin)
-        return images, truth | {"side": truth["side"] * sign}  # a mirrored left knee looks like a right one
+        frames = truth.pop("image").float()
+        if self.crops is not None:
+            frames, truth = self.crops(frames, truth, self.margin)
+        if self.augmentation is not None:
+            return self.augmentation(frames, self.margin, truth)
+        inner = slice(self.margin, -self.margin or None)
+        return frames[..., inner, inner], truth

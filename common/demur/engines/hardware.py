@@ -16,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def place_network(network: nn.Module, device: torch.device, start_from: str | Path | None = None) -> nn.Module:
     """The network on `device`, ready to train, with the weights of the bundle `start_from` if one is given."""
     if start_from:
-        load_weights(network, Bundle.find(start_from).weights)
+        load_weights(network, Bundle.find(start_from).weights, other_targets=True)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # By default every large tensor is mapped afresh from the kernel, which costs a third of each step.
         libc = ctypes.CDLL(None)

@@ -49,6 +49,7 @@ def quality_statistic(outcomes: Outcomes) -> Statistic:
             "accuracy": ratio(np.trace(confusion), confusion.sum()),
             **({"qwk": agreement.quadratic_kappa(confusion)} if target.graded else {}),
             "kappa": agreement.kappa(confusion),
+            **({"f1": ratio(2 * confusion[1, 1], confusion[1].sum() + confusion[:, 1].sum())} if target.binary else {}),
             "macro_f1": agreement.macro_f1(confusion),
             "macro_recall": agreement.macro_recall(confusion),
             **(ranking.areas(weights) if ranking else {}),

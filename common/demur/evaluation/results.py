@@ -16,6 +16,7 @@ from demur.files import write_text
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import TargetCalibration
+from demur.uncertainty.scaling import CutPoints
 
 STATUSES = ("accepted", "referred", "refused")
 KEYS = ["image", "instance", "target"]
@@ -53,7 +54,7 @@ def answer_columns(
         **{f"u_{name}": score for name, score in scored.scores.items()},
     }
     if target.graded:
-        evidential = "epistemic" in scored.scores
+        evidential = isinstance(fitted.scaling, CutPoints)
         columns["severity"] = raw[:, 0] if evidential else scored.probabilities @ np.arange(target.classes)
     return pd.DataFrame(columns)
 
@@ -107,9 +108,7 @@ def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
             for row in cells.index[table[name].isna() & (cells[name] != "")]:
                 faults[row] = f'{name} is "{cells.at[row, name]}", which is not a number of the right kind'
         elif name and (name in _TEXT or "_rater" in name or is_subgroup(name, cells[name].tolist())):
-            table[name] = cells[name].map(
-                lambda text: text[1:] if text[:1] == "'" and _defuse(text[1:]) == text else text
-            )
+            table[name] = cells[name].map(restore_text)
     if "p0" not in table and "p2" not in table:
         table.insert(table.columns.get_loc("p1"), "p0", 1 - table.p1)
     defaults = {"image": [f"row {row}" for row in table.index], "instance": 0, "target": "label"}
@@ -154,6 +153,10 @@ def guess_targets(table: pd.DataFrame, ill_from: int | None = None, unordered: b
 
 def _defuse(text: str) -> str:
     return re.sub(_FORMULA_START, "'", text)
+
+
+def restore_text(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _defuse(text[1:]) == text else text
 
 
 def _parse_numbers(cells: pd.Series, whole: bool) -> pd.Series:

@@ -25,7 +25,7 @@ class Subgroup:
 
 def subgroups(outcomes: Outcomes) -> Iterator[Subgroup]:
     for column in outcomes.rows:
-        if column != "side" and (is_own_column(column) or "_rater" in column or column == "no_reader"):
+        if column != "side" and (is_own_column(column) or "_rater" in column or column in ("no_reader", "views")):
             continue
         levels = to_levels(outcomes.rows[column])
         if len(levels.categories) < 2:

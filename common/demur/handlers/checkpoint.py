@@ -22,9 +22,14 @@ class Epoch:
 
 
 class CheckpointHandler:
-    """After each validation, keep the weights if they are the best so far, and save the whole state."""
+    """After each validation, keep the weights if they are the best so far, and save the whole state.
 
-    def __init__(self, path: str | Path, evaluator: Evaluator, scheduler: LRScheduler) -> None:
+    Args:
+        stop_after: this many epochs without progress end the training; with 0 it never ends early.
+    """
+
+    def __init__(self, path: str | Path, evaluator: Evaluator, scheduler: LRScheduler, stop_after: int = 0) -> None:
+        self.stop_after = stop_after
         self.path = Path(path)
         self.evaluator = evaluator
         self.scheduler = scheduler
@@ -34,8 +39,24 @@ class CheckpointHandler:
     @property
     def best(self) -> Epoch:
         """The latest of the epochs with the highest key metric; one that is undefined counts as the lowest."""
-        key = f"val_{self.evaluator.state.key_metric_name}"
-        return max(reversed(self.history), key=lambda e: -math.inf if math.isnan(e.metrics[key]) else e.metrics[key])
+        return max(reversed(self.history), key=self._merit)
+
+    @property
+    def epochs_without_progress(self) -> list[int]:
+        """After each epoch, how many had gone by since the key metric last rose."""
+        waits, top = [0], -math.inf
+        for merit in map(self._merit, self.history):
+            waits.append(0 if merit > top else waits[-1] + 1)
+            top = max(top, merit)
+        return waits[1:]
+
+    @property
+    def stopped_early(self) -> bool:
+        return bool(self.history) and 0 < self.stop_after <= self.epochs_without_progress[-1]
+
+    def _merit(self, epoch: Epoch) -> float:
+        value = epoch.metrics[f"val_{self.evaluator.state.key_metric_name}"]
+        return -math.inf if math.isnan(value) else value
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
@@ -73,3 +94,6 @@ class CheckpointHandler:
             f"Epoch {epoch.number}/{trainer.state.max_epochs}: loss {metrics['train_loss']:.3f}, validation {key} "
             f"{metrics[f'val_{key}']:.3f}{' (best)' if self.best is epoch else ''}"
         )
+        if self.stopped_early:
+            say(f"Stopping, after {self.stop_after} epochs without progress")
+            trainer.terminate()

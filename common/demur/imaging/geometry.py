@@ -46,6 +46,20 @@ class Box(NamedTuple):
         return Box(max(self.x1, other.x1), max(self.y1, other.y1), min(self.x2, other.x2), min(self.y2, other.y2))
 
 
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The intersection over union (N, M) of each of the boxes (N, 4) with each of (M, 4)."""
+    low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])
+    shared = (high - low).clip(0).prod(-1)
+    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second)]
+    return shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12)
+
+
+def carry(boxes: np.ndarray, source: Box, destination: Box) -> np.ndarray:
+    """Where boxes (N, 4) lie once `source` has been moved and scaled onto `destination`."""
+    scale = [destination.width / source.width, destination.height / source.height] * 2
+    return (boxes - source[:2] * 2) * scale + destination[:2] * 2
+
+
 def cut(grey: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
     """The content of `box` resampled to `size` (rows, columns), antialiased; edges are repeated outwards."""
     # The filter reaches this far outside the box, so the result does not depend on where the cut is made.

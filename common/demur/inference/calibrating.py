@@ -13,9 +13,10 @@ from demur.imaging.reading import identify
 from demur.inference.predictor import Predictor, Reading
 from demur.inference.reader import reasons_to_refer, stack
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration, fit_target
+from demur.uncertainty.calibration import Calibration, TargetCalibration, fit_target
 from demur.uncertainty.familiarity import Familiarity
 from demur.uncertainty.sample import Sample, one_per_patient
+from demur.uncertainty.scaling import LogitScaling
 
 _MOST_TRAINING_IMAGES = 1500  # ample for the mean and the main axes of their features
 
@@ -62,6 +63,7 @@ def fit_calibration(
     promises: Promises,
     trained: Sequence[str],
     seed: int = 0,
+    before: Sequence[TargetCalibration] = (),
 ) -> Calibration:
     """Fit all four steps.
 
@@ -70,6 +72,7 @@ def fit_calibration(
         fitting: settles the scaling and every choice.
         holdout: sets the thresholds; it shares no patient with the other two.
         trained: the `image_key` of each image that the weights have seen.
+        before: an earlier calibration, whose scaling is kept for a target that has no labels here.
     """
     # A picture on which nothing was found must not widen what counts as familiar.
     centre, reference = ([r for r in part if r.region and not r.region.doubt] for part in (familiar, holdout))
@@ -81,15 +84,21 @@ def fit_calibration(
     targets = []
     for position, target in enumerate(predictor.targets):
         choices, thresholds = (_sample(part, position, target.name, familiarity) for part in (fitting, holdout))
-        targets.append(fit_target(target, choices, thresholds, promises, seed))
+        if choices and thresholds:
+            targets.append(fit_target(target, choices, thresholds, promises, seed))
+        else:  # one target's lack of cases does not hold up another's
+            scaling = next((old.scaling for old in before if old.target.name == target.name), None)
+            targets.append(TargetCalibration.refusing(target, scaling or LogitScaling(1.0, [0.0] * target.classes)))
+    if not any(fitted.patients for fitted in targets):
+        raise DemurError("too few images have a label to calibrate on; a few hundred are needed")
     seen = {"trained": list(trained), "calibrated": _keys([reading.case for reading in (*fitting, *holdout)])}
     return Calibration(promises, targets, familiarity, predictor.weights_sha256, predictor.settings, seen)
 
 
-def _sample(readings: Sequence[Reading], position: int, name: str, familiarity: Familiarity) -> Sample:
+def _sample(readings: Sequence[Reading], position: int, name: str, familiarity: Familiarity) -> Sample | None:
     known = [reading for reading in readings if name in reading.case.labels]
     if not known:
-        raise DemurError(f"too few images have a label for {name} to calibrate it; a few hundred are needed")
+        return None
     doubts = reasons_to_refer(known, familiarity.is_unfamiliar(familiarity.model.distance(stack(known, "features"))))
     return Sample(
         known[0].kind,

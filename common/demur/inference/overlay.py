@@ -1,51 +1,115 @@
-"""A picture with what the network looked at."""
+"""A picture with what the network looked at, what it found, and its answers."""
 
 import io
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
-from demur.console import NOTICE
-from demur.data.regions import Framing
-from demur.imaging import read_image
+from demur.console import NOTICE, track
+from demur.evaluation.detection import SHOWN_SCORE
+from demur.files import write_bytes
+from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, resize
 from demur.inference.predictor import Reading
+from demur.inference.reader import Reader, Results
 
-_COLOURS = {"medial": (230, 159, 0), "lateral": (86, 180, 233)}  # Okabe and Ito's orange and sky blue
+_ORANGE, _SKY, _YELLOW = (230, 159, 0), (86, 180, 233), (240, 228, 66)  # Okabe and Ito's
 _LINE = 19
+_WIDTH = 640  # of a single panel; several are smaller
 
 
-def draw_overlay(readings: Sequence[Reading], framing: Framing, captions: Sequence[str], width: int = 640) -> bytes:
-    """A PNG of one file's picture, with each instance's window and attention, and the captions beneath."""
-    grey = read_image(readings[0].case.path).grey
-    scale = width / max(grey.shape)
-    base = resize(grey, (max(1, round(grey.shape[0] * scale)), max(1, round(grey.shape[1] * scale))))
-    picture = Image.fromarray((255 * base).astype(np.uint8)).convert("RGB")
-    font = ImageFont.load_default(14)
-    for reading in readings:
-        if reading.region is None:
-            continue
-        window = Box(*(round(edge * scale) for edge in framing.window(reading.region.box)))
-        size = (max(1, int(window.width)), max(1, int(window.height)))
-        for weights, colour in zip(reading.outputs["attention"], _COLOURS.values(), strict=False):
-            opacity = Image.fromarray((170 * weights / max(weights.max(), 1e-9)).astype(np.uint8))
-            mask = opacity.resize(size, Image.Resampling.BICUBIC)
-            picture.paste(Image.new("RGB", size, colour), (int(window.x1), int(window.y1)), mask)
-        pen = ImageDraw.Draw(picture)
-        pen.rectangle(window, outline="white")
-        if len(readings) > 1:
-            corner = (max(window.x1, 0) + 4, max(window.y1, 0) + 2)
-            pen.text(corner, reading.case.side or str(reading.instance), "white", font, stroke_width=2, stroke_fill=0)
+class Overlays:
+    """The overlay of any image that was read, as a PNG: a panel for each of the network's maps, and captions."""
 
-    branches = len(readings[0].outputs["attention"]) == 2
-    lines = [*captions, "Attention: orange medial, blue lateral." if branches else "Orange: strong features.", NOTICE]
-    widest = max(width, *(int(font.getlength(line)) + 12 for line in lines))
-    page = Image.new("RGB", (widest, picture.height + _LINE * len(lines) + 10))
-    page.paste(picture, ((widest - picture.width) // 2, 0))
-    for number, line in enumerate(lines):
-        colour_name = "white" if number < len(captions) else "silver"
-        ImageDraw.Draw(page).text((6, picture.height + 5 + _LINE * number), line, colour_name, font)
-    buffer = io.BytesIO()
-    page.save(buffer, "PNG")
-    return buffer.getvalue()
+    def __init__(self, reader: Reader, readings: Sequence[Reading], results: Results) -> None:
+        self.reader = reader
+        self.rows = results.table.groupby("image")
+        self.boxes = results.boxes
+        self.font = ImageFont.load_default(14)
+        self.readings: dict[str, list[Reading]] = {}
+        for reading in readings:
+            if not reading.refusal:
+                self.readings.setdefault(reading.case.image, []).append(reading)
+
+    def save(self, folder: Path) -> None:
+        taken: set[str] = set()
+        for image in track(list(self.readings), "Drawing overlays"):
+            name = re.sub(r"[^\w.-]+", "_", image).strip("._")[-100:]
+            name = name if name.lower() not in taken else f"{name}_{len(taken)}"
+            taken.add(name.lower())
+            write_bytes(folder / f"{name}.png", self(image))
+
+    def __call__(self, image: str) -> bytes:
+        readings, rows = self.readings[image], self.rows.get_group(image)
+        picture, predictor = read_image(readings[0].case.path), self.reader.predictor
+        maps = [predictor.explain(picture, reading) for reading in readings]
+        windows = [predictor.framing.window(reading.region.box) for reading in readings if reading.region]
+        scale = (_WIDTH if len(maps[0]) == 1 else 448) / max(picture.pixels.shape[:2])
+        findings, panels = self._findings(image, rows), []
+        for title in maps[0]:
+            panel = _scaled(picture, scale)
+            for own, window in zip(maps, windows, strict=True):
+                _tint(panel, own[title], window, scale, [_SKY] if picture.pixels.ndim == 3 else [_ORANGE, _SKY])
+            for reading, window in zip(readings, windows, strict=True):
+                if reading.region and reading.region.label:
+                    name = (reading.case.side or str(reading.instance)) if len(readings) > 1 else ""
+                    self._outline(panel, window, scale, name, (255, 255, 255), inside=True)
+            for row in findings.itertuples():
+                self._outline(
+                    panel, Box(row.x1, row.y1, row.x2, row.y2), scale, f"{row.label} {row.score:.2f}", _YELLOW
+                )
+            panels.append((title, panel))
+        captions = [
+            f"{row.side + ': ' if row.side else ''}{row.target} {row.prediction}, set {row.set}, {row.status}"
+            + (f": {row.reason}" if row.reason else "")
+            for row in rows.itertuples()
+        ]
+        return self._page(panels, captions + ["This model was trained on drawn images."] * self.reader.drawn)
+
+    def _findings(self, image: str, rows: pd.DataFrame) -> pd.DataFrame:
+        """The boxes that are sure enough to show, and the best one of each finding that is predicted."""
+        boxes = self.boxes[(self.boxes.image == image) & self.boxes.label.isin(rows.target)]
+        best = ~boxes.label.duplicated() & boxes.label.isin(rows.target[rows.prediction == 1])
+        return boxes[best | (boxes.score >= SHOWN_SCORE)]
+
+    def _outline(
+        self, panel: Image.Image, box: Box, scale: float, text: str, colour: tuple[int, ...], inside: bool = False
+    ) -> None:
+        pen, (left, top, right, bottom) = ImageDraw.Draw(panel), (edge * scale for edge in box)
+        pen.rectangle((left, top, right, bottom), outline=colour, width=1 if inside else 2)
+        x = min(max(left, 0) + 4 * inside, panel.width - self.font.getlength(text) - 2)
+        pen.text((x, max(top + (2 if inside else -_LINE), 0)), text, colour, self.font, stroke_width=2, stroke_fill=0)
+
+    def _page(self, panels: Sequence[tuple[str, Image.Image]], captions: Sequence[str]) -> bytes:
+        step = max(panels[0][1].width, *(int(self.font.getlength(title)) + 6 for title, _ in panels)) + 6
+        lines, height = [*captions, NOTICE], panels[0][1].height + _LINE + 5
+        width = max(step * len(panels), *(int(self.font.getlength(line)) + 12 for line in lines))
+        page = Image.new("RGB", (width, height + _LINE * len(lines) + 10))
+        pen = ImageDraw.Draw(page)
+        for number, (title, panel) in enumerate(panels):
+            middle = width // 2 + (2 * number + 1 - len(panels)) * step // 2
+            page.paste(panel, (middle - panel.width // 2, _LINE + 5))
+            pen.text((middle, 4), title, "silver", self.font, anchor="ma")
+        for number, line in enumerate(lines):
+            pen.text((6, height + 5 + _LINE * number), line, "silver" if line == NOTICE else "white", self.font)
+        buffer = io.BytesIO()
+        page.save(buffer, "PNG")
+        return buffer.getvalue()
+
+
+def _scaled(picture: Picture, scale: float) -> Image.Image:
+    rows, columns = (max(1, round(pixels * scale)) for pixels in picture.pixels.shape[:2])
+    planes = [resize(plane, (rows, columns)) for plane in np.atleast_3d(picture.pixels).transpose(2, 0, 1)]
+    return Image.fromarray((255 * np.dstack(planes * (3 // len(planes)))).astype(np.uint8))
+
+
+def _tint(panel: Image.Image, maps: np.ndarray, window: Box, scale: float, colours: Sequence[tuple[int, ...]]) -> None:
+    left, top, right, bottom = (round(edge * scale) for edge in window)
+    size = (max(1, right - left), max(1, bottom - top))
+    for weights, colour in zip(maps, colours, strict=False):
+        opacity = Image.fromarray((170 * weights / max(weights.max(), 1e-9)).astype(np.uint8))
+        panel.paste(Image.new("RGB", size, colour), (left, top), opacity.resize(size, Image.Resampling.BICUBIC))

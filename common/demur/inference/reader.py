@@ -15,6 +15,7 @@ from demur.data.sources import load_inputs
 from demur.errors import DemurError
 from demur.evaluation.context import Context
 from demur.evaluation.results import answer_columns, is_own_column, tidy
+from demur.inference.findings import boxes_of
 from demur.inference.predictor import Predictor, Reading
 from demur.uncertainty.familiarity import Familiarity
 from demur.uncertainty.sample import one_per_patient
@@ -50,6 +51,8 @@ class Reader:
             raise DemurError(f"{self.bundle.weights} is not the file that {path.name} was fitted to; {way_out}")
         if changed := _first_change(self.calibration.settings, predictor.settings):
             raise DemurError(f"{path} was fitted with {changed}; {way_out}")
+        if [fitted.target.name for fitted in self.calibration.targets] != [target.name for target in self.targets]:
+            raise DemurError(f"{path} was fitted for other targets than the config has; {way_out}")
         self.familiarity: Familiarity = self.calibration.familiarity
 
     def read(self, *paths: str | os.PathLike[str]) -> pd.DataFrame:
@@ -71,7 +74,7 @@ class Reader:
         parts = []
         for position, fitted in enumerate(self.calibration.targets):
             raw = np.array([reading.outputs[reading.kind][position] for reading in read.values()], float)
-            raw = raw if read else np.empty((0, fitted.scaling.inputs))
+            raw = raw if read else fitted.no_rows()
             answers = answer_columns(fitted, self.calibration.promises, raw, doubts)
             answers = answers.assign(u_distance=distances, familiar=[int(not doubt) for doubt in doubts])
             answers = answers.join(pd.DataFrame([_attention(reading) for reading in read.values()]))
@@ -89,9 +92,9 @@ class Reader:
         if self.familiarity.is_another_site(distances[one_per_patient(patients)]):
             warnings.append(ANOTHER_SITE)
         boxes = [
-            (reading.case.image, reading.instance, region.label, region.score, *np.round(region.box, 1))
+            (reading.case.image, reading.instance, label, score, *np.round(box, 1))
             for reading in readings
-            if (region := reading.region) is not None and region.label
+            for label, score, box in boxes_of(reading, self.targets, self.predictor.framing)
         ]
         return Results(
             table.assign(trained_on="drawn images") if self.drawn else table,
@@ -124,7 +127,7 @@ def _given(reading: Reading) -> dict[str, str]:
 
 def _attention(reading: Reading) -> dict[str, float]:
     """For a network with two branches: how sharp each is, and how much of it lies on the picture's left."""
-    maps = reading.outputs["attention"]
+    maps = reading.outputs.get("attention", np.empty(0))
     if len(maps) != 2:
         return {}
     on_left = (maps.shape[-1] / 2 - np.arange(maps.shape[-1])).clip(0, 1)

@@ -15,16 +15,16 @@ from demur.inference.reader import Reader
 _MOST_CASES = 200
 
 
-def _rotate(grey: np.ndarray, degrees: float) -> np.ndarray:
-    return ndimage.rotate(grey, degrees, reshape=False, order=1, mode="nearest")
+def _rotate(pixels: np.ndarray, degrees: float) -> np.ndarray:
+    return ndimage.rotate(pixels, degrees, reshape=False, order=1, mode="nearest")
 
 
-def _add_noise(grey: np.ndarray, percent: float) -> np.ndarray:
-    return grey + np.random.default_rng(int(1e6 * grey.mean())).normal(0, percent / 100, grey.shape)
+def _add_noise(pixels: np.ndarray, percent: float) -> np.ndarray:
+    return pixels + np.random.default_rng(int(1e6 * pixels.mean())).normal(0, percent / 100, pixels.shape)
 
 
-def _blur(grey: np.ndarray, percent: float) -> np.ndarray:
-    return ndimage.gaussian_filter(grey, percent / 100 * grey.shape[1])
+def _blur(pixels: np.ndarray, percent: float) -> np.ndarray:
+    return ndimage.gaussian_filter(pixels, percent / 100 * pixels.shape[1], axes=(0, 1))
 
 
 _CHANGES: dict[str, tuple[Callable[[np.ndarray, float], np.ndarray], tuple[float, ...]]] = {
@@ -39,7 +39,7 @@ def robustness_study(reader: Reader, cases: Sequence[Case]) -> dict[str, dict[fl
     chosen = [cases[index] for index in np.sort(np.random.default_rng(0).permutation(len(cases))[:_MOST_CASES])]
 
     def altered(change: Callable[[np.ndarray, float], np.ndarray], strength: float, picture: Picture) -> Picture:
-        return replace(picture, pixels=change(picture.grey, strength).clip(0, 1).astype(np.float32))
+        return replace(picture, pixels=change(picture.pixels, strength).clip(0, 1).astype(np.float32))
 
     def table(description: str, alter: Callable[[Picture], Picture] | None) -> pd.DataFrame:
         return reader.results(list(reader.predictor.readings(chosen, description, alter))).table

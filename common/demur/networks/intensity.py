@@ -26,26 +26,33 @@ def standardise(images: Tensor) -> Tensor:
 
 
 class Normalise(nn.Module):
-    """Grey images in [0, 1], (B, 1, H, W), as a backbone wants them.
+    """Images in [0, 1], (B, C, H, W), as a backbone wants them.
 
     Args:
-        kind: "imagenet" (three channels, ImageNet's mean and deviation), "standard" (each image by its own), or
-            "local": detail relative to the contrast around it, which shows bone margins equally well in the
-            over- and under-exposed parts of a film, plus a faint copy of the standardised image.
+        kind: "imagenet" (three channels, ImageNet's mean and deviation) or "unit" (three, as they are); or for grey
+            images, "standard" (each by its own mean and deviation); "local": detail relative to the contrast around
+            it, which shows bone margins equally well in the over- and under-exposed parts of a film, plus a faint
+            copy of the standardised image; or "detail": the same from nearby pixels alone, so that a crop comes
+            out as its part of the whole does.
     """
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        if kind not in ("imagenet", "standard", "local"):
-            raise DemurError(f'normalisation is "{kind}", but must be imagenet, standard or local')
+        if kind not in ("imagenet", "unit", "standard", "local", "detail"):
+            raise DemurError(f'normalisation is "{kind}", but must be imagenet, unit, standard, local or detail')
         self.kind = kind
-        self.channels = 3 if kind == "imagenet" else 1
+        self.channels = 3 if kind in ("imagenet", "unit") else 1
 
     def forward(self, images: Tensor) -> Tensor:
         if self.kind == "imagenet":
             mean, deviation = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
             return (images - mean) / deviation
+        if self.kind == "unit":
+            return images.expand(-1, 3, -1, -1)
         with torch.autocast(images.device.type, enabled=False):
+            if self.kind == "detail":
+                detail = images.float() - blur(images.float(), 5)
+                return 1.5 * detail / (blur(detail.square(), 8) + 0.012**2).sqrt() + 2.5 * (images - 0.35)
             images = standardise(images.float())
             if self.kind == "standard":
                 return images

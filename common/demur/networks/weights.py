@@ -9,6 +9,7 @@ from torch import nn
 
 from demur.errors import DemurError
 from demur.files import write_bytes
+from demur.networks.per_target import OWN_LAYER
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -37,10 +38,16 @@ def load_tensors(path: Path) -> Any:
         raise DemurError(f"{path} is damaged, or holds more than tensors; restore it from a copy") from error
 
 
-def load_weights(network: nn.Module, path: Path) -> nn.Module:
+def load_weights(network: nn.Module, path: Path, other_targets: bool = False) -> nn.Module:
+    """With `other_targets`, a target that the file lacks starts from the layers of the file's first."""
     try:
-        network.load_state_dict(load_tensors(path))
-    except (RuntimeError, TypeError) as error:
+        state = load_tensors(path)
+        if other_targets:
+            first = {OWN_LAYER.sub("", name): tensor for name, tensor in reversed(state.items())}
+            own = {name: first.get(OWN_LAYER.sub("", name)) for name in network.state_dict() if OWN_LAYER.search(name)}
+            state = own | {name: tensor for name, tensor in state.items() if name in own or not OWN_LAYER.search(name)}
+        network.load_state_dict(state)
+    except (RuntimeError, TypeError, AttributeError) as error:
         raise DemurError(
             f"{path} does not fit the network in the config; leave the settings that shape the network as they were "
             "when these weights were trained"

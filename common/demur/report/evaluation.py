@@ -9,12 +9,14 @@ from demur.console import count, track
 from demur.errors import DemurError
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.context import Context
+from demur.evaluation.located import Located
 from demur.evaluation.metrics import all_metrics
 from demur.evaluation.outcomes import Outcomes
 from demur.evaluation.results import answered, people
+from demur.evaluation.studies import by_study
 from demur.evaluation.utility import Costs
 from demur.files import write_json
-from demur.report import behaviour, performance, referral, summary
+from demur.report import behaviour, findings, performance, referral, summary
 from demur.report.page import write_page
 from demur.report.parts import Section
 from demur.targets import Target
@@ -32,6 +34,7 @@ def write_report(
     costs: Costs | None = None,
     overlay: behaviour.Overlay | None = None,
     robustness: behaviour.Robustness | None = None,
+    located: Located | None = None,
 ) -> Metrics:
     calibration = context.calibration
     promises = calibration.promises if calibration else Promises()
@@ -40,16 +43,27 @@ def write_report(
     if not labelled:
         raise DemurError("no row has both a label and an answer, so there is nothing to report")
 
+    studies = by_study(table)
     metrics: Metrics = {}
     chapters: dict[str, list[Section]] = {}
     for outcomes in track(labelled, "Reporting"):
         name = outcomes.target.name
         fitted = next((each for each in calibration.targets if each.target.name == name), None) if calibration else None
         measured = all_metrics(outcomes)
+        extra = []
+        if located and (matched := located.matches(outcomes)):
+            extra.append(findings.boxes(*matched))
+        if studies is not None and len(
+            whole := Outcomes.of(studies.assign(image=studies.study), outcomes.target, promises)
+        ):
+            extra.append(findings.studies(whole))
+        for _, more in extra:
+            measured |= more
         sections = [
             summary.at_a_glance(outcomes, measured, promised=fitted is not None),
             performance.agreement(outcomes),
             performance.detection(outcomes, measured),
+            *(section for section, _ in extra),
             performance.clinical_use(outcomes, costs or Costs()),
             referral.scores(outcomes, fitted),
             referral.thresholds(outcomes, fitted),

@@ -5,6 +5,7 @@ from demur.evaluation.bootstrap import Estimate
 _NUMBERS = {
     "qwk": "Quadratic weighted kappa",
     "kappa": "Cohen's kappa",
+    "f1": "F1",
     "macro_f1": "Macro F1",
     "macro_recall": "Macro recall",
     "mse": "Mean squared error of severity",
@@ -15,6 +16,11 @@ _NUMBERS = {
     "brier": "Brier score",
     "aurc": "Area under the risk-coverage curve",
     "set_size": "Mean size of a set",
+    "ap": "Average precision of the boxes",
+    "ap_ill_only": "The same on ill images alone",
+    "froc": "Mean recall at 1/8 to 2 false boxes an image",
+    "box_iou": "Mean IoU of the true boxes",
+    "box_auroc": "AUROC of the boxes' scores",
 }
 _SHARES = {
     "accuracy": "Accuracy",
@@ -32,6 +38,8 @@ _SHARES = {
     "accepted_healthy_error": "Wrong among those accepted as healthy",
     "accepted_ill_error": "Wrong among those accepted as ill",
     "missed_share": "Ill but accepted as healthy",
+    "box_precision": "Boxes that are right",
+    "box_recall": "True boxes that are found",
     "unfamiliar_share": "Unfamiliar",
 }
 _SCORES = {
@@ -40,17 +48,23 @@ _SCORES = {
     "distance": "distance from training",
     "aleatoric": "aleatoric variance",
     "epistemic": "epistemic variance",
+    "total": "total variance",
+    "expected_entropy": "mean entropy",
+    "mutual_information": "mutual information",
+    "set_size": "size of the set",
 }
 
 
 def metric_name(key: str) -> str:
     if key.startswith("set_coverage_"):
         return f"Sets that hold the truth when it is {key.rpartition('_')[2]}"
+    if key.startswith("study_"):
+        return f"{metric_name(key.removeprefix('study_'))}, by study"
     return _NUMBERS.get(key) or _SHARES[key]
 
 
 def metric_text(key: str, estimate: Estimate) -> str:
-    return format(estimate, ".3f" if key in _NUMBERS else ".1%")
+    return format(estimate, ".3f" if key.removeprefix("study_") in _NUMBERS else ".1%")
 
 
 def score_name(key: str) -> str:

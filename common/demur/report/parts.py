@@ -17,8 +17,9 @@ from demur.evaluation.bootstrap import Estimate
 # Okabe and Ito's colours, which colour-blind readers can tell apart; lines differ by their dashes as well.
 COLOURS = BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 GREY = "#666666"
+_DASHES = ["-", "--", "-.", ":", (0, (5, 1)), (0, (1, 3))]
 STYLE: Any = {
-    "axes.prop_cycle": cycler(color=COLOURS, linestyle=["-", "--", "-.", ":", (0, (5, 1)), (0, (1, 3))]),
+    "axes.prop_cycle": cycler(color=COLOURS * 2, linestyle=[*_DASHES, *_DASHES[3:], *_DASHES[:3]]),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9,

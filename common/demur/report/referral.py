@@ -45,11 +45,11 @@ def scores(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
         with section.axes("raters", caption, "", "Uncertainty") as axes:
             violins(axes, {"raters agree": raters[0], "raters differ": raters[1]})
 
-    size = (max(6.5, 1.9 * len(outcomes.scores)), 2.7)
-    with section.figure(
-        "score_distributions", "Each score for right and for wrong answers, with medians.", size
-    ) as figure:
-        panels = figure.subplots(1, len(outcomes.scores))
+    down = -(-len(outcomes.scores) // 6)
+    across = -(-len(outcomes.scores) // down)
+    caption = "Each score for right and for wrong answers, with medians."
+    with section.figure("score_distributions", caption, (max(6.5, 1.9 * across), 2.7 * down)) as figure:
+        panels = [figure.add_subplot(down, across, number + 1) for number in range(len(outcomes.scores))]
         for axes, (name, score) in zip(panels, outcomes.scores.items(), strict=True):
             score = score.clip(max=np.quantile(score, 0.995))  # variances have very long tails
             violins(axes, {"right": score[~outcomes.wrong], "wrong": score[outcomes.wrong]})

@@ -9,7 +9,7 @@ from demur.evaluation.verdicts import verdicts
 from demur.report.names import metric_name, metric_text
 from demur.report.parts import Section, Table
 
-_BY_SUBGROUP = ("accuracy", "qwk", "auroc", "accepted_share", "accepted_error", "set_coverage")
+_BY_SUBGROUP = ("accuracy", "qwk", "kappa", "auroc", "accepted_share", "accepted_error", "set_coverage")
 
 
 def at_a_glance(outcomes: Outcomes, metrics: Mapping[str, Estimate], promised: bool) -> Section:
@@ -44,6 +44,7 @@ def by_subgroup(outcomes: Outcomes) -> Section | None:
     if not groups:
         return None
     keys = [key for key in _BY_SUBGROUP if all(key in group.metrics for group in groups)]
+    keys = [key for key in keys if key != "kappa" or "qwk" not in keys]
     rows = [
         (f"{group.column}: {group.level}", f"{group.size:,}", *(metric_text(key, group.metrics[key]) for key in keys))
         for group in groups

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from demur.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty.conformal import class_scores, conformal_threshold
 from demur.uncertainty.familiarity import Familiarity
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.referral import Gate, Scored, best_score, fit_gates, rows_for
+from demur.uncertainty.referral import SET_SIZE, Gate, Scored, best_score, fit_gates, rows_for
 from demur.uncertainty.risk import plain_threshold
 from demur.uncertainty.sample import Sample
 from demur.uncertainty.scaling import SCALINGS, CutPoints, LogitScaling
@@ -68,10 +69,20 @@ class TargetCalibration:
     risk_sweep: list[RiskPoint] = field(default_factory=list)
     coverage_sweep: list[CoveragePoint] = field(default_factory=list)
 
+    @classmethod
+    def refusing(cls, target: Target, scaling: LogitScaling | CutPoints) -> "TargetCalibration":
+        """For a target with no labelled case: every set is full and every answer referred."""
+        return cls(target, scaling, "error", [1.0] * target.classes, [Gate(None, None)], 0)
+
+    def no_rows(self) -> np.ndarray:
+        """Raw outputs for a batch in which nothing could be read."""
+        sampled = isinstance(self.scaling, LogitScaling) and self.score not in ("error", "msp", "entropy", SET_SIZE)
+        return np.empty((0, *[1] * sampled, self.scaling.inputs))
+
     def answer(self, raw: np.ndarray, promises: Promises) -> Answers:
         scored = Scored.of(raw, self.scaling, self.target, promises)
-        doubt = scored.scores[self.score]
-        sets = class_scores(scored.probabilities, scored.prediction, self.target.graded) <= self.set_thresholds
+        scored = scored.with_set_size(self.set_thresholds, self.target) if self.score == SET_SIZE else scored
+        doubt, sets = scored.scores[self.score], scored.sets(self.set_thresholds, self.target)
         return Answers(scored, doubt, sets, accepted_by(self.gates, scored.prediction, doubt))
 
 
@@ -104,29 +115,44 @@ def fit_target(
     scaling = SCALINGS[fitting.kind].fit(fitting.raw, fitting.labels, target.classes)
     planned, tested = (Scored.of(part.raw, scaling, target, promises) for part in (fitting, holdout))
     errors = promises.errors(target)
-    score = best_score(planned, errors[planned.prediction, fitting.labels], target)
-    patients = holdout.one_each(seed)
+    score = promises.score
+    if score == "auto":
+        score = best_score(planned, errors[planned.prediction, fitting.labels], target)
+    elif score not in (known := [*planned.scores, SET_SIZE]):
+        raise DemurError(f'score is "{score}", but this model and method have only {", ".join(known)} and auto')
     own_scores = class_scores(tested.probabilities, tested.prediction, target.graded)[
         np.arange(len(holdout)), holdout.labels
     ]
+    # The gates cannot be tested on patients who shaped their score, so with sets as the score each gets half.
+    for_sets = for_gates = np.full(len(holdout), True)
+    if score == SET_SIZE:
+        people = np.unique(holdout.patients, return_inverse=True)[1]
+        for_sets = np.random.default_rng(seed).permutation(people.max() + 1)[people] % 2 == 0
+        for_gates = ~for_sets
 
     def set_thresholds(alpha: float) -> list[float]:
-        if target.graded or not promises.per_class:
-            return [conformal_threshold(own_scores[patients], alpha)] * target.classes
-        classes = (holdout.one_each(seed, holdout.labels == k) for k in range(target.classes))
+        pooled = target.graded or not promises.per_class
+        classes = (holdout.one_each(seed, for_sets & (pooled | (holdout.labels == k))) for k in range(target.classes))
         return [conformal_threshold(own_scores[rows], alpha) for rows in classes]
 
+    thresholds, gated = set_thresholds(promises.alpha), holdout[for_gates]
+    if score == SET_SIZE:
+        planned, tested = (
+            Scored.of(part.raw, scaling, target, promises).with_set_size(thresholds, target)
+            for part in (fitting, gated)
+        )
+
     def certified(risk: float) -> list[Gate]:
-        return fit_gates((fitting, planned), (holdout, tested), score, target, replace(promises, max_error=risk), seed)
+        return fit_gates((fitting, planned), (gated, tested), score, target, replace(promises, max_error=risk), seed)
 
     gates = certified(promises.max_error)
-    accepted = accepted_by(gates, tested.prediction, tested.scores[score]) & holdout.eligible
+    accepted = accepted_by(gates, tested.prediction, tested.scores[score]) & gated.eligible
     result = TargetCalibration(
-        target, scaling, score, set_thresholds(promises.alpha), gates, len(patients), float(accepted.mean())
+        target, scaling, score, thresholds, gates, len(holdout.one_each(seed)), float(accepted.mean())
     )
     if not sweeps:
         return result
-    everyone = rows_for(Gate(None, None), holdout, tested, score, errors)
+    everyone = rows_for(Gate(None, None), gated, tested, score, errors)
     return replace(
         result,
         risk_sweep=[

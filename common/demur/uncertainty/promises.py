@@ -24,6 +24,7 @@ class Promises:
         wrong: for grades, what counts: the other "side" of the disease line, another "grade", or two "far" apart.
         decision: for grades, the prediction is the "likeliest" one, the "median", or that nearest the "mean".
         per_class: for targets that are not grades, whether sets keep `alpha` within each class.
+        score: the score of doubt that referral uses. "auto" chooses on the validation rows.
     """
 
     alpha: float = 0.1
@@ -33,6 +34,7 @@ class Promises:
     wrong: str = "side"
     decision: str = "median"
     per_class: bool = True
+    score: str = "auto"
 
     def __post_init__(self) -> None:
         for name in ("alpha", "max_error", "max_missed", "delta"):

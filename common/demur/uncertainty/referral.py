@@ -1,18 +1,21 @@
 """Step 3: accept an answer, or hand the case to a person."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from demur.targets import Target
+from demur.uncertainty.conformal import class_scores
 from demur.uncertainty.promises import Promises
 from demur.uncertainty.risk import Bound, Rows, certify, fewest_cases
 from demur.uncertainty.risk_coverage import RiskCoverage, area_under
 from demur.uncertainty.sample import Sample
 from demur.uncertainty.scaling import CutPoints, LogitScaling
-from demur.uncertainty.scores import nig_variances, plain_scores
+from demur.uncertainty.scores import nig_variances, plain_scores, spread_scores
+
+SET_SIZE = "set_size"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,18 @@ class Scored:
         probabilities = scaling(raw)
         prediction = promises.predict(target, probabilities)
         scores = {"error": (probabilities * promises.errors(target)[prediction]).sum(1), **plain_scores(probabilities)}
-        return cls(probabilities, prediction, scores | (nig_variances(raw) if isinstance(scaling, CutPoints) else {}))
+        if isinstance(scaling, CutPoints):
+            scores |= nig_variances(raw)
+        elif raw.ndim == 3:
+            scores |= spread_scores(scaling.each(raw))
+        return cls(probabilities, prediction, scores)
+
+    def sets(self, thresholds: Sequence[float], target: Target) -> np.ndarray:
+        """A mask (N, K)."""
+        return class_scores(self.probabilities, self.prediction, target.graded) <= thresholds
+
+    def with_set_size(self, thresholds: Sequence[float], target: Target) -> "Scored":
+        return replace(self, scores={**self.scores, SET_SIZE: self.sets(thresholds, target).sum(1).astype(float)})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ class Sample:
     """One target's rows.
 
     Args:
-        kind: "logits" (N, K) or "nig" (N, 4), which is what `raw` holds.
+        kind: "logits" (N, K) or (N, samples, K), or "nig" (N, 4), which is what `raw` holds.
         eligible: false for a row that is referred whatever its score, such as an unfamiliar one.
     """
 

@@ -10,7 +10,10 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class LogitScaling:
-    """``softmax(logits / temperature + bias)``. The bias also undoes class weights and another site's prevalence."""
+    """``softmax(logits / temperature + bias)``. The bias also undoes class weights and another site's prevalence.
+
+    Logits are (N, K), or (N, samples, K) from a method that samples, whose probabilities are then averaged.
+    """
 
     temperature: float
     bias: list[float]
@@ -20,7 +23,10 @@ class LogitScaling:
         return len(self.bias)
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
-        return special.softmax(logits / self.temperature + self.bias, axis=1)
+        return self.each(logits).mean(1) if logits.ndim == 3 else self.each(logits)
+
+    def each(self, logits: np.ndarray) -> np.ndarray:
+        return special.softmax(logits / self.temperature + self.bias, axis=-1)
 
     @classmethod
     def fit(cls, logits: np.ndarray, labels: np.ndarray, classes: int) -> "LogitScaling":

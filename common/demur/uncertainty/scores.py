@@ -13,3 +13,21 @@ def nig_variances(nig: np.ndarray) -> dict[str, np.ndarray]:
 def plain_scores(probabilities: np.ndarray) -> dict[str, np.ndarray]:
     """Of (N, K): one less the maximum probability ("msp"), and the entropy in nats."""
     return {"msp": 1 - probabilities.max(1), "entropy": special.entr(probabilities).sum(1)}
+
+
+def spread_scores(samples: np.ndarray) -> dict[str, np.ndarray]:
+    """Of sampled probabilities (N, samples, K). For two classes the first four are those of p alone.
+
+    "variance" is theirs, and so is "epistemic", since each sample is one pass. "aleatoric" is ``mean p (1 - p)``,
+    and "total" their sum. The entropy forms are ``mean H(p)`` and ``H(mean p) - mean H(p)``.
+    """
+    variance, aleatoric = samples.var(1).mean(1), (samples * (1 - samples)).mean((1, 2))
+    expected = special.entr(samples).sum(2).mean(1)
+    return {
+        "variance": variance,
+        "aleatoric": aleatoric,
+        "epistemic": variance,
+        "total": aleatoric + variance,
+        "expected_entropy": expected,
+        "mutual_information": (special.entr(samples.mean(1)).sum(1) - expected).clip(0),
+    }

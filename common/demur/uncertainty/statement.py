@@ -22,6 +22,8 @@ def statement(calibration: Calibration) -> list[str]:
 
 def _about(fitted: TargetCalibration, promises: Promises) -> list[str]:
     target, confidence = fitted.target, f"With {percent(1 - promises.delta)} confidence"
+    if not fitted.patients:
+        return [f"{target.name}: too few cases had a label for it, so every answer is referred."]
     facts = [f"The set holds the true answer at least {percent(1 - promises.alpha)} of the time."]
     if max(fitted.set_thresholds) >= 1:
         facts[0] += " There were too few patients to rule some answers out, so sets are wider than they need be."

@@ -25,7 +25,7 @@ def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
     wanted = (inference.keys() & train.keys()) - set(OF_ONE_CONFIG)
     while wanted:
         inference |= {key: train[key] for key in wanted}
-        inference["network_def"] = {k: v for k, v in inference["network_def"].items() if k != "pretrained"}
+        inference["network_def"] = _without_origin(inference["network_def"])
         wanted = (references(inference.values()) & train.keys()) - inference.keys()
     inference["imports"] = train["imports"]
 
@@ -37,6 +37,13 @@ def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
     write_json(run.config("inference"), inference)
     run.work.mkdir(exist_ok=True)
     write_json(run.config("train"), train)  # last: from here on the folder is a run that can be resumed
+
+
+def _without_origin(component: Any) -> Any:
+    """Where the first weights came from is of no use to a bundle that has its own."""
+    if not isinstance(component, dict):
+        return component
+    return {key: _without_origin(value) for key, value in component.items() if key not in ("pretrained", "file")}
 
 
 def write_metadata(

@@ -19,7 +19,7 @@ from demur.uncertainty.statement import percent
 
 def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
     """All that training on `data` with the bundle's own settings would find, the table's faulty rows included."""
-    config, targets = read_json(bundle.config("train")), bundle.targets
+    config, targets = read_json(bundle.config("train")), bundle.trainable_targets
     try:
         cases, faults = load_labelled(data, targets), []
     except FaultyRows as error:

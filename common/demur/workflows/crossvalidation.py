@@ -17,6 +17,7 @@ from demur.data.sources import load_labelled
 from demur.data.splits import deal, worst_labels, write_label_table
 from demur.errors import DemurError
 from demur.evaluation.context import Context
+from demur.evaluation.located import Located
 from demur.evaluation.results import read_results, tidy, write_table
 from demur.evaluation.subgroups import to_levels
 from demur.files import read_json
@@ -39,16 +40,16 @@ def cross_validate(
     if (folder / "predictions.csv").exists():  # the last file to be written
         raise DemurError(f"{folder} already holds finished results; choose another folder")
     config = read_json(bundle.config("train")) | dict(settings)
-    cases = load_labelled(data, bundle.targets)
+    cases = load_labelled(data, bundle.trainable_targets)
     if tests := sum(case.split == "test" for case in cases):
         say(f"Left out the table's {count(tests, 'test row')}, which stay unseen for the model that you choose")
     pool = [replace(case, split="") for case in cases if case.split != "test"]
-    result = audit(pool, bundle.targets, None, config["seed"])
+    result = audit(pool, bundle.trainable_targets, None, config["seed"])
     require_sound(result, data, str(config["skip_faulty"]).lower() == "true")
     cases, groups = result.cases, result.groups
     parts = _by_subgroup(cases, leave_out) if leave_out else _at_random(cases, groups, folds, config["seed"])
 
-    tables, warnings = [], set()
+    tables, warnings, boxes = [], set(), []
     names = list(dict.fromkeys(sorted(parts, key=lambda name: (len(name), name))))
     for number, name in enumerate(names, start=1):
         say(f"Fold {number} of {len(names)}" + (f": {leave_out} {name}" if leave_out else ""))
@@ -66,6 +67,9 @@ def cross_validate(
         tables.append(read_results(run.test / "predictions.csv").assign(fold=name))
         context = Context.beside(run.test / "predictions.csv")
         warnings |= set(context.warnings)
+        boxes += filter(None, [Located.beside(run.test / "predictions.csv")])
+    if boxes:
+        Located(pd.concat(each.predicted for each in boxes), pd.concat(each.true for each in boxes)).save(folder)
     _report_pooled(tidy(pd.concat(tables)), replace(context, warnings=sorted(warnings)), bundle, folder, leave_out)
 
 
@@ -91,7 +95,9 @@ def _report_pooled(table: pd.DataFrame, context: Context, bundle: Bundle, folder
         targets=[replace(fitted, risk_sweep=[], coverage_sweep=[]) for fitted in context.calibration.targets],
     )
     context = replace(context, model=f"{context.model}, cross-validated", calibration=calibration)
-    metrics = write_report(table, bundle.targets, context, folder)
+    metrics = write_report(
+        table, bundle.trainable_targets, context, folder, located=Located.beside(folder / "predictions.csv")
+    )
     context.save(folder)
     write_table(table, folder / "predictions.csv")
     log_evaluation(metrics, folder, bundle.name, {"folds": table.fold.nunique(), "leave_out": leave_out})

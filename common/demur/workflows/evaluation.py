@@ -15,11 +15,12 @@ from demur.errors import DemurError
 from demur.evaluation import Costs
 from demur.inference import Reader
 from demur.inference.calibrating import image_key, of_seen_patients
+from demur.inference.overlay import Overlays
 from demur.inference.robustness import robustness_study
 from demur.report.evaluation import Metrics, write_report
 from demur.workflows.configs import end_with
 from demur.workflows.outputs import RESULT_FILES, headline, log_evaluation, output_folder
-from demur.workflows.prediction import Overlays, write_results
+from demur.workflows.prediction import write_results
 from demur.workflows.tables import tally
 
 
@@ -80,10 +81,10 @@ def score(
     if any_drawn(cases) and not reader.drawn:
         warnings = [*warnings, "These images were drawn by a program, so the figures say nothing about real patients."]
     results = replace(results, context=replace(results.context, warnings=[*results.context.warnings, *warnings]))
-    write_results(results, folder)
+    located = write_results(results, readings, folder)
     study = robustness_study(reader, cases) if robustness else None
-    overlays = Overlays(reader, readings, results.table)
-    metrics = write_report(results.table, reader.targets, results.context, folder, costs, overlays, study)
+    overlays = Overlays(reader, readings, results)
+    metrics = write_report(results.table, reader.targets, results.context, folder, costs, overlays, study, located)
     say("\n".join([*headline(metrics), f"{tally(results.table)}. The report is {folder / 'report.html'}", NOTICE]))
     return results.table, metrics
 

@@ -17,7 +17,7 @@ Metrics = Mapping[str, Mapping[str, Estimate]]
 
 REPORT_FILES = ("metrics.json", "report.html")
 RESULT_FILES = ("predictions.csv", "boxes.csv", "context.json", *REPORT_FILES)
-HEADLINE = ("accuracy", "qwk", "auroc", "ece", "set_coverage", "accepted_share", "accepted_error")
+HEADLINE = ("accuracy", "qwk", "auroc", "ap", "ece", "set_coverage", "accepted_share", "accepted_error")
 
 
 def output_folder(
@@ -36,14 +36,14 @@ def output_folder(
 
 
 def remove_report(folder: Path) -> None:
-    """Before new predictions replace those that a report was about."""
-    for name in REPORT_FILES:
+    """Before new predictions replace those that a report, or a table of studies, was about."""
+    for name in (*REPORT_FILES, "studies.csv"):
         (folder / name).unlink(missing_ok=True)
 
 
 def headline(metrics: Metrics) -> list[str]:
     return [
-        f"{target}  {metric_name(key):<28}{metric_text(key, measured[key])}"
+        f"{target:<{max(map(len, metrics))}}  {metric_name(key):<32}{metric_text(key, measured[key])}"
         for target, measured in metrics.items()
         for key in HEADLINE
         if key in measured

@@ -1,18 +1,19 @@
 """Read images, and write the results."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from demur.console import say, track, warn
+from demur.console import say, warn
+from demur.data.boxes import box_table
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
+from demur.evaluation.located import Located
 from demur.evaluation.results import write_table
-from demur.files import write_bytes
-from demur.inference.overlay import draw_overlay
+from demur.evaluation.studies import by_study
+from demur.inference.overlay import Overlays
 from demur.inference.predictor import Reading
 from demur.inference.reader import Reader, Results
 from demur.workflows.configs import end_with
@@ -30,9 +31,9 @@ def predict(
     folder = output_folder(out, "predict", RESULT_FILES, overwrite)
     readings = list(reader.predictor.readings(load_inputs(paths, reader.targets)))
     results = reader.results(readings)
-    write_results(results, folder)
+    write_results(results, readings, folder)
     if explain:
-        Overlays(reader, readings, results.table).save(folder / "overlays")
+        Overlays(reader, readings, results).save(folder / "overlays")
     say(f"{tally(results.table)}. The results are in {folder}")
     return results.table
 
@@ -44,40 +45,14 @@ def predict_step(reader: Reader, data: str | None, out: str | None, explain: boo
     return end_with(predict(reader, [data], out, explain, overwrite))
 
 
-def write_results(results: Results, folder: Path) -> None:
+def write_results(results: Results, readings: Sequence[Reading], folder: Path) -> Located:
     remove_report(folder)
     results.context.save(folder)
-    write_table(results.boxes, folder / "boxes.csv")
+    located = Located(results.boxes, box_table(reading.case for reading in readings))
+    located.save(folder)
+    if (studies := by_study(results.table)) is not None:
+        write_table(studies, folder / "studies.csv")
     write_table(results.table, folder / "predictions.csv")
     for warning in results.context.warnings:
         warn(warning)
-
-
-class Overlays:
-    """The overlay of any image that was read, with its answers written beneath."""
-
-    def __init__(self, reader: Reader, readings: Sequence[Reading], table: pd.DataFrame) -> None:
-        self.reader = reader
-        self.rows = table.groupby("image")
-        self.readings: dict[str, list[Reading]] = {}
-        for reading in readings:
-            if not reading.refusal:
-                self.readings.setdefault(reading.case.image, []).append(reading)
-
-    def save(self, folder: Path) -> None:
-        taken: set[str] = set()
-        for image in track(list(self.readings), "Drawing overlays"):
-            name = re.sub(r"[^\w.-]+", "_", image).strip("._")[-100:]
-            name = name if name.lower() not in taken else f"{name}_{len(taken)}"
-            taken.add(name.lower())
-            write_bytes(folder / f"{name}.png", self(image))
-
-    def __call__(self, image: str) -> bytes:
-        captions = [
-            f"{row.side + ': ' if row.side else ''}{row.target} {row.prediction}, set {row.set}, {row.status}"
-            + (f": {row.reason}" if row.reason else "")
-            for row in self.rows.get_group(image).itertuples()
-        ]
-        if self.reader.drawn:
-            captions.append("This model was trained on drawn images.")
-        return draw_overlay(self.readings[image], self.reader.predictor.framing, captions)
+    return located

@@ -14,13 +14,13 @@ from demur.data.duplicates import find_twins
 from demur.data.sources import load_labelled
 from demur.data.splits import fitting_rows, group_cases, worst_labels
 from demur.errors import DemurError
-from demur.files import is_occupied, new_folder, read_json, write_bytes, write_json
+from demur.files import is_occupied, new_folder, read_json, write_json
 from demur.inference import Predictor
 from demur.inference.calibrating import fit_calibration, of_seen_patients, usable
 from demur.inference.loading import load_predictor
 from demur.inference.predictor import Reading
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.model_card import write_recalibrated_card
 from demur.workflows.outputs import output_folder
@@ -45,12 +45,10 @@ def recalibrate(
     cases = _fair_cases(load_labelled(data, predictor.targets), set(trained), data)
     every = list(predictor.readings(cases, "Calibrating"))
     readings = usable(every)
-    calibration = calibrate_locally(predictor, readings, promises, trained, seed)
+    calibration = calibrate_locally(predictor, readings, promises, trained, seed, old.targets)
 
     with new_folder(folder) as partial:
-        copy = Bundle(partial)
-        for path in bundle.contents():
-            write_bytes(partial / path.relative_to(bundle.root), path.read_bytes())
+        copy = bundle.copy_to(partial)
         save_calibration(calibration, copy.calibration)
         drawn = {"trained_on_drawn_images": True} if any_drawn(cases) else {}
         recalibrated = {"recalibrated": {"images": len(readings), "seed": seed}}
@@ -60,21 +58,26 @@ def recalibrate(
 
 
 def calibrate_locally(
-    predictor: Predictor, readings: Sequence[Reading], promises: Promises, trained: Sequence[str], seed: int = 0
+    predictor: Predictor,
+    readings: Sequence[Reading],
+    promises: Promises,
+    trained: Sequence[str],
+    seed: int = 0,
+    before: Sequence[TargetCalibration] = (),
 ) -> Calibration:
     """Some patients settle the choices and what is familiar, and the others set the thresholds."""
     cases = [reading.case for reading in readings]
     if len({case.person for case in cases}) < 10:
         raise DemurError(f"{count(len(cases), 'image')} cannot calibrate anything; a few hundred patients are needed")
     # Copies of one picture would count as several patients, and make the sample look larger than it is.
-    groups = group_cases(cases, find_twins(np.stack([reading.signature for reading in readings])))
+    groups = group_cases(cases, find_twins(np.stack([reading.glance.signature for reading in readings])))
     readings = [replace(r, case=replace(r.case, patient=str(group))) for r, group in zip(readings, groups, strict=True)]
     if {case.split for case in cases} == {"val", "calibration"}:
         fits = np.isin(groups, groups[[case.split == "val" for case in cases]])
     else:
         fits = fitting_rows(worst_labels(cases, groups), groups, seed)
     fitting, holdout = ([r for r, fit in zip(readings, fits, strict=True) if fit == wanted] for wanted in (True, False))
-    return fit_calibration(predictor, fitting, fitting, holdout, promises, trained, seed)
+    return fit_calibration(predictor, fitting, fitting, holdout, promises, trained, seed, before)
 
 
 def _fair_cases(cases: list[Case], trained: set[str], data: object) -> list[Case]:

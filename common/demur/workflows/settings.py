@@ -1,11 +1,15 @@
 """Settle a training run's settings: from the user, the preset, a bundle to fine-tune, or the run to resume."""
 
+import io
+from contextlib import redirect_stderr
+from itertools import compress
 from pathlib import Path
 
 from monai.utils import set_determinism
 
-from demur.bundle import Bundle
+from demur.bundle import Bundle, targets_of
 from demur.console import say
+from demur.data.sources import load_labelled
 from demur.errors import DemurError
 from demur.files import read_json
 from demur.networks.weights import choose_device
@@ -38,8 +42,23 @@ def prepare_training() -> None:
     if not 0 <= config["seed"] < 2**32:
         raise DemurError(f"seed is {config['seed']}, but must be from 0 to {2**32 - 1}")
     config["dataset_dir"] = config["dataset_dir"] and str(Path(config["dataset_dir"]).resolve())
+    if config["dataset_dir"] and not config["resume"] and len(config["targets"]) > 1:
+        config["targets"] = _learnable(config["targets"], config["dataset_dir"])
     parser[""] = config
     set_determinism(config["seed"])
+
+
+def _learnable(entries: list[Config], data: str) -> list[Config]:
+    """The entries of the targets that `data` has two classes of. The run's bundle offers only those."""
+    targets = targets_of(entries)
+    with redirect_stderr(io.StringIO()):  # whatever there is to say of the data is said when training reads it
+        cases = load_labelled(data, targets)
+    varied = [len({case.labels[t.name] for case in cases if t.name in case.labels}) > 1 for t in targets]
+    if not any(varied):
+        raise DemurError(f"{data} has only one class of each target, so there is nothing to learn; add the other")
+    if left := [target.name for target, kept in zip(targets, varied, strict=True) if not kept]:
+        say(f"The data has no examples to learn {' or '.join(left)} from, so this bundle will not offer that")
+    return list(compress(entries, varied))
 
 
 def _new(config: Config, given: Config, bundle: Bundle) -> Config:
@@ -50,7 +69,10 @@ def _new(config: Config, given: Config, bundle: Bundle) -> Config:
     parent = Bundle.find(config["finetune_from"]) if config["finetune_from"] else None
     name, reason = _preset(config, parent)
     preset = dict(config["presets"][name])
-    finetuning = preset.pop("finetuning", {})
+    finetuning, better = preset.pop("finetuning", {}), preset.pop("when_automatic", {})
+    if config["preset"] == "auto" and better and parent is None:  # where the published recipe is known to do badly
+        preset |= better
+        reason += ", with " + ", ".join(f"{key} {value}" for key, value in better.items())
     if parent is not None:
         theirs = plain_settings(read_json(parent.config("inference")))
         shape = {key: value for key, value in theirs.items() if key in config and key not in OF_ONE_CONFIG}

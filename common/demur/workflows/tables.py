@@ -14,6 +14,7 @@ from demur.data.splits import fitting_rows
 from demur.errors import DemurError
 from demur.evaluation import Costs
 from demur.evaluation.context import Context
+from demur.evaluation.located import Located
 from demur.evaluation.outcomes import Outcomes
 from demur.evaluation.results import (
     KEYS,
@@ -50,7 +51,9 @@ def report(
 ) -> None:
     folder = output_folder(out, "report", REPORT_FILES, overwrite)
     table, context = read_results(path), Context.beside(path)
-    metrics = write_report(table, _targets(table, context, ill_from, unordered), context, folder, costs)
+    metrics = write_report(
+        table, _targets(table, context, ill_from, unordered), context, folder, costs, located=Located.beside(path)
+    )
     log_evaluation(metrics, folder, "reports", {"model": context.model})
     say("\n".join([*headline(metrics), f"The report is {folder / 'report.html'}", NOTICE]))
 

@@ -6,17 +6,19 @@ from typing import Any
 
 from ignite.engine import Events
 from monai.engines import SupervisedTrainer
+from torch import nn
 
 from demur.bundle import Bundle
 from demur.console import say, warn
-from demur.data import TrainingData
+from demur.data import FeatureCache, TrainingData
 from demur.data.cases import SPLITS, any_drawn
 from demur.data.splits import write_label_table
 from demur.errors import DemurError
 from demur.files import read_json, remove_partial_files, write_json
 from demur.handlers import CheckpointHandler, TrackingHandler
+from demur.inference import Reader
 from demur.inference.calibrating import calibrate_trained, image_key
-from demur.inference.loading import load_predictor, load_reader
+from demur.inference.loading import load_predictor
 from demur.networks.weights import save_tensors
 from demur.tracking import Tracker, code_version
 from demur.uncertainty import Promises
@@ -33,9 +35,16 @@ from demur.workflows.settings import OF_ONE_CALL
 
 
 class TrainingRun:
-    """Owns the run's folder and its MLflow run. Nothing is written until `run`, when every component has been built."""
+    """Owns the run's folder and its MLflow run. Nothing is written until `run`, when every component has been built.
 
-    def __init__(self, output_dir: str, data: TrainingData, promises: Promises) -> None:
+    Args:
+        network: the whole network, if the trainer has only a part of it.
+    """
+
+    def __init__(
+        self, output_dir: str, data: TrainingData, promises: Promises, network: nn.Module | None = None
+    ) -> None:
+        self.network = network
         self.config: Config = active_workflow().parser.get()
         self.source = Bundle(Path(self.config["bundle_root"]))
         self.folder = RunFolder(Path(output_dir))
@@ -53,7 +62,8 @@ class TrainingRun:
     def run(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler, curves: TrackingHandler) -> Path:
         if self.config["resume"]:
             checkpoints.restore(trainer)
-        done, limit = trainer.state.epoch, trainer.state.max_epochs
+        done = trainer.state.epoch
+        limit = done if checkpoints.stopped_early else trainer.state.max_epochs
         finished = self.state.get("finished_after", 0) == done >= limit and self.state["tracked"]
         if finished and (self.state["scored"] or not self.config["score_test"]):
             say(f"{self.folder.root} has finished its {done} epochs; set epochs higher to train on")
@@ -75,7 +85,7 @@ class TrainingRun:
             curves.catch_up()
             if done < limit:  # else Ignite would start again from the first epoch
                 trainer.run()
-            self._finish(checkpoints)
+            self._finish(trainer, checkpoints)
         except BaseException as error:
             self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
             raise
@@ -111,12 +121,14 @@ class TrainingRun:
                 )
         return state
 
-    def _finish(self, checkpoints: CheckpointHandler) -> None:
+    def _finish(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler) -> None:
         """Each step can be done again from the checkpoint, so a run that is killed here resumes like any other."""
         folder, cases = self.folder, self.data.cases
-        save_tensors(checkpoints.best_weights, folder.weights)
-        device = self.config["device"]
-        predictor = load_predictor(folder, device)
+        trainer.network.load_state_dict(checkpoints.best_weights)
+        weights = (self.network or trainer.network).state_dict()
+        save_tensors({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder.weights)
+        predictor = load_predictor(folder, self.config["device"])
+        predictor.features = self.data.cache if isinstance(self.data.cache, FeatureCache) else None
         training = {
             "preset": self.config["preset"],
             "epochs": len(checkpoints.history),
@@ -134,7 +146,7 @@ class TrainingRun:
         metrics: Metrics = {}
         test = self.data.split("test")
         if self.config["score_test"] and any(case.labels for case in test):
-            metrics = score(load_reader(folder.root, device), test, folder.test)[1]
+            metrics = score(Reader(predictor, folder.root), test, folder.test)[1]
             log_report(self.tracker, metrics, folder.test, "test/")
         write_trained_card(folder, calibration, self.settings, metrics)
         best = {f"best_{name}": value for name, value in checkpoints.best.metrics.items() if name.startswith("val_")}

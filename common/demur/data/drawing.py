@@ -1,0 +1,46 @@
+"""Write images that the program draws, to prove an installation. They are no evidence of accuracy on real ones."""
+
+import io
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from demur.console import track
+from demur.data.boxes import COLUMNS
+from demur.data.cases import DRAWN_MARK, Mark
+from demur.files import write_bytes, write_text
+
+
+class Drawing(NamedTuple):
+    """A file's name, its pixels as uint8, and its row of the label table."""
+
+    name: str
+    pixels: np.ndarray
+    row: dict[str, object]
+    boxes: tuple[Mark, ...] = ()
+
+
+def write_drawings(
+    folder: str | Path, patients: int, seed: int, draw: Callable[[str, np.random.Generator], Iterable[Drawing]]
+) -> Path:
+    """Write what `draw` gives for each patient, and the tables, unless they are there already; return the table."""
+    table = Path(folder) / "labels.csv"
+    if table.is_file():
+        return table
+    rng, rows, boxes = np.random.default_rng(seed), [], []
+    for patient in track(range(patients), "Drawing images"):
+        for drawing in draw(f"{patient:04}", rng):
+            buffer = io.BytesIO()
+            Image.fromarray(drawing.pixels).save(buffer, "PNG", compress_level=1)
+            write_bytes(table.parent / drawing.name, buffer.getbuffer())
+            rows.append({"image": drawing.name, **drawing.row})
+            boxes += [(drawing.name, label, *np.round(box, 1)) for label, box in drawing.boxes]
+    if boxes:
+        write_text(table.with_name("boxes.csv"), pd.DataFrame(boxes, columns=COLUMNS).to_csv(index=False))
+    write_text(table.with_name(DRAWN_MARK), "These images were drawn by a program. They show no patient.\n")
+    write_text(table, pd.DataFrame(rows).to_csv(index=False))
+    return table

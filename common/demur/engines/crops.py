@@ -1,0 +1,92 @@
+"""Train on crops around the findings first, and on whole images last.
+
+A fracture covers a few hundredths of a radiograph, so a crop teaches nearly as much at a tenth of the cost.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from ignite.engine import Engine, Events
+from monai.engines import SupervisedTrainer
+from torch import Tensor
+from torch.nn import functional
+
+from demur.data.training_data import FrameDataset
+from demur.engines.boxes import Truth
+from demur.errors import DemurError
+from demur.targets import UNKNOWN
+
+_ON_A_FINDING = 0.8
+_CELL = 8
+
+
+class CropSchedule:
+    """The batch sampler, the cropper, and the handler that tells both which epoch it is.
+
+    Args:
+        batch_size, crops: the whole images, or the crops, in a batch.
+        steps: batches in an epoch, drawn so that half the images are ill. With 0, every image comes once.
+        crop_size, crop_epochs: the side of a crop, and how many epochs use crops. After those the backbone is
+            frozen, which makes whole images affordable. A data set without boxes is never cropped.
+    """
+
+    def __init__(
+        self, dataset: FrameDataset, batch_size: int, steps: int, crops: int, crop_size: int, crop_epochs: int
+    ) -> None:
+        self.ill = torch.as_tensor(dataset.labels > 0).any(1)
+        self.batch_size = min(batch_size, len(dataset))
+        self.steps = steps
+        self.crops = crops
+        self.crop_size = crop_size
+        self.crop_epochs = crop_epochs if dataset.most_boxes else 0
+        self.cropping = False
+        if self.crop_epochs and not steps:
+            raise DemurError("crop_epochs needs steps above 0, since crops are drawn at random")
+
+    def __len__(self) -> int:
+        return self.steps or len(self.ill) // self.batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        size = self.crops if self.cropping else self.batch_size
+        if self.steps:
+            chances = 1 / torch.bincount(self.ill.long())[self.ill.long()]
+            order = torch.multinomial(chances, self.steps * size, replacement=True)
+        else:
+            order = torch.randperm(len(self.ill))[: len(self) * size]
+        yield from order.view(-1, size).tolist()
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self._begin)
+
+    def _begin(self, engine: SupervisedTrainer) -> None:
+        self.cropping = engine.state.epoch <= self.crop_epochs
+        if self.crop_epochs and not self.cropping:
+            engine.network.get_submodule("backbone").freeze("all")  # type: ignore[operator]
+
+    def __call__(self, frames: Tensor, truth: Truth, margin: int) -> tuple[Tensor, Truth]:
+        """A crop of each frame, with the same margin: mostly near one of its boxes, or else on some detail."""
+        if not self.cropping:
+            return frames, truth
+        boxes, side = truth["boxes"], min(self.crop_size + 2 * margin, *frames.shape[-2:])
+        real = boxes[..., 4] >= 0
+        box = boxes[torch.arange(len(boxes)), torch.multinomial(real + 1e-9, 1)[:, 0]]
+        play = ((box[:, 2:4] - box[:, :2]) / 2).clamp(min=0.3 * self.crop_size)
+        near = (box[:, :2] + box[:, 2:4]) / 2 + margin + play * (2 * torch.rand_like(play) - 1)
+        aimed = real.any(1, keepdim=True) & (torch.rand_like(play[:, :1]) < _ON_A_FINDING)
+        corners = (torch.where(aimed, near, _detailed_places(frames)) - side / 2).round().clamp(min=0)
+        corners = corners.minimum(corners.new_tensor(frames.shape[:1:-1]) - side)
+        places = corners.long().tolist()
+        crops = torch.stack(
+            [frame[:, y : y + side, x : x + side] for frame, (x, y) in zip(frames, places, strict=True)]
+        )
+        shifted = boxes - functional.pad(corners.repeat(1, 2), (0, 1))[:, None]
+        return crops, truth | {"boxes": shifted, "label": truth["label"].masked_fill(~truth["located"], UNKNOWN)}
+
+
+def _detailed_places(frames: Tensor) -> Tensor:
+    """An x and y for each frame, (B, 2), likelier where it is both bright and uneven, as bone is."""
+    small = frames[:, :1, ::2, ::2]
+    mean = functional.avg_pool2d(small, _CELL // 2)
+    uneven = (functional.avg_pool2d(small.square(), _CELL // 2) - mean.square()).clamp(min=0).sqrt()
+    cell = torch.multinomial((uneven.clamp(max=0.04) * mean.clamp(max=0.3)).flatten(1) + 1e-9, 1)
+    return (torch.cat([cell % mean.shape[-1], cell // mean.shape[-1]], 1) + 0.5) * _CELL

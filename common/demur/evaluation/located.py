@@ -1,0 +1,58 @@
+"""The boxes that go with a results table: `boxes.csv`, and `true_boxes.csv` where the input had some."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from demur.errors import DemurError
+from demur.evaluation.detection import SHOWN_SCORE, Matches
+from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.results import restore_text, write_table
+
+_CORNERS = ["x1", "y1", "x2", "y2"]
+
+
+@dataclass(frozen=True)
+class Located:
+    predicted: pd.DataFrame
+    true: pd.DataFrame
+
+    def save(self, folder: Path) -> None:
+        write_table(self.predicted, folder / "boxes.csv")
+        if len(self.true):
+            write_table(self.true, folder / "true_boxes.csv")
+        else:
+            (folder / "true_boxes.csv").unlink(missing_ok=True)
+
+    @classmethod
+    def beside(cls, table: Path) -> "Located | None":
+        paths = [table.with_name(name) for name in ("boxes.csv", "true_boxes.csv")]
+        if not all(path.is_file() for path in paths):
+            return None
+        return cls(_read(paths[0], [*_CORNERS, "score"]), _read(paths[1], _CORNERS))
+
+    def matches(self, outcomes: Outcomes) -> tuple[Matches, np.ndarray] | None:
+        """With each image's patient. An ill image with no true box is left out: nobody knows where its finding is."""
+        name = outcomes.target.name
+        predicted, true = (
+            {image: rows[columns].to_numpy(float) for image, rows in table[table.label == name].groupby("image")}
+            for table, columns in ((self.predicted, [*_CORNERS, "score"]), (self.true, _CORNERS))
+        )
+        boxed = outcomes.rows.image.isin(true).to_numpy()
+        if not boxed.any():
+            return None
+        known = outcomes.where(boxed | ~outcomes.ill)
+        found = [predicted.get(image, np.empty((0, 5))) for image in known.rows.image]
+        truths = [true.get(image, np.empty((0, 4))) for image in known.rows.image]
+        return Matches.of(found, truths, SHOWN_SCORE), known.patients
+
+
+def _read(path: Path, numbers: list[str]) -> pd.DataFrame:
+    types = {"image": str, "label": str} | dict.fromkeys(numbers, float)
+    try:
+        table = pd.read_csv(path, usecols=list(types), dtype=types, keep_default_na=False)
+    except ValueError as error:
+        raise DemurError(f"{path} needs the columns {', '.join(types)}, with numbers for the box ({error})") from error
+    return table.assign(image=table.image.map(restore_text))

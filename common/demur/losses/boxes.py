@@ -1,0 +1,91 @@
+"""Losses on boxes.
+
+The truth has "boxes" (B, M, 5), each x1, y1, x2, y2 and the target's number, which is -1 for padding, and "located"
+(B, T): whether an image's boxes are all that there is of a target. A finding that nobody boxed teaches no head.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from monai.data.box_utils import box_giou, box_pair_giou
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.losses.classes import ClassLoss
+
+_SPREAD = 0.2  # of the Gaussian around a box's centre, as a share of its width and height
+
+
+def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
+    """The quality focal loss (arXiv:2006.04388) towards a Gaussian on each box, and GIoU under that Gaussian.
+
+    Args:
+        heat: logits (B, T, h, w).
+        cell_boxes: (B, T, h, w, 4).
+        centres: (h, w, 2).
+    """
+    cell = (centres[0, 0] * 2).mean()
+    middle, spread = (boxes[..., :2] + boxes[..., 2:4]) / 2, (boxes[..., 2:4] - boxes[..., :2]) * _SPREAD
+    spread = spread.clamp(min=0.6 * cell)  # else a small box could fall between the cells
+    bells = ((centres - middle[:, :, None, None]) / spread[:, :, None, None]).square().sum(-1).clamp(max=40)
+    owned = boxes[:, None, :, 4] == torch.arange(heat.shape[1], device=heat.device)[:, None]
+    wanted, whose = ((-0.5 * bells).exp()[:, None] * owned[..., None, None]).max(2)
+    # Each box counts about alike, however many cells it covers.
+    mass = (2 * torch.pi * spread.prod(-1) / cell**2).gather(1, whose.flatten(1)).view_as(wanted)
+    near = (wanted > 0.1) & located[..., None, None]
+    weight = torch.where(near, (4 / mass).clamp(max=1), 1.0) * located[..., None, None]
+    positives = (weight * wanted * near).sum().clamp(min=4)
+
+    entropy = functional.binary_cross_entropy_with_logits(heat, wanted, reduction="none")
+    loss = 4 * (weight * entropy * (heat.sigmoid() - wanted).square()).sum()
+    inner = near & (wanted > 0.25)
+    if inner.any():
+        true = boxes[inner.nonzero()[:, 0], whose[inner], :4]
+        loss = loss + 2 * ((weight * wanted)[inner] * (1 - box_pair_giou(cell_boxes[inner], true))).sum()
+    return loss / positives
+
+
+def slot_loss(slot_boxes: Tensor, slot_logits: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
+    """Each true box gets the slot that the Hungarian method assigns it: 1 - GIoU, and every slot's confidence.
+
+    Args:
+        slot_boxes: (B, slots, 4).
+        slot_logits: (B, T, slots).
+    """
+    wanted, overlaps = torch.zeros_like(slot_logits), []
+    for image, rows in enumerate(boxes):
+        if not len(rows := rows[rows[:, 4] >= 0]):
+            continue
+        kinds, overlap = rows[:, 4].long(), torch.as_tensor(box_giou(rows[:, :4], slot_boxes[image]))
+        gain = (overlap + slot_logits[image, kinds].sigmoid()).detach().nan_to_num().cpu()
+        true, slots = (torch.as_tensor(indices) for indices in linear_sum_assignment(gain, maximize=True))
+        wanted[image, kinds[true], slots] = 1
+        overlaps.append(overlap[true, slots])
+    entropy = functional.binary_cross_entropy_with_logits(slot_logits, wanted, reduction="none")
+    return (entropy * located[..., None]).mean() + ((1 - torch.cat(overlaps)).mean() if overlaps else 0)
+
+
+class HybridLoss(nn.Module):
+    """``(1 - box_weight) * classes + box_weight * boxes + l2 * |penalised|^2``; with no box head, all is classes."""
+
+    def __init__(
+        self, classes: ClassLoss, box_weight: float = 0.35, l2: float = 0.0, penalised: Sequence[Tensor] = ()
+    ) -> None:
+        super().__init__()
+        self.classes = classes
+        self.box_weight = box_weight
+        self.l2 = l2
+        self.penalised = list(penalised)
+
+    def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
+        with torch.autocast(truth["label"].device.type, enabled=False):
+            loss = self.classes(outputs, truth)
+            for function, names in (
+                (dense_loss, ("heat", "cell_boxes", "cell_centres")),
+                (slot_loss, ("slot_boxes", "slot_logits")),
+            ):
+                if names[0] in outputs:
+                    boxes = function(*(outputs[name] for name in names), truth["boxes"], truth["located"])  # type: ignore[operator]
+                    loss = (1 - self.box_weight) * loss + self.box_weight * boxes
+            return loss + self.l2 * sum(weight.square().sum() for weight in self.penalised) if self.l2 else loss

@@ -1,0 +1,58 @@
+"""Losses on class labels, any of which may be unknown."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.errors import DemurError
+from demur.targets import UNKNOWN
+
+
+def class_shares(labels: Tensor, classes: int) -> Tensor:
+    """Labels (B, T) as (B, T, K): zeros if unknown. A binary label between 0 and 1 is a mixture of two images."""
+    labels = labels.float()[..., None]
+    return (1 - (labels - torch.arange(classes, device=labels.device)).abs()).clamp(min=0) * (labels != UNKNOWN)
+
+
+def flsd53(log_probabilities: Tensor) -> Tensor:
+    """``-(1 - p)^gamma log p``, with gamma 5 where p < 0.2 and else 3 (Mukhoti and others, arXiv:2002.09437)."""
+    probabilities = log_probabilities.exp()
+    return -((1 - probabilities) ** torch.where(probabilities < 0.2, 5, 3)) * log_probabilities
+
+
+class ClassLoss(nn.Module):
+    """The mean over targets of each one's loss on the rows where it is known.
+
+    "logits" are (B, T, K), or (B, T, members, K) with "members" (B, members) in the truth saying whom a row teaches.
+
+    Args:
+        kind: "cross_entropy" or "flsd53".
+        weights: (T, K), such as inverse class frequencies.
+        exclusive: the logits come from one softmax over the targets, whose cross-entropy is the true finding's term.
+    """
+
+    def __init__(
+        self, kind: str = "cross_entropy", weights: Sequence[Sequence[float]] | None = None, exclusive: bool = False
+    ) -> None:
+        super().__init__()
+        if kind not in ("cross_entropy", "flsd53"):
+            raise DemurError(f'the loss is "{kind}", but must be cross_entropy or flsd53')
+        self.kind = kind
+        self.weights = weights
+        self.exclusive = exclusive
+
+    def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
+        logits = outputs["logits"].float()
+        logits = logits if logits.ndim == 4 else logits[:, :, None]
+        shares = class_shares(truth["label"], logits.shape[-1])[:, :, None]
+        if "members" in truth:
+            shares = shares * truth["members"][:, None, :, None]
+        logs = functional.log_softmax(logits, -1)
+        losses = shares * (flsd53(logs) if self.kind == "flsd53" else -logs)
+        if self.weights is not None:
+            losses = losses * losses.new_tensor(self.weights)[:, None]
+        if self.exclusive:
+            losses = losses[..., 1:]
+        return (losses.sum((0, 3)) / shares.sum((0, 3)).clamp(min=1)).mean()

@@ -1,0 +1,85 @@
+"""Two ways to put boxes around findings.
+
+In training each gives what its loss needs. Otherwise each gives "candidates" (B, T, N, 5): for each target, a fixed
+number of boxes as x1, y1, x2, y2 in pixels of the input, and a score.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.networks.per_target import PerTarget
+from demur.targets import Target
+
+_CANDIDATES = 20
+
+
+class SlotHead(nn.Module):
+    """The paper's: five boxes from the mean patch token. Each also has a confidence for each finding."""
+
+    def __init__(self, targets: Sequence[Target], width: int, dropout: float, slots: int = 5) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(dropout))
+        self.boxes = nn.Linear(2 * width, 4 * slots)
+        self.confidence = PerTarget(targets, lambda: nn.Linear(2 * width, slots))
+
+    def forward(self, maps: Sequence[Tensor], patches: Tensor, size: Sequence[int]) -> dict[str, Tensor]:
+        hidden = self.hidden(patches.mean(1))
+        shares = self.boxes(hidden).float().sigmoid().unflatten(1, (-1, 4))
+        centre, extent = (shares * shares.new_tensor([size[1], size[0]] * 2)).chunk(2, -1)
+        boxes, logits = torch.cat([centre - extent / 2, centre + extent / 2], -1), self.confidence(hidden).float()
+        if self.training:
+            return {"slot_boxes": boxes, "slot_logits": logits}
+        scores = logits.sigmoid() * (logits == logits.amax(1, keepdim=True))  # a box has one class
+        return {"candidates": torch.cat([boxes[:, None].expand(*scores.shape, 4), scores[..., None]], -1)}
+
+
+class DenseHead(nn.Module):
+    """At each cell of the finer feature map: is a finding centred here, and how far away are its four edges?
+
+    After Liu and others, Training-Time-Friendly Network (arXiv:1909.00700). No layer depends on the size of the
+    input, so what is learnt on crops holds for whole images. "peak" (B, T) is the logit of the strongest cells.
+    """
+
+    def __init__(self, targets: Sequence[Target], channels: Sequence[int], width: int = 96) -> None:
+        super().__init__()
+        self.fine = nn.Conv2d(channels[0], width, 1)
+        self.coarse = nn.Conv2d(channels[1], width, 1)
+        self.context = nn.ModuleList(nn.Conv2d(width, width, 3, padding=gap, dilation=gap) for gap in (2, 4))
+        self.tower = nn.Sequential(nn.GELU(), nn.Conv2d(width, width, 3, padding=1), nn.GELU())
+        self.cells = PerTarget(targets, lambda: _cell_layer(width))
+
+    def forward(self, maps: Sequence[Tensor], patches: Tensor, size: Sequence[int]) -> dict[str, Tensor]:
+        coarse = self.coarse(maps[1])
+        for layer in self.context:
+            coarse = coarse + layer(functional.gelu(coarse))
+        fine = self.fine(maps[0]) + functional.interpolate(coarse, maps[0].shape[-2:], mode="bilinear")
+        cells = self.cells(self.tower(fine)).float()
+        heat, reach = cells[:, :, 0], cells[:, :, 1:].clamp(max=5).exp().movedim(2, -1) * 16
+        centres = cell_centres(heat, size)
+        boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
+        outputs = {"peak": heat.flatten(2).topk(2).values.mean(2)}
+        if self.training:
+            return outputs | {"heat": heat, "cell_boxes": boxes, "cell_centres": centres}
+        summits = heat.sigmoid() * (heat == functional.max_pool2d(heat, 3, 1, 1))
+        scores, where = summits.flatten(2).topk(min(_CANDIDATES, heat.shape[2] * heat.shape[3]))
+        chosen = boxes.flatten(2, 3).gather(2, where[..., None].expand(*where.shape, 4))
+        return outputs | {"candidates": torch.cat([chosen, scores[..., None]], -1)}
+
+
+def cell_centres(grid: Tensor, size: Sequence[int]) -> Tensor:
+    """For a map (..., h, w) over an input of `size`, each cell's x and y, (h, w, 2)."""
+    down, across = (
+        (torch.arange(cells, device=grid.device) + 0.5) * pixels / cells
+        for cells, pixels in zip(grid.shape[-2:], size, strict=True)
+    )
+    return torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)
+
+
+def _cell_layer(width: int) -> nn.Conv2d:
+    layer = nn.Conv2d(width, 5, 1)
+    nn.init.normal_(layer.weight, std=0.01)
+    layer.bias = nn.Parameter(torch.tensor([-4.0, 0, 0, 0, 0]))  # nearly every cell is empty
+    return layer

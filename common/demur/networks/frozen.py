@@ -1,0 +1,204 @@
+"""A backbone that is never trained, and the ways to pool what it sees into one vector."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from timm.models import load_state_dict
+from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+from torch import Tensor, nn
+
+from demur.errors import DemurError
+from demur.networks import dinov2
+from demur.networks.backbone import create_model
+from demur.networks.intensity import Normalise
+
+POOLS = ("token", "mean", "max", "spread", "centre")
+DEPTHS = 4
+_RETFOUND_GREEN = "vit_small_patch14_reg4_dinov2"
+_FIELD, _CENTRE = 0.92, 0.4  # as shares of the radius
+
+
+class FrozenEncoder(nn.Module):
+    """Colour images in [0, 1], (B, 3, H, W), to a summary (B, D) of the backbone's feature maps.
+
+    One pass gives every pool at every depth, so that a cache of it serves any choice of them.
+
+    Args:
+        backbone: "dinov2"; "retfound_green", which needs `file`; or any timm model. DINOv2's weights stay in their
+            own file, which is pinned by its hash. Those of the others become part of the trained bundle.
+        pooling: "token" is the backbone's own summary: its class token, or its average. The others are taken over
+            the patches in the round field: their "mean", "max" and "spread", and the mean near the "centre".
+        depths: how many of the last four taps to use. A transformer's are its last block and every second one
+            before it; a convolutional network's are its stages.
+        pretrained: take the weights from `file`, or download them. Otherwise they are random until a bundle's come.
+        augmentation: makes the views of `summarise`.
+        models: a bundle's folder of that name, where DINOv2's file is looked for first.
+    """
+
+    def __init__(
+        self,
+        backbone: str,
+        image_size: Sequence[int],
+        pooling: Sequence[str] = ("token",),
+        depths: int = 1,
+        file: str | None = None,
+        pretrained: bool = False,
+        augmentation: Callable[[Tensor], tuple[Tensor, Any]] | None = None,
+        models: str | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(pooling, str) or not pooling or set(pooling) - set(POOLS) or depths not in range(1, DEPTHS + 1):
+            raise DemurError(f"pooling must be a list out of {', '.join(POOLS)}, and depths from 1 to {DEPTHS}")
+        if backbone == "dinov2" and file:
+            raise DemurError(
+                "backbone_file is given, but backbone is dinov2; set that to retfound_green or a timm name"
+            )
+        self.name, self.size, self.augmentation = backbone, tuple(image_size), augmentation
+        self.models = Path(models) if models else None
+        self.normalise = Normalise("imagenet")
+        self.model = None if backbone == "dinov2" else _build(backbone, image_size, file, pretrained)
+        self._fetched: list[nn.Module] = []  # in a list, which keeps it out of the state dict
+        self.register_buffer("anchor", torch.empty(0), persistent=False)  # follows the module to its device
+
+        widths = [384] * DEPTHS if self.model is None else _widths(self.model)
+        if depths > len(widths):
+            raise DemurError(f'depths is {depths}, but backbone "{backbone}" has only {len(widths)}')
+        starts = np.cumsum([0, *widths]) * len(POOLS)
+        self.pooling, self.widths = list(pooling), widths[:depths]
+        self.columns = np.concatenate(
+            [
+                starts[d] + POOLS.index(pool) * widths[d] + np.arange(widths[d])
+                for d in range(depths)
+                for pool in pooling
+            ]
+        )
+        self.settings = {"backbone": backbone, "pooling": self.pooling, "depths": depths}
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with whatever changes `summarise`."""
+        digest = hashlib.sha256(repr((self.name, self.size, POOLS, self.augmentation)).encode())
+        for tensor in self.model.state_dict().values() if self.model is not None else ():
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+        return digest.hexdigest() + (dinov2.SHA256 if self.model is None else "")
+
+    def outside_files(self) -> dict[str, Path]:
+        """What a bundle's `models` folder needs beside the weights to work with no network, by its name there."""
+        return {dinov2.IN_BUNDLE: dinov2.find_file(self.models)} if self.model is None else {}
+
+    def train(self, mode: bool = True) -> "FrozenEncoder":
+        return super().train(False)
+
+    def forward(self, images: Tensor, seed: int = 0) -> Tensor:
+        """With a `seed` above 0, of that view of each image: the same change, whatever else is in the batch."""
+        return self._everything(images, seed)[:, self.columns]
+
+    @torch.inference_mode()
+    def summarise(self, frame: np.ndarray, seed: int = 0) -> np.ndarray:
+        """Every pool at every depth of one frame's view, of which `columns` are those in use."""
+        images = torch.from_numpy(frame)[None].to(self.get_buffer("anchor").device)
+        return self._everything(images, seed)[0].cpu().numpy()
+
+    def patches(self, images: Tensor) -> Tensor:
+        """(B, D, h, w): the summary of an image that is like each patch all over; zero outside the field."""
+        maps = [patches for patches, _ in self._taps(images)[: len(self.widths)]]
+        maps = [nn.functional.interpolate(each, maps[0].shape[-2:], mode="area") for each in maps]
+        return torch.cat([each for each in maps for _ in self.pooling], 1) * (_radius(maps[0]) < _FIELD)
+
+    def _everything(self, images: Tensor, seed: int) -> Tensor:
+        if seed and self.augmentation is not None:
+            with torch.random.fork_rng([]):  # on the CPU, so that every device draws the same view
+                views = []
+                for image in images.cpu():
+                    torch.default_generator.manual_seed(seed)
+                    views.append(self.augmentation(image[None])[0])
+            images = torch.cat(views).to(images.device)
+        return torch.cat([pool for patches, token in self._taps(images) for pool in pooled(patches, token)], 1)
+
+    def _taps(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The deepest first: patches (B, C, h, w), and the backbone's own summary (B, C)."""
+        model: Any = self._dinov2() if self.model is None else self.model
+        images = self.normalise(images)
+        if not isinstance(model, VisionTransformer):
+            maps = [
+                each.movedim(3, 1) if getattr(model, "output_fmt", "") == "NHWC" else each for each in model(images)
+            ]
+            return [(each, each.mean((2, 3))) for each in maps[::-1][:DEPTHS]]
+        taps = model.forward_intermediates(
+            images,
+            _blocks(model),
+            return_prefix_tokens=bool(model.num_prefix_tokens),
+            norm=True,
+            intermediates_only=True,
+        )
+        pairs = taps if model.num_prefix_tokens else [(patches, None) for patches in taps]
+        return [
+            (patches, prefix[:, 0] if model.global_pool == "token" else model.fc_norm(patches.mean((2, 3))))
+            for patches, prefix in reversed(pairs)
+        ]
+
+    def _dinov2(self) -> nn.Module:
+        """Loaded when it is first needed, which with a full cache is never."""
+        if not self._fetched:
+            with torch.inference_mode(False), torch.random.fork_rng([]):
+                model = timm.create_model(dinov2.ARCHITECTURE, img_size=self.size, num_classes=0)
+                model.load_state_dict(checkpoint_filter_fn(dinov2.read_weights(dinov2.find_file(self.models)), model))
+            self._fetched.append(model.eval().requires_grad_(False))
+        return self._fetched[0].to(self.get_buffer("anchor").device)
+
+
+def pooled(patches: Tensor, token: Tensor) -> list[Tensor]:
+    """Each of `POOLS`, (B, C)."""
+    radius = _radius(patches)
+    field, centre = (patches[:, :, radius <= max(share, float(radius.min()))] for share in (_FIELD, _CENTRE))
+    return [token, field.mean(2), field.amax(2), field.std(2, correction=0), centre.mean(2)]
+
+
+def _radius(patches: Tensor) -> Tensor:
+    down, across = ((torch.arange(n, device=patches.device) + 0.5) / n * 2 - 1 for n in patches.shape[-2:])
+    return torch.hypot(down[:, None], across)
+
+
+def _blocks(model: Any) -> list[int]:
+    return sorted(range(len(model.blocks) - 1, -1, -2)[:DEPTHS])
+
+
+def _widths(model: Any) -> list[int]:
+    if isinstance(model, VisionTransformer):
+        return [model.embed_dim] * len(_blocks(model))
+    return model.feature_info.channels()[::-1][:DEPTHS]
+
+
+def _build(name: str, size: Sequence[int], file: str | None, pretrained: bool) -> nn.Module:
+    if name == "retfound_green":
+        if pretrained and not file:
+            raise DemurError("RETFound-Green's weights are not ours to fetch; give your own copy as backbone_file")
+        name = _RETFOUND_GREEN
+    with torch.device("meta"):
+        plain = isinstance(create_model(name, size, False), VisionTransformer)
+    options = {"num_classes": 0} if plain else {"features_only": True}
+    model = create_model(name, size, pretrained and not file, **options)
+    if pretrained and file:
+        _load_file(model, Path(file), name)
+    if name == _RETFOUND_GREEN:
+        model.global_pool = "avg"  # as its authors set it: after building, which keeps the last normalisation
+    return model.eval().requires_grad_(False)
+
+
+def _load_file(model: Any, path: Path, name: str) -> None:
+    if not path.is_file():
+        raise DemurError(f"{path} does not exist; check backbone_file")
+    try:
+        state = load_state_dict(str(path), weights_only=True)
+        state = checkpoint_filter_fn(state, model) if isinstance(model, VisionTransformer) else state
+        missing = model.load_state_dict(state, strict=False).missing_keys
+    except Exception as error:  # the unpickler, the zip reader and a wrong shape each have their own
+        raise DemurError(f"{path} is damaged, or is not a state dict of {name}; check backbone_file") from error
+    if missing:
+        raise DemurError(f"{path} lacks {missing[0]}, so it is not a state dict of {name}; check backbone_file")

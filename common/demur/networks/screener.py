@@ -1,0 +1,99 @@
+"""Linear heads on one frozen backbone, with the ways of sampling them that give an uncertainty."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from demur.errors import DemurError
+from demur.networks.frozen import FrozenEncoder
+from demur.networks.per_target import PerTarget, against_class_zero, shared_classes
+from demur.targets import Target
+
+METHODS = ("msp", "entropy", "mc_dropout", "tta", "ensemble", "conformal")
+
+
+class LinearHeads(nn.Module):
+    """Dropout and a linear layer: summaries (B, D) to "logits" (B, T, 1 + members, K). This is all that is trained.
+
+    The first head is the single model. The others are the ensemble, each of which learns from its own patients.
+
+    Args:
+        standardise: bring each feature to unit variance first, which pools of different kinds need.
+    """
+
+    def __init__(self, targets: Sequence[Target], width: int, members: int, dropout: float, standardise: bool) -> None:
+        super().__init__()
+        self.heads = 1 + members
+        self.scale = nn.BatchNorm1d(width, affine=False, momentum=None) if standardise else nn.Identity()
+        self.dropout = nn.Dropout(dropout)
+        self.linear = PerTarget(targets, lambda: nn.Linear(width, self.heads * (shared_classes(targets) - 1)))
+        for weight in self.linear.parameters():
+            nn.init.normal_(weight, std=0.1 / width**0.5)
+
+    def forward(self, summaries: Tensor, keep: Tensor | None = None) -> dict[str, Tensor]:
+        """`keep` (D,) is a dropout mask to apply, already scaled."""
+        features = self.dropout(self.scale(summaries)) if keep is None else self.scale(summaries) * keep
+        return {"logits": against_class_zero(self.linear(features).unflatten(2, (self.heads, -1)))}
+
+
+class Screener(nn.Module):
+    """Colour images in [0, 1], (B, 3, H, W), or their cached summaries (B, views, D), to "logits" and "features".
+
+    "logits" are (B, T, K) from one pass, and (B, T, samples, K) for the methods that sample. Dropout comes after the
+    backbone, so one pass of it serves every target, member and dropout sample. The masks and the views are drawn
+    from fixed seeds: a photo gets the same answer in any batch, and in any lossless format.
+
+    Args:
+        method: one of `METHODS`.
+        members, passes, views: the samples of the ensemble, of MC dropout and of test-time augmentation.
+    """
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        encoder: FrozenEncoder,
+        method: str = "msp",
+        standardise: bool = False,
+        dropout: float = 0.1,
+        members: int = 5,
+        passes: int = 50,
+        views: int = 20,
+    ) -> None:
+        super().__init__()
+        if method not in METHODS:
+            raise DemurError(f'method is "{method}", but must be one of {", ".join(METHODS)}')
+        if min(members, passes, views) < 1 or not 0 <= dropout < 1:
+            raise DemurError("members, passes and views must each be at least 1, and dropout from 0 to below 1")
+        self.names = [target.name for target in targets]
+        self.encoder = encoder
+        self.heads = LinearHeads(targets, len(encoder.columns), members, dropout, standardise)
+        self.method = method
+        self.seeds = list(range(1 + views * (method == "tta")))
+        # NumPy keeps the stream of this generator fixed for ever, so a calibration outlives an upgrade.
+        masks = np.random.RandomState(0).random_sample((passes, len(encoder.columns))) >= dropout
+        self.register_buffer("masks", torch.from_numpy(masks / (1 - dropout)).float(), persistent=False)
+        samples = {"mc_dropout": [passes, dropout], "tta": [views, repr(encoder.augmentation)], "ensemble": [members]}
+        self.settings = {**encoder.settings, "sampling": [method, *samples[method]] if method in samples else []}
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        views = images if images.ndim == 3 else torch.stack([self.encoder(images, seed) for seed in self.seeds], 1)
+        if self.method == "tta":
+            logits = torch.stack([self.heads(view)["logits"][:, :, 0] for view in views.unbind(1)], 2)
+        elif self.method == "mc_dropout":
+            masks = self.get_buffer("masks")
+            logits = torch.stack([self.heads(views[:, 0], keep)["logits"][:, :, 0] for keep in masks], 2)
+        else:
+            logits = self.heads(views[:, 0])["logits"][:, :, slice(1, None) if self.method == "ensemble" else 0]
+        return {"logits": logits, "features": views[:, 0, : self.encoder.widths[0]]}
+
+    @torch.no_grad()
+    def explain(self, image: Tensor) -> dict[str, Tensor]:
+        """Maps over one image (1, 3, H, W), by title: the patches that each target's head takes most for disease."""
+        patches = self.encoder.patches(image)[0]
+        field = patches.any(0)
+        odds = self.heads(patches[:, field].T)["logits"][..., -1].mean(2)
+        maps = odds.new_zeros(len(self.names), *field.shape)
+        maps[:, field] = (odds - odds.quantile(0.75, 0)).clamp(min=0).T
+        return {f"Most like {name}": each for name, each in zip(self.names, maps, strict=True)}
