@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from demur.console import say, warn
+from demur.console import count, say, warn
 from demur.data.boxes import box_table
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
 from demur.evaluation.located import Located
 from demur.evaluation.results import write_table
 from demur.evaluation.studies import by_study
+from demur.extras import require
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Reading
 from demur.inference.reader import Reader, Results
@@ -27,13 +28,18 @@ def predict(
     out: str | os.PathLike[str] | None = None,
     explain: bool = False,
     overwrite: bool = False,
+    dicom: bool = False,
 ) -> pd.DataFrame:
+    if dicom:
+        require("dicom", "writing DICOM")
     folder = output_folder(out, "predict", RESULT_FILES, overwrite)
     readings = list(reader.predictor.readings(load_inputs(paths, reader.targets)))
     results = reader.results(readings)
     write_results(results, readings, folder)
     if explain:
         Overlays(reader, readings, results).save(folder / "overlays")
+    if dicom:
+        _write_dicom(reader, readings, results, folder / "dicom")
     say(f"{tally(results.table)}. The results are in {folder}")
     return results.table
 
@@ -47,6 +53,8 @@ def predict_step(reader: Reader, data: str | None, out: str | None, explain: boo
 
 def write_results(results: Results, readings: Sequence[Reading], folder: Path) -> Located:
     remove_report(folder)
+    for stale in folder.glob("dicom/S[RC].2.25.*.dcm"):  # or a PACS would be sent both the old and the new
+        stale.unlink()
     results.context.save(folder)
     located = Located(results.boxes, box_table(reading.case for reading in readings))
     located.save(folder)
@@ -56,3 +64,14 @@ def write_results(results: Results, readings: Sequence[Reading], folder: Path) -
     for warning in results.context.warnings:
         warn(warning)
     return located
+
+
+def _write_dicom(reader: Reader, readings: Sequence[Reading], results: Results, folder: Path) -> None:
+    from demur.pacs.writing import DicomWriter  # highdicom is optional
+
+    filed = DicomWriter(reader, readings, results).save(folder)
+    if others := [image for image in results.table.image.unique() if image not in filed]:
+        warn(
+            f"no DICOM was written for {count(len(others), 'input')}, since only a DICOM image has a study to file "
+            f"it in; the first is {others[0]}"
+        )

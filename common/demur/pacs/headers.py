@@ -1,0 +1,59 @@
+"""The header of a source image, and what a new object takes from it."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydicom import Dataset, dcmread
+
+_UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
+_ALWAYS = (  # type 2 in the Patient and General Study modules: present, though perhaps empty
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex"),
+    *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
+)
+_IF_PRESENT = (
+    *("IssuerOfPatientID", "StudyDescription", "PatientAge"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+)
+_DESCRIBING = ("Rows", "Manufacturer", "PresentationIntentType", "BurnedInAnnotation")
+
+
+class NotAnImage(Exception):
+    """A file that no object can be filed beside. The message says why."""
+
+
+def read_header(path: Path, also: Iterable[str] = ()) -> Dataset:
+    """The header of a DICOM image that belongs to a study. What this package reads of it, and `also`, is parsed."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values
+            header = dcmread(path, force=True, stop_before_pixels=True)
+            for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING, *also):
+                header.get(keyword)  # an element is parsed when it is first used
+    except Exception as error:  # a parser raises every kind of error on a damaged file
+        raise NotAnImage("it is damaged, or not a DICOM file") from error
+    missing = [keyword for keyword in _UIDS if not (header.get(keyword) and header[keyword].VM == 1)]
+    if len(missing) == len(_UIDS) and not header.file_meta:
+        raise NotAnImage("it is not a DICOM file")
+    if not header.get("Rows"):
+        raise NotAnImage("it is a DICOM file with no image")
+    if missing:
+        raise NotAnImage(f"it has no {missing[0]}, so nothing can be filed beside it")
+    return header
+
+
+def reference_to(header: Dataset) -> Dataset:
+    """The source with its patient left blank. highdicom rejects, and quotes, the odd names and dates of real files."""
+    reference = Dataset()
+    for keyword in (*_ALWAYS, *_UIDS):
+        setattr(reference, keyword, header.get(keyword) if keyword in _UIDS else None)
+    return reference
+
+
+def file_under(header: Dataset, result: Dataset) -> None:
+    """Give `result` the source's patient and study exactly as they are, since a PACS matches on them."""
+    result.SpecificCharacterSet = "ISO_IR 192"
+    for keyword in (*_ALWAYS, *_IF_PRESENT):
+        if keyword in header:
+            result[keyword] = header[keyword]
+    for keyword in ("PatientName", "ReferringPhysicianName"):  # a name remembers the bytes that it was read from
+        setattr(result, keyword, str(header.get(keyword) or ""))
