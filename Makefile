@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint ui
+.PHONY: install label deploy test-tools demo test lint ui
 
 install: .venv/installed
 
@@ -9,6 +9,15 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[all,dev]"
 	touch $@
+
+label: install
+	scripts/install_label.sh $(BIN)/python
+
+deploy: install
+	scripts/install_deploy.sh $(BIN)/python
+
+test-tools: label deploy
+	scripts/install_test_programs.sh
 
 demo: install
 	$(BIN)/python -m monai.bundle run --config_file bundles/knee_kl/configs/train.json

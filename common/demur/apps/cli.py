@@ -9,10 +9,11 @@ import typer
 from typer import Argument, Option
 
 import demur
-from demur.apps.options import BundleName, Device, Out
+from demur.apps.options import BundleName, Device, Out, Port
 from demur.bundle import Bundle
 from demur.console import NOTICE, count, say
 from demur.errors import DemurError, explain
+from demur.extras import require
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,11 +63,14 @@ def predict(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Image files, folders, or a table of images.")],
     out: Out = None,
     explain: Annotated[bool, Option("--explain", help="Save an overlay of what the model saw in each image.")] = False,
+    dicom: Annotated[bool, Option("--dicom", help="For DICOM images, add a report and an overlay as DICOM.")] = False,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Read images. With thresholds from `calibrate` as BUNDLE, apply them to another model's table instead."""
     if (Path(bundle) / "calibration.json").is_file():
+        if dicom:
+            raise DemurError(f"{bundle} holds thresholds for a table, which has no images; leave --dicom out")
         from demur.workflows.tables import apply_thresholds
 
         table = apply_thresholds(Path(bundle), paths, out, overwrite)
@@ -74,7 +78,7 @@ def predict(
         found = Bundle.find(bundle)
         from demur.workflows import prediction
 
-        table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite)
+        table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite, dicom)
     if len(table) <= _ROWS_SHOWN:
         shown = ["image", "side", "target", "prediction", "set", "status", "reason"]
         print(table.filter(shown).astype("string").fillna("").to_string(index=False))
@@ -228,6 +232,60 @@ def offline(bundle: BundleName, out: Annotated[Path, Option(help="The folder for
     from demur.workflows.offline import copy_for_offline
 
     say(f"{copy_for_offline(found, out)} needs no network")
+
+
+@app.command()
+def serve(
+    bundles: Annotated[
+        list[str] | None, Argument(metavar="[BUNDLE]...", help="The models to offer. By default, the shipped ones.")
+    ] = None,
+    port: Port = 8000,
+    max_upload: Annotated[int, Option(min=1, metavar="MB", help="The most that one upload may hold.")] = 500,
+    device: Device = "auto",
+) -> None:
+    """Serve a page on this machine: drop in images, and see the answers."""
+    require("web", "demur serve")
+    from demur.apps.serving import listen, run
+    from demur.apps.web import offered_bundles, web_app
+
+    offered = offered_bundles(bundles or [])
+    with listen(port) as listener:
+        run(web_app(offered, max_upload, device), listener)
+
+
+@app.command()
+def label(
+    bundle: BundleName,
+    studies: Annotated[Path, Option(help="The folder of images to label.")],
+    out: Annotated[
+        Path | None, Option(help="The folder for labels and fine-tuned models. By default, STUDIES/.demur/NAME.")
+    ] = None,
+    port: Port = 8000,
+    device: Device = "auto",
+) -> None:
+    """Start a MONAI Label server with a page for annotators. Repeat the command to go on."""
+    found = Bundle.find(bundle)
+    require("label", "demur label")
+    from demur.apps.label.server import label_app
+    from demur.apps.serving import listen, run
+
+    with listen(port) as listener, label_app(found, studies, out, device) as server:
+        run(server, listener)
+
+
+@app.command()
+def package(
+    bundle: BundleName,
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- OPTION...]", help="Passed on to `monai-deploy package`.")
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Write a MONAI Deploy app that holds all it needs, and have MONAI's packager build its image."""
+    found = Bundle.find(bundle)
+    from demur.apps.deploy.packaging import package_app
+
+    raise typer.Exit(int(not package_app(found, out, arguments or [])))
 
 
 def main(arguments: list[str] | None = None) -> None:

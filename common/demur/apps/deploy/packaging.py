@@ -1,0 +1,96 @@
+"""A folder that holds the app and all it needs, and the call to MONAI's packager."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.metadata import distribution
+from pathlib import Path
+
+import yaml
+
+import demur
+from demur.bundle import Bundle
+from demur.console import say
+from demur.errors import DemurError
+from demur.files import is_occupied, new_folder, write_text
+from demur.pacs.selection import rules_of
+from demur.workflows.offline import copy_for_offline
+from demur.workflows.outputs import output_folder
+
+_MAIN = '''"""A Demur bundle as a MONAI Deploy app:  python THIS_FOLDER --input STUDY --output OUT"""
+
+from pathlib import Path
+
+from demur.apps.deploy.__main__ import main
+
+main(Path(__file__).parent / "models")
+'''
+
+
+def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Sequence[str] = ()) -> bool:
+    """Write the app's folder and call the packager, with `options` after ours. Returns whether it built an image."""
+    folder, programs = write_app(bundle, out), deploy_programs()
+    say(f"The app is in {folder}. Run it with: {programs / 'python'} {folder} --input STUDY --output OUT")
+    command = [
+        *(str(programs / "monai-deploy"), "package", str(folder)),
+        *("--config", str(folder / "app.yaml"), "--models", str(folder / "models")),
+        *("--tag", f"demur-{bundle.name.lower()}:{bundle.metadata['version']}", "--platform", "x86_64"),
+        *options,
+    ]
+    built = subprocess.run(command, check=False).returncode == 0
+    if not built:
+        say(
+            "The folder is complete, but the packager built no image; it needs Docker and the network. Where it has "
+            f"both, repeat: {shlex.join(command)}"
+        )
+    return built
+
+
+def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
+    folder = output_folder(out, f"{bundle.name}-app", ())
+    if is_occupied(folder):
+        raise DemurError(f"{folder} is not empty; choose a new folder for the app")
+    requirements = _requirements()
+    rules_of(bundle)
+    with new_folder(folder) as partial:
+        # Loading it now shows a broken bundle here, and not at the hospital.
+        demur.load(copy_for_offline(bundle, partial / "models" / bundle.name), "cpu")
+        source = Path(demur.__file__).parent
+        shutil.copytree(source, partial / "demur", ignore=shutil.ignore_patterns("__pycache__", "shipped"))
+        write_text(partial / "LICENSE", distribution("demur").read_text("licenses/LICENSE") or "Apache-2.0\n")
+        write_text(partial / "__main__.py", _MAIN)
+        write_text(partial / "requirements.txt", requirements)
+        write_text(partial / "app.yaml", yaml.safe_dump(_configuration(bundle), sort_keys=False))
+    return folder
+
+
+def deploy_programs() -> Path:
+    """The `bin` of the environment with the SDK: the one that `make deploy` sets up inside this, or this."""
+    for environment in (Path(sys.prefix, "deploy"), Path(sys.prefix)):
+        if (environment / "bin" / "monai-deploy").is_file():
+            return environment / "bin"
+    raise DemurError(
+        "demur package needs the MONAI Deploy App SDK: `make deploy`, or `scripts/install_deploy.sh` in Demur's folder"
+    )
+
+
+def _requirements() -> str:
+    command = [str(deploy_programs() / "python"), "-P", "-m", "demur.apps.deploy.requirements"]
+    listed = subprocess.run(command, capture_output=True, text=True, check=False)
+    if listed.returncode:
+        cause = listed.stderr.strip().rpartition("\n")[2]
+        raise DemurError(f"{deploy_programs().parent} is incomplete ({cause}); set it up again with `make deploy`")
+    return listed.stdout
+
+
+def _configuration(bundle: Bundle) -> dict[str, object]:
+    application = {
+        "title": f"Demur {bundle.name} (research use only)",
+        "version": bundle.metadata["version"],
+        "input-formats": ["file"],
+        "output-formats": ["file"],
+    }
+    return {"application": application, "resources": {"cpu": 2, "gpu": 0, "memory": "4Gi"}}

@@ -1,0 +1,139 @@
+"""The studies and their labels, as MONAI Label's `Datastore`."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any, NoReturn
+
+from monailabel.interfaces.datastore import Datastore, DefaultLabelTag
+
+from demur.apps.label.export import TABLES, write_tables
+from demur.apps.label.labels import Entry, Label, LabelStore
+from demur.apps.label.studies import UnknownImage
+from demur.apps.label.suggestions import Suggester
+from demur.errors import DemurError
+from demur.files import write_bytes
+
+_FINAL = DefaultLabelTag.FINAL.value
+
+
+class StudiesDatastore(Datastore):
+    """The stock datastore names an image by its stem, so two can collide, and writes labels over each other.
+
+    Here an image has at most one label, whose id is the image's and whose tag is "final". Images are never changed.
+    """
+
+    def __init__(self, store: LabelStore, suggester: Suggester, folder: Path) -> None:
+        self.store, self.suggester, self.folder = store, suggester, folder
+        self.studies = suggester.studies
+        self.targets = suggester.rounds.base.trainable_targets
+
+    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
+        if label_tag != _FINAL:
+            raise DemurError(f'the tag is "{label_tag}", but only "{_FINAL}" labels are kept')
+        label, layout = Label.parse(Path(label_filename).read_bytes()), self.suggester.layout(image_id)
+        label.check(self.targets, list(layout.sides), layout.width, layout.height)
+        if layout.fault and not label.sides[0].ungradable:
+            raise DemurError(f"{layout.fault}. It can only be marked as ungradable")
+        model = None if self.studies.is_blind(image_id) else self.suggester.rounds.current().name
+        self._add(Entry(image=image_id, label=label, suggested_by=model))
+        return image_id
+
+    def remove_label(self, label_id: str, label_tag: str) -> None:
+        self._add(Entry(image=self._entry(label_id, label_tag).image, label=None))
+
+    def get_label_uri(self, label_id: str, label_tag: str) -> str:
+        return str(self.store.files[self._entry(label_id, label_tag).image])
+
+    def get_label(self, label_id: str, label_tag: str, params: Any = None) -> io.BytesIO:
+        return io.BytesIO(Path(self.get_label_uri(label_id, label_tag)).read_bytes())
+
+    def get_label_info(self, label_id: str, label_tag: str) -> dict[str, Any]:
+        return self._entry(label_id, label_tag).model_dump(mode="json")
+
+    def get_labels_by_image_id(self, image_id: str) -> dict[str, str]:
+        return {_FINAL: image_id} if image_id in self.store.entries else {}
+
+    def get_label_by_image_id(self, image_id: str, tag: str) -> str:
+        return self.get_labels_by_image_id(image_id).get(tag, "")
+
+    def get_image_uri(self, image_id: str) -> str:
+        return str(self.studies.path(image_id))
+
+    def get_image(self, image_id: str, params: Any = None) -> io.BytesIO:
+        return io.BytesIO(self.studies.path(image_id).read_bytes())
+
+    def get_image_info(self, image_id: str) -> dict[str, Any]:
+        layout, entry = self.suggester.layout(image_id), self.store.entries.get(image_id)
+        return {
+            "blind": self.studies.is_blind(image_id),
+            "width": layout.width,
+            "height": layout.height,
+            "sides": [{"side": side, "box": box and list(map(float, box))} for side, box in layout.sides.items()],
+            "fault": layout.fault,
+            "label": entry and entry.label and entry.label.model_dump(),
+        }
+
+    def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
+        """MONAI Label notes here who was given an image, which the worklist already knows."""
+        if set(info) != {"strategy"}:
+            self._read_only()
+
+    def list_images(self) -> list[str]:
+        return sorted(self.studies.images)
+
+    def get_labeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
+        return [image for image in self.list_images() if image in self.store.entries]
+
+    def get_unlabeled_images(self, label_tag: str | None = None, labels: list[str] | None = None) -> list[str]:
+        return [image for image in self.list_images() if image not in self.store.entries]
+
+    def datalist(self) -> list[dict[str, Any]]:
+        return [
+            {"image": self.get_image_uri(image), "label": self.get_label_uri(image, _FINAL)}
+            for image in self.get_labeled_images()
+        ]
+
+    def get_dataset_archive(self, limit_cases: int | None) -> str:
+        """The tables, without the images."""
+        if not self.store.entries:
+            raise DemurError("there are no labels yet")
+        self.refresh()
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in filter(Path.is_file, (self.folder / name for name in TABLES)):
+                archive.write(path, path.name)
+        write_bytes(path := self.folder / "cache" / "tables.zip", content.getbuffer())
+        return str(path)
+
+    def refresh(self) -> None:
+        write_tables(self.studies, self.store, self.folder)
+
+    def status(self) -> dict[str, Any]:
+        done = [entry for entry in self.store.entries.values() if entry.image in self.studies]
+        blind = sum(entry.suggested_by is None for entry in done)
+        return {"total": len(self.studies.images), "completed": len(done), "completed_blind": blind}
+
+    def json(self) -> dict[str, Any]:
+        objects = {image: {"labels": self.get_labels_by_image_id(image)} for image in self.list_images()}
+        return {"name": self.name(), "description": self.description(), "objects": objects}
+
+    def name(self) -> str:
+        return self.studies.folder.name
+
+    def description(self) -> str:
+        return "Images to label"
+
+    def _add(self, entry: Entry) -> None:
+        self.store.add(entry)
+        self.refresh()
+
+    def _entry(self, image: str, tag: str) -> Entry:
+        if tag != _FINAL or image not in self.store.entries:
+            raise UnknownImage(f'{image} has no label with the tag "{tag}"')
+        return self.store.entries[image]
+
+    def _read_only(self, *arguments: object) -> NoReturn:
+        raise DemurError("this server changes only labels; to add images, put them in the folder and start it again")
+
+    add_image = remove_image = set_name = set_description = update_label_info = _read_only

@@ -1,0 +1,167 @@
+"""MONAI Label's server with the annotators' page in front, and with its open defaults closed."""
+
+import io
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from filelock import FileLock, Timeout
+from monailabel.config import settings
+from monailabel.interfaces.exception import MONAILabelException
+from monailabel.interfaces.utils.app import app_instance, clear_cache
+from monailabel.utils.async_tasks.task import AsyncTask
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from demur.apps.guard import Guard
+from demur.apps.label.studies import UnknownImage
+from demur.apps.label.suggestions import Withheld
+from demur.apps.serving import app_with_page, bad_request
+from demur.bundle import Bundle
+from demur.console import count, say
+from demur.errors import DemurError
+from demur.imaging import read_image
+from demur.imaging.geometry import resize
+from demur.workflows.outputs import output_folder
+
+_OPEN_ROUTES = ("info", "infer", "activelearning", "datastore", "train")
+"""The others proxy to other hosts, take server paths, show logs, or load code from other sites."""
+_UPLOAD_MEGABYTES = 200
+_LONGEST_SIDE = 4096
+
+
+@contextmanager
+def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "auto") -> Iterator[ASGIApp]:
+    """The server's ASGI app. MONAI Label keeps its settings in globals, so a process has one at a time."""
+    if not studies.is_dir():
+        raise DemurError(f"{studies} is not a folder; give the folder of the images to label as --studies")
+    folder = output_folder(out or studies / ".demur" / bundle.name, "label", ()).resolve()
+    with ExitStack() as stack:
+        uploads = stack.enter_context(_private_temporary_folder())
+        conf = {"bundle": str(bundle.root), "out": str(folder), "uploads": str(uploads), "device": device}
+        stack.enter_context(_configured(studies.resolve(), conf))
+        stack.enter_context(_locked(folder))
+        stack.callback(clear_cache)
+        label = app_instance()
+        label.server_mode(True)
+        with label.suggester.reader() as (model, _):
+            label.datastore().refresh()
+            status = label.datastore().status()
+            say(f"{status['completed']:,} of {count(status['total'], 'image')} labelled, with {model.name} suggesting.")
+            say(f"Labels are kept in {folder}")
+
+        app = app_with_page("label.html")
+        app.add_exception_handler(DemurError, _refusal)
+
+        @app.get("/pixels")
+        def pixels(image: str) -> Response:
+            return _pixels(label.suggester.studies.path(image))
+
+        app.mount("/", _restricted(_monai_label(), uploads))
+        label.ranking.start()
+        stack.callback(label.ranking.stop)
+        stack.callback(AsyncTask.stop, "train")
+        yield Guard(app, _UPLOAD_MEGABYTES)
+
+
+def _monai_label() -> FastAPI:
+    with redirect_stdout(io.StringIO()):  # it announces that any origin is allowed, which `Guard` sees to
+        from monailabel.app import app
+
+    app.add_exception_handler(RequestValidationError, bad_request)
+    for kind in (DemurError, MONAILabelException, json.JSONDecodeError):  # each would be a bare 500
+        app.add_exception_handler(kind, _refusal)
+    return app
+
+
+def _restricted(app: ASGIApp, uploads: Path) -> ASGIApp:
+    under_way = 0
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        nonlocal under_way
+        route, query = scope["path"].split("/")[1], Request(scope).query_params
+        if route not in _OPEN_ROUTES:
+            raise HTTPException(404, f"this server has only /{', /'.join(_OPEN_ROUTES)} and /pixels")
+        if route == "infer" and (query.get("output") in ("image", "dicom_seg") or query.get("session_id")):
+            raise DemurError("this app has no segmentations and no sessions; ask for an image with output=json")
+        under_way += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            under_way -= 1
+            if not under_way:  # MONAI Label leaves an upload behind after an error
+                for path in filter(Path.is_file, uploads.iterdir()):
+                    path.unlink(missing_ok=True)
+
+    return serve
+
+
+def _refusal(request: Request, error: Exception) -> JSONResponse:
+    status = 404 if isinstance(error, UnknownImage) else 403 if isinstance(error, Withheld) else 400
+    if isinstance(error, json.JSONDecodeError):
+        return JSONResponse({"detail": f"the parameters are not valid JSON ({error})"}, status)
+    return JSONResponse({"detail": getattr(error, "msg", str(error))}, status)
+
+
+def _pixels(path: Path) -> Response:
+    """The picture as 16-bit little-endian numbers, since windowing needs more levels than a browser's images have."""
+    values = np.atleast_3d(read_image(path).pixels)
+    if (scale := _LONGEST_SIDE / max(values.shape)) < 1:
+        size = max(1, round(values.shape[0] * scale)), max(1, round(values.shape[1] * scale))
+        values = np.dstack([resize(plane, size) for plane in values.transpose(2, 0, 1)])
+    content = np.rint(values.clip(0, 1) * 65535).astype("<u2").tobytes()
+    return Response(content, headers={"Shape": json.dumps(values.shape)}, media_type="application/octet-stream")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / "server.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise DemurError(f"another server is already using {folder}; annotators can share that one") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _private_temporary_folder() -> Iterator[Path]:
+    """MONAI Label hands an upload over as a path, as it does a client's own words. Its folder tells the two apart."""
+    with tempfile.TemporaryDirectory(prefix="demur-upload-") as folder:
+        usual, tempfile.tempdir = tempfile.tempdir, folder
+        try:
+            yield Path(folder)
+        finally:
+            tempfile.tempdir = usual
+
+
+@contextmanager
+def _configured(studies: Path, conf: Mapping[str, str]) -> Iterator[None]:
+    """Give MONAI Label its settings: here directly, and in the training process through the environment."""
+    values: dict[str, Any] = {
+        "MONAI_LABEL_APP_DIR": str(Path(__file__).parent),
+        "MONAI_LABEL_STUDIES": str(studies),
+        "MONAI_LABEL_APP_CONF": dict(conf),
+        "MONAI_LABEL_SESSIONS": False,
+    }
+    before = dict(os.environ)
+    os.environ.setdefault("PYTHONPATH", "")  # MONAI Label fails without one
+    for name, value in values.items():
+        setattr(settings, name, value)
+        os.environ[name] = value if isinstance(value, str) else json.dumps(value)
+    try:
+        yield
+    finally:
+        for name in (*values, "PYTHONPATH"):
+            del os.environ[name]
+        os.environ.update(before)

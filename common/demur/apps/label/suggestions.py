@@ -1,0 +1,99 @@
+"""What the current model says of an image."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import demur
+from demur.apps.label.rounds import Model, Rounds
+from demur.apps.label.studies import Studies
+from demur.apps.uploads import read_uploads
+from demur.console import NOTICE
+from demur.data.cases import Case
+from demur.data.regions import match_cases
+from demur.errors import DemurError
+from demur.imaging import UnreadableImage, read_image
+from demur.imaging.geometry import Box
+from demur.inference import Reader
+from demur.inference.predictor import Reading
+from demur.report.answers import ImageAnswers, by_image
+
+
+class Withheld(DemurError):
+    """A suggestion for an image of the blind share."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What there is to label on an image. It gives no answer away, so the blind share has it too.
+
+    Args:
+        sides: each side that needs a label, with its box if there are several.
+        fault: why the image cannot be shown.
+    """
+
+    width: int
+    height: int
+    sides: dict[str, Box | None]
+    fault: str = ""
+
+
+class Suggester:
+    """Shares one Reader between threads, and changes it when a round of fine-tuning has ended."""
+
+    def __init__(self, studies: Studies, rounds: Rounds) -> None:
+        self.studies, self.rounds = studies, rounds
+        self._lock = threading.Lock()
+        self._loaded: tuple[Model, Reader] | None = None
+
+    @contextmanager
+    def reader(self) -> Iterator[tuple[Model, Reader]]:
+        with self._lock:
+            model = self.rounds.current()
+            if self._loaded is None or self._loaded[0] != model:
+                self._loaded = model, demur.load(model.bundle.root, self.rounds.device)
+            yield self._loaded
+
+    def layout(self, image: str) -> Layout:
+        try:
+            picture = read_image(self.studies.path(image))
+        except UnreadableImage as error:
+            return Layout(0, 0, {"": None}, str(error))
+        with self.reader() as (_, reader):
+            regions = reader.predictor.locator(picture)
+        sides = {case.side: region.box for case, region in match_cases(self.studies.rows(image), regions, picture.side)}
+        height, width = picture.pixels.shape[:2]
+        return Layout(width, height, {**sides} if len(sides) > 1 else dict.fromkeys(sides))
+
+    def for_image(self, image: str) -> dict[str, Any]:
+        if self.studies.is_blind(image):
+            raise Withheld(f"{image} is of the blind share, which is labelled without a suggestion")
+        self.studies.path(image)
+        with self.reader() as (model, reader):
+            return _suggestion(model, reader, list(reader.predictor.readings(self.studies.rows(image))))
+
+    def for_upload(self, path: Path) -> dict[str, Any]:
+        with self.reader() as (model, reader):
+            return _suggestion(model, reader, read_uploads(reader.predictor, [Case("upload", path)]))
+
+
+def _suggestion(model: Model, reader: Reader, readings: list[Reading]) -> dict[str, Any]:
+    results = reader.results(readings)
+    [image] = by_image(results.table, results.boxes, reader.calibration)
+    if image.refusal:
+        raise DemurError(image.refusal)
+    about = {"notice": NOTICE, "model": model.name, "warnings": [*model.warnings, *results.context.warnings]}
+    return about | {"answers": [asdict(answer) for answer in image.answers], "label": _prefilled(image)}
+
+
+def _prefilled(image: ImageAnswers) -> dict[str, Any]:
+    """A label that lacks only its annotator."""
+    sides: dict[str, dict[str, int]] = {}
+    boxes = []
+    for answer in image.answers:
+        if sides.setdefault(answer.side, {}).setdefault(answer.target, answer.prediction) == answer.prediction == 1:
+            boxes += [{key: value for key, value in asdict(box).items() if key != "score"} for box in answer.boxes]
+    return {"sides": [{"side": side, "labels": labels} for side, labels in sides.items()], "boxes": boxes}

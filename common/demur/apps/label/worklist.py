@@ -1,0 +1,50 @@
+"""Which image an annotator gets next."""
+
+import random
+import time
+from collections.abc import Collection
+
+from demur.apps.label.labels import LabelStore
+from demur.apps.label.ranking import MEASURES, Ranking
+from demur.apps.label.studies import BLIND_SHARE, Studies
+
+STRATEGIES = {
+    "uncertain": "The image whose answer is most likely to be wrong",
+    "unfamiliar": "The image least like those that the model knows",
+    "random": "Any image",
+}
+_HELD_SECONDS = 15 * 60
+
+
+class Worklist:
+    """Whatever the strategy, the blind share is kept up. An image is held for whoever got it, for a while."""
+
+    def __init__(self, studies: Studies, store: LabelStore, ranking: Ranking) -> None:
+        self.studies, self.store, self.ranking = studies, store, ranking
+        self._held: dict[str, tuple[str, float]] = {}
+
+    def next(self, strategy: str, client: str, skipped: Collection[str] = ()) -> str | None:
+        self._held.pop(client, None)
+        held = [image for image, since in self._held.values() if time.monotonic() - since < _HELD_SECONDS]
+        taken = {*self.store.entries, *skipped, *held}
+        free = [image for image in self.studies.images if image not in taken]
+        blind = [image for image in free if self.studies.is_blind(image)]
+        if blind and (len(blind) == len(free) or self._blind_is_due()):
+            image = blind[0]
+        elif free:
+            image = self._pick(strategy, free[len(blind) :])  # the lowest lots come first
+        else:
+            return None
+        self._held[client] = image, time.monotonic()
+        return image
+
+    def _blind_is_due(self) -> bool:
+        blind = sum(entry.suggested_by is None for entry in self.store.entries.values())
+        return blind + 0.5 < BLIND_SHARE * (len(self.store.entries) + 1)
+
+    def _pick(self, strategy: str, images: list[str]) -> str:
+        """The highest of those ranked so far. Files that cannot be read come last."""
+        scores = self.ranking.scores()
+        if strategy in MEASURES and (ranked := [image for image in images if scores.get(image)]):
+            return max(ranked, key=lambda image: scores[image][strategy])
+        return random.choice([image for image in images if scores.get(image) != {}] or images)

@@ -1,0 +1,143 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pydicom
+import pytest
+
+from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, save_study_image, without_network
+from demur.bundle import Bundle
+from demur.console import NOTICE
+from demur.pacs.selection import rules_of, select
+from demur.workflows.prediction import predict
+from samples import knee, run_cli, save_png
+
+# Starting takes far longer than a study does, so one process runs the app three times.
+THREE_RUNS = """
+import sys
+from demur.apps.deploy.__main__ import main
+main()
+sys.argv[1:] = ["--input", "ct", "--output", "nothing"]
+main()
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(shipped, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("deploy")
+    save_study_image(tmp_path / "ct/slice", np.zeros((8, 8), np.uint8), Modality="CT")
+    study, out = tmp_path / "study", tmp_path / "out"
+    same_place = {"ImagePositionPatient": [0, 0, 0], "BodyPartExamined": "KNEE"}
+    left = save_study_image(study / "1/left", knee(0, "L"), ImageLaterality="L", **same_place)
+    with pydicom.config.disable_value_validation():
+        save_study_image(
+            study / "1/right", knee(4, "R"), ImageLaterality="R", PatientBirthDate="1951-2-3", **same_place
+        )
+    save_study_image(study / "1/lateral", knee(), ViewPosition="LL")
+    save_study_image(study / "1/raw", knee(), PresentationIntentType="FOR PROCESSING")
+    cut = save_study_image(study / "1/cut", knee())
+    cut.write_bytes(cut.read_bytes()[:-5000])
+    save_study_image(study / "2/chest", knee(), BodyPartExamined="CHEST")
+    save_study_image(study / "2/ct", knee(), Modality="CT")
+    shutil.copy(left, study / "2/copy")
+    save_png(study / "picture.png", knee())
+    (study / "empty").touch()
+    predict(shipped, [left], tmp_path / "before", dicom=True)
+    for path in tmp_path.glob("before/dicom/*"):
+        path.rename(study / path.name[:2])
+
+    places = {"INPUT": study, "OUTPUT": out, "MODEL": shipped.bundle.root}
+    ended = run_app("-c", THREE_RUNS, home=tmp_path, **{f"HOLOSCAN_{k}_PATH": v for k, v in places.items()})
+    return SimpleNamespace(folder=tmp_path, status=ended.returncode, log=ended.stdout + ended.stderr)
+
+
+def test_every_file_of_a_study_is_read_or_accounted_for(ran):
+    study, out = ran.folder / "study", ran.folder / "out"
+    assert "Read 2 images, refused 1 and passed over 9 files" in ran.log
+    assert not any(secret in ran.log for secret in ("Müller", BORN, "1951-"))
+
+    results = json.loads((out / "results.json").read_text())
+    assert (results["format_version"], results["notice"]) == (1, NOTICE)
+    assert {entry["image"]: entry["reason"] for entry in results["passed_over"]} == {
+        "1/lateral": "its View Position is LL, but this bundle reads AP, PA",
+        "1/raw": "it is raw detector data, not meant for display",
+        "2/chest": "its Body Part Examined is CHEST, but this bundle reads KNEE, LEG, LOWERLIMB, EXTREMITY",
+        "2/copy": "it has the same SOP Instance UID as 1/left",
+        "2/ct": "its Modality is CT, but this bundle reads CR, DX, RG",
+        "SC": "it is one of Demur's own results",
+        "SR": "it is a DICOM file with no image",
+        "empty": "it is not a DICOM file",
+        "picture.png": "it is not a DICOM file",
+    }
+    refused, *read = results["images"]
+    assert "cut short" in refused["refusal"] and refused["overlay"] is None
+    assert [(image["image"], image["answers"][0]["side"]) for image in read] == [("1/left", "L"), ("1/right", "R")]
+    for image in read:
+        capture, source = pydicom.dcmread(out / image["overlay"]), pydicom.dcmread(study / image["image"])
+        assert capture.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
+    assert [pydicom.dcmread(path).StudyInstanceUID for path in out.glob("*.dcm")] == ["2.25.1"] * 5
+
+
+def test_a_study_with_nothing_to_read_says_so(ran):
+    results = json.loads((ran.folder / "nothing/results.json").read_text())
+    assert (results["images"], len(results["passed_over"])) == ([], 1)
+    assert results["warnings"] == ["No image of this study suits the bundle."]
+
+
+def test_results_are_not_overwritten(ran):
+    assert ran.status == 2
+    assert ran.log.endswith("nothing already holds results.json; give another folder as --output\n")
+
+
+@pytest.mark.parametrize(
+    ("bundle", "suitable"),
+    [
+        ("knee_kl", {"knee_kl", "bone_abnormality", "bone_findings"}),  # a film of the leg may show the knee
+        ("fundus_screening", {"fundus_screening"}),
+        ("bone_abnormality", {"knee_kl", "bone_abnormality", "bone_findings"}),
+        ("bone_findings", {"knee_kl", "bone_abnormality", "bone_findings"}),
+    ],
+)
+def test_each_bundle_picks_its_own_kind_of_image(bundle, suitable, tmp_path):
+    for name in BUNDLES:
+        save_sample(name, tmp_path / name)
+    save_study_image(tmp_path / "skull", knee(), BodyPartExamined="SKULL")
+    assert {case.image for case in select(tmp_path, rules_of(Bundle.find(bundle))).cases} == suitable
+
+
+def test_the_packager_accepts_the_folder_up_to_the_call_to_docker(tmp_path):
+    need(DEPLOY_PYTHON.is_file(), "the MONAI Deploy App SDK", "make deploy")
+    # The packager otherwise downloads this list of base images.
+    images = {"dgpu": "base-image", "igpu": "base-image", "cpu": "base-image"}
+    release = {"wheel-version": "4.2.0", "debian-version": "4.2.0", "base-images": images, "build-images": images}
+    (tmp_path / "artifacts.json").write_text(json.dumps({"4.2.0": {"holoscan": release}}))
+    app, demur = tmp_path / "app", Path(sys.executable).with_name("demur")
+    command = without_network(demur, "package", "knee_kl", "--out", app, "--", "--source", tmp_path, "-l", "DEBUG")
+    no_engine = {"HOME": str(tmp_path), "DOCKER_CONFIG": str(tmp_path), "DOCKER_HOST": f"unix://{tmp_path}/none"}
+    ended = subprocess.run(command, env=os.environ | no_engine, capture_output=True, text=True, check=False)
+
+    log = ended.stdout + ended.stderr
+    assert ended.returncode == 1 and "The folder is complete, but the packager built no image" in log
+    assert '"command": "[\\"python3\\", \\"/opt/holoscan/app\\"]"' in log
+    assert '"knee_kl": "/opt/holoscan/models/knee_kl"' in log
+    assert "RUN pip install monai-deploy-app-sdk==4.0.0" in log
+    pins = (app / "requirements.txt").read_text().split()
+    assert all("==" in pin and pin in log for pin in pins)
+    assert {f"monai=={version('monai')}", f"highdicom=={version('highdicom')}", "holoscan-cu13==4.2.0"} <= set(pins)
+    assert (app / "models/knee_kl/models/model.pt").read_bytes() == Bundle.find("knee_kl").weights.read_bytes()
+
+
+def test_packaging_refuses_a_used_folder_and_names_the_set_up(tmp_path, monkeypatch, capsys):
+    (tmp_path / "notes.txt").touch()
+    assert run_cli("package", "knee_kl", "--out", tmp_path) == 2
+    assert "is not empty" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    assert run_cli("package", "knee_kl", "--out", tmp_path / "app") == 2
+    assert "make deploy" in capsys.readouterr().err and not (tmp_path / "app").exists()

@@ -1,0 +1,153 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import highdicom as hd
+import numpy as np
+import pandas as pd
+import pydicom
+import pytest
+from PIL import Image
+
+import demur
+from clinic import BORN, BUNDLES, NAME, program, save_sample, save_study_image, without_network
+from demur.console import DRAWN_NOTICE, NOTICE
+from demur.evaluation.detection import SHOWN_SCORE
+from demur.workflows.prediction import predict
+from samples import knee, run_cli, save_png
+
+
+def items(dataset):
+    for item in dataset.get("ContentSequence", []):
+        yield item
+        yield from items(item)
+
+
+def values(dataset, meaning):
+    """Of the content items of this name, read with pydicom alone."""
+    named = [i for i in items(dataset) if "ConceptNameCodeSequence" in i]
+    named = [i for i in named if i.ConceptNameCodeSequence[0].CodeMeaning == meaning]
+    return [i.TextValue if i.ValueType == "TEXT" else i.ConceptCodeSequence[0].CodeValue for i in named]
+
+
+def objects(out, kind):
+    return sorted(map(pydicom.dcmread, out.glob(f"dicom/{kind}.*.dcm")), key=lambda dataset: dataset.InstanceNumber)
+
+
+def validator_errors(path):
+    report = subprocess.run([program("dciodvfy"), path], capture_output=True, text=True, errors="replace", check=False)
+    assert "ComprehensiveSR" in report.stderr or "SCImage" in report.stderr
+    return [line for line in report.stderr.splitlines() if line.startswith("Error")]
+
+
+@pytest.fixture(scope="module", params=BUNDLES)
+def written(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    source = save_sample(request.param, folder / "image.dcm")
+    assert run_cli("predict", request.param, source, "--dicom", "--explain", "--out", folder / "out") == 0
+    return pydicom.dcmread(source), folder / "out"
+
+
+def test_the_report_says_what_the_table_says(written):
+    source, out = written
+    [report], table = objects(out, "SR"), pd.read_csv(out / "predictions.csv")
+    groups = hd.sr.srread(report.filename).content.get_image_measurement_groups()
+    assert len(groups) == len(table)
+    for group, row in zip(groups, table.to_dict("records"), strict=True):
+        probabilities = {measurement.name.value: measurement.value for measurement in group.get_measurements()}
+        assert probabilities == pytest.approx({name: row[name] for name in table.filter(regex=r"^p\d")}, abs=1e-8)
+        assert group.finding_type.value == row["target"]
+        assert group.source_images[0].referenced_sop_instance_uid == source.SOPInstanceUID
+        assert values(group[0], "Status") == [row["status"]]
+        assert values(group[0], "Prediction") == [f"class{row['prediction']}"]
+        assert "{" + ", ".join(code[5:] for code in values(group[0], "In the conformal set")) + "}" == row["set"]
+        assert values(group[0], "Side") == {"L": ["7771000"], "R": ["24028007"]}.get(row["side"], [])
+    assert values(report, "Notice") == [NOTICE]
+    [name], [version] = (set(values(report, f"Algorithm {part}")) for part in ("Name", "Version"))
+    assert f"{name} {version}" == json.loads((out / "context.json").read_text())["model"]
+
+    boxes = pd.read_csv(out / "boxes.csv")
+    sure = boxes[boxes.label.isin(table.target) & (boxes.score >= SHOWN_SCORE)][["x1", "y1", "x2", "y2"]]
+    outlines = [np.take(item.GraphicData, [0, 1, 4, 5]) for item in items(report) if item.ValueType == "SCOORD"]
+    assert all(any(np.allclose(box, outline, atol=0.01) for outline in outlines) for box in sure.to_numpy())
+
+
+def test_the_capture_is_the_overlay(written):
+    source, out = written
+    [capture], [overlay] = objects(out, "SC"), out.glob("overlays/*.png")
+    assert np.array_equal(capture.pixel_array, np.asarray(Image.open(overlay)))
+    assert capture.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
+
+
+def test_both_pass_dciodvfy(written):
+    assert [validator_errors(path) for path in written[1].glob("dicom/*")] == [[], []]
+
+
+def test_orthanc_files_each_object_in_its_own_study(shipped, tmp_path):
+    other = {"StudyInstanceUID": "2.25.11", "SeriesInstanceUID": "2.25.12", "PatientID": "Ω8"}
+    other |= {"SpecificCharacterSet": "ISO_IR 126", "PatientName": "Διονυσιος^Λ", "StudyDescription": "Γόνατο"}
+    sources = [save_study_image(tmp_path / f"in/{n}.dcm", knee(seed=n), **other if n == 2 else {}) for n in range(3)]
+    predict(shipped, sources, tmp_path / "out", dicom=True)
+    script, files = Path(__file__).with_name("store_in_orthanc.py"), [*tmp_path.glob("out/dicom/*"), *sources]
+    command = without_network(sys.executable, script, program("Orthanc"), tmp_path, *files)
+    studies = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=120).stdout)
+
+    found = {
+        (*(study["PatientMainDicomTags"][tag] for tag in ("PatientID", "PatientName")), description): sorted(
+            (series["MainDicomTags"]["Modality"], len(series["Instances"])) for series in study["Series"]
+        )
+        for study in studies
+        for description in [study["MainDicomTags"]["StudyDescription"]]
+    }
+    assert len(studies) == 2
+    assert found == {
+        ("P7", NAME, "Röntgen"): [("CR", 2), ("OT", 2), ("SR", 2)],
+        ("Ω8", "Διονυσιος^Λ", "Γόνατο"): [("CR", 1), ("OT", 1), ("SR", 1)],
+    }
+
+
+def test_odd_inputs_get_what_can_be_written_and_no_name_is_logged(shipped, tmp_path, capsys, recwarn):
+    with pydicom.config.disable_value_validation():
+        save_study_image(
+            tmp_path / "in/a_odd.dcm",
+            knee(),
+            PatientName="Zoë",
+            PatientBirthDate="1951-02-03",
+            StudyInstanceUID="1.02.x",
+        )
+    cut = save_study_image(tmp_path / "in/b_cut.dcm", knee())
+    cut.write_bytes(cut.read_bytes()[:-5000])
+    save_study_image(tmp_path / "in/c_no_study.dcm", knee(), StudyInstanceUID="")
+    save_png(tmp_path / "in/d.png", knee())
+    predict(shipped, [tmp_path / "in"], tmp_path / "out", dicom=True)
+
+    said = capsys.readouterr().err + " ".join(str(warning.message) for warning in recwarn)
+    assert "no DICOM was written for 2 inputs" in said
+    assert "Zoë" not in said and "1951" not in said and BORN not in said
+    (odd, refused), [_] = objects(tmp_path / "out", "SR"), objects(tmp_path / "out", "SC")
+    assert odd.get_item("PatientBirthDate").value == b"1951-02-03"
+    assert values(refused, "Status") == ["refused"] and "cut short" in values(refused, "Decision")[0]
+    assert validator_errors(refused.filename) == []
+
+
+def test_a_model_of_drawn_images_says_so_and_overwriting_leaves_no_old_object(trained, tmp_path):
+    source, reader = save_study_image(tmp_path / "knee.dcm", knee()), demur.load(trained)
+    for overwrite in (False, True):
+        predict(reader, [source], tmp_path / "out", overwrite=overwrite, dicom=True)
+    [report], [capture] = objects(tmp_path / "out", "SR"), objects(tmp_path / "out", "SC")
+    assert values(report, "Warning") == [DRAWN_NOTICE] and capture.ImageComments == DRAWN_NOTICE
+
+
+@pytest.mark.parametrize(
+    ("module", "command", "way_out"),
+    [
+        ("highdicom", ["predict", "knee_kl", "knee.dcm", "--dicom"], 'pip install ".[dicom]"'),
+        ("uvicorn", ["serve"], 'pip install ".[web]"'),
+        ("monailabel", ["label", "knee_kl", "--studies", "."], "make label"),
+    ],
+)
+def test_a_missing_extra_is_named(module, command, way_out, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert run_cli(*command) == 2
+    assert way_out in capsys.readouterr().err
