@@ -32,7 +32,7 @@ def values(dataset, meaning):
 
 
 def objects(out, kind):
-    return sorted(map(pydicom.dcmread, out.glob(f"dicom/{kind}.*.dcm")), key=lambda dataset: dataset.InstanceNumber)
+    return sorted(map(pydicom.dcmread, out.glob(f"dicom/{kind}.*.dcm")), key=lambda dataset: dataset.StudyInstanceUID)
 
 
 def validator_errors(path):
@@ -107,7 +107,7 @@ def test_orthanc_files_each_object_in_its_own_study(shipped, tmp_path):
     }
 
 
-def test_odd_inputs_get_what_can_be_written_and_no_name_is_logged(shipped, tmp_path, capsys, recwarn):
+def test_odd_inputs_get_what_can_be_written_and_no_name_is_logged(shipped, tmp_path, capsys, caplog, recwarn):
     with pydicom.config.disable_value_validation():
         save_study_image(
             tmp_path / "in/a_odd.dcm",
@@ -122,7 +122,7 @@ def test_odd_inputs_get_what_can_be_written_and_no_name_is_logged(shipped, tmp_p
     save_png(tmp_path / "in/d.png", knee())
     predict(shipped, [tmp_path / "in"], tmp_path / "out", dicom=True)
 
-    said = capsys.readouterr().err + " ".join(str(warning.message) for warning in recwarn)
+    said = capsys.readouterr().err + caplog.text + " ".join(str(warning.message) for warning in recwarn)
     assert "no DICOM was written for 2 inputs" in said
     assert "Zoë" not in said and "1951" not in said and BORN not in said
     (odd, refused), [_] = objects(tmp_path / "out", "SR"), objects(tmp_path / "out", "SC")

@@ -191,8 +191,8 @@ def test_no_file_outside_the_studies_is_served_and_no_other_origin(server, studi
             put_label(server.address, image, GRADE_2),
         ]
         assert [response.status_code for response in responses] == [404] * 5
-    for path in ("/logs/", "/model/knee_kl", "/session/", "/docs", "/ohif/"):
-        assert "this server has only /info" in server.call("GET", path).json()["detail"]
+    for path in ("/logs/", "/model/knee_kl", "/session/", "/docs", "/ohif/", "/infer/wsi/knee_kl"):
+        assert "no such route" in server.call("GET", path).json()["detail"]
     for headers in ({"Origin": "http://other.example"}, {"Host": "other.example"}, {"Sec-Fetch-Site": "cross-site"}):
         response = server.call("GET", "/datastore/image?image=01.png", headers=headers)
         assert response.status_code == 403 and "access-control-allow-origin" not in response.headers

@@ -1,7 +1,9 @@
 """The header of a source image, and what a new object takes from it."""
 
+import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydicom import Dataset, dcmread
@@ -22,10 +24,22 @@ class NotAnImage(Exception):
     """A file that no object can be filed beside. The message says why."""
 
 
+@contextmanager
+def discreetly() -> Iterator[None]:
+    """pydicom quotes any header value that it finds odd, both as a warning and in its log."""
+    log = logging.getLogger("pydicom")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
 def read_header(path: Path, also: Iterable[str] = ()) -> Dataset:
     """The header of a DICOM image that belongs to a study. What this package reads of it, and `also`, is parsed."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values
+        with discreetly():
             header = dcmread(path, force=True, stop_before_pixels=True)
             for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING, *also):
                 header.get(keyword)  # an element is parsed when it is first used

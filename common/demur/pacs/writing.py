@@ -1,7 +1,6 @@
 """A structured report and a secondary capture for each image, filed in its study."""
 
 import io
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from demur.files import write_bytes
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Reading
 from demur.inference.reader import Reader, Results
-from demur.pacs.headers import NotAnImage, file_under, read_header, reference_to
+from demur.pacs.headers import NotAnImage, discreetly, file_under, read_header, reference_to
 from demur.pacs.selection import MANUFACTURER
 from demur.pacs.structured_report import SCHEME, report_content
 from demur.report.answers import ImageAnswers, by_image
@@ -61,7 +60,7 @@ class DicomWriter:
                 header = read_header(self.paths[image.image])
             except NotAnImage:
                 continue
-            with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values
+            with discreetly():
                 report = _save(self._report(image, header), header, folder)
                 overlay = None if image.refusal else _save(self._capture(image, header), header, folder)
             filed[image.image] = Filed(header.StudyInstanceUID, header.SOPInstanceUID, report, overlay)
@@ -109,7 +108,7 @@ class DicomWriter:
             "instance_number": series.length,
             "manufacturer": MANUFACTURER,
             "manufacturer_model_name": name,
-            "software_versions": (f"Demur {__version__}", f"{name} {self.reader.bundle.metadata['version']}"),
+            "software_versions": [f"Demur {__version__}", f"{name} {self.reader.bundle.metadata['version']}"],
             "content_qualification": "RESEARCH",
         }
 

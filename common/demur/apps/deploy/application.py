@@ -4,7 +4,7 @@ The SDK's own loader drops files without a trace, and keeps one image of those a
 takes or leaves whole series. Radiographs and photographs are judged one by one, so the first operator is ours too.
 """
 
-import logging
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from demur.console import NOTICE, count, say, warn
 from demur.errors import DemurError
 from demur.files import write_json
 from demur.inference import Reader
+from demur.pacs.headers import discreetly
 from demur.pacs.selection import Rules, rules_of, select
 from demur.pacs.writing import DicomWriter
 from demur.workflows.outputs import output_folder
@@ -108,14 +109,15 @@ def run_application(argv: list[str], models: Path) -> None:
     """Paths come from the SDK's usual options, or else from its environment variables, as in a container."""
     given, usual = parse_args(argv), RuntimeEnv({"model": ("HOLOSCAN_MODEL_PATH", str(models))})
     set_up_logging(given.log_level or "WARN")
-    logging.getLogger("pydicom").disabled = True  # it quotes header values
+    os.environ.setdefault("HOLOSCAN_LOG_LEVEL", given.log_level or "WARN")
     study, out = Path(given.input or usual.input), Path(given.output or usual.output)
     if not study.is_dir():
         raise DemurError(f"{study} is not a folder; give the folder of a DICOM study as --input")
     if (out / RESULTS).exists():
         raise DemurError(f"{out} already holds {RESULTS}; give another folder as --output")
     reader = demur.load(_bundle_in(Path(given.model or usual.model)))
-    DemurApplication(reader, study, output_folder(out, "deploy", ())).run()
+    with discreetly():
+        DemurApplication(reader, study, output_folder(out, "deploy", ())).run()
 
 
 def _bundle_in(folder: Path) -> Path:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -31,8 +32,8 @@ from demur.imaging import read_image
 from demur.imaging.geometry import resize
 from demur.workflows.outputs import output_folder
 
-_OPEN_ROUTES = ("info", "infer", "activelearning", "datastore", "train")
-"""The others proxy to other hosts, take server paths, show logs, or load code from other sites."""
+_OPEN_ROUTES = re.compile(r"/(info|infer|activelearning|train)(/[^/]*)?|/datastore(/.*)?")
+"""The others proxy to other hosts, show logs, load code from other sites or, like /infer/wsi/, take server paths."""
 _UPLOAD_MEGABYTES = 200
 _LONGEST_SIDE = 4096
 
@@ -86,10 +87,10 @@ def _restricted(app: ASGIApp, uploads: Path) -> ASGIApp:
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal under_way
-        route, query = scope["path"].split("/")[1], Request(scope).query_params
-        if route not in _OPEN_ROUTES:
-            raise HTTPException(404, f"this server has only /{', /'.join(_OPEN_ROUTES)} and /pixels")
-        if route == "infer" and (query.get("output") in ("image", "dicom_seg") or query.get("session_id")):
+        if not _OPEN_ROUTES.fullmatch(scope["path"]):
+            raise HTTPException(404, "this server has no such route; docs/label.md lists those that it has")
+        query = Request(scope).query_params
+        if query.get("output") in ("image", "dicom_seg") or query.get("session_id"):
             raise DemurError("this app has no segmentations and no sessions; ask for an image with output=json")
         under_way += 1
         try:
