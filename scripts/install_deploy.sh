@@ -10,6 +10,7 @@ deploy="$("$python" -c 'import sys; print(sys.prefix)')/deploy"
 monai="$("$python" -c 'from importlib.metadata import version; print(version("monai"))')"
 
 "$python" -m venv "$deploy"
+"$deploy/bin/python" -m pip install --upgrade setuptools  # a new environment's own is too old for torch
 borrowed="$("$python" -c "$packages")"
 echo "import site; site.addsitedir(r'$borrowed')" > "$("$deploy/bin/python" -c "$packages")/zz_borrowed.pth"
 "$deploy/bin/python" -m pip install --no-deps --ignore-installed "monai==$monai"

@@ -131,6 +131,8 @@ def test_the_packager_accepts_the_folder_up_to_the_call_to_docker(tmp_path):
     pins = (app / "requirements.txt").read_text().split()
     assert all("==" in pin and pin in log for pin in pins)
     assert {f"monai=={version('monai')}", f"highdicom=={version('highdicom')}", "holoscan-cu13==4.2.0"} <= set(pins)
+    resolve = "-m", "pip", "install", "--dry-run", "--no-index", "--requirement", app / "requirements.txt"
+    assert (resolved := run_app(*resolve, home=tmp_path)).returncode == 0, resolved.stdout[-1000:] + resolved.stderr
     assert (app / "models/knee_kl/models/model.pt").read_bytes() == Bundle.find("knee_kl").weights.read_bytes()
 
 

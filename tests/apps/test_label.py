@@ -48,7 +48,7 @@ def server(trained, studies, tmp_path):
 def blind_images(studies):
     from demur.apps.label.studies import Studies
 
-    found = Studies(studies)
+    found = Studies(studies, [KL])
     return [image for image in found.images if found.is_blind(image)]
 
 
@@ -138,6 +138,29 @@ def test_labels_export_as_a_label_table_and_outlive_the_server(studies, tmp_path
     ]
     assert "Second Tester" in (tmp_path / "labels.csv").read_text()
     assert len(list(tmp_path.glob("labels/*.json"))) == 7
+
+
+def test_a_table_in_the_studies_gives_patients_but_never_labels(tmp_path):
+    save_png(tmp_path / "a.png", knee())
+    (tmp_path / "labels.csv").write_text("image,patient,kl,sex,split\na.png,P7,0,F,test\n")
+    with label_server("knee_kl", tmp_path) as address:
+        assert put_label(address, "a.png", GRADE_2).ok
+    [case] = load_labelled(tmp_path / ".demur/knee_kl", [KL])
+    assert (case.labels, case.patient, case.extras["sex"], case.split) == ({"kl": 2}, "P7", "F", "train")
+
+
+def test_images_that_the_bundle_was_trained_on_never_calibrate_and_a_failed_round_changes_nothing(trained, tmp_path):
+    with label_server(trained, trained / "drawn", tmp_path) as address:
+        blind = blind_images(trained / "drawn")
+        others = sorted({path.name for path in trained.glob("drawn/*.png")} - set(blind))
+        for number, image in enumerate([*blind[:32:2], *others[:20]]):
+            [part] = requests.get(f"{address}/datastore/image/info", params={"image": image}).json()["sides"]
+            assert put_label(address, image, {"sides": [{"side": part["side"], "labels": {"kl": number % 5}}]}).ok
+        why = requests.post(f"{address}/train/knee_kl?run_sync=true").json()["detail"]
+        info = requests.get(f"{address}/info/").json()
+    assert why.endswith("of the blind share, since the bundle was trained on some of these images")
+    assert info["train_stats"]["knee_kl"]["latest"]["error"] == why
+    assert info["demur"]["model"] == "knee_kl 0.1.0"
 
 
 def test_a_damaged_label_file_stops_the_start_and_is_named(studies, tmp_path, capsys):

@@ -79,7 +79,7 @@ class DemurLabelApp(MONAILabelApp):
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         self.bundle, self.out = Bundle.find(conf["bundle"]), Path(conf["out"])
-        images = Studies(Path(studies))
+        images = Studies(Path(studies), self.bundle.trainable_targets)
         self.store = LabelStore(self.out / "labels")
         self.rounds = Rounds(self.bundle, images, self.out, conf["device"])
         self.suggester = Suggester(images, self.rounds)

@@ -56,8 +56,9 @@ class Ranking:
                 if self._score_some():
                     continue
             except (DemurError, OSError) as error:  # such as a full disk; labelling goes on with the scores so far
-                if last_fault != (last_fault := str(error)):
+                if str(error) != last_fault:
                     warn(f"ranking has paused: {error}")
+                last_fault = str(error)
             self._stopping.wait(_IDLE_SECONDS)
 
     def _score_some(self) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from demur.data.cases import Case, with_header
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
 from demur.imaging.reading import identify
+from demur.targets import Target
 
 BLIND_SHARE = 0.3
 """Of the patients. Changing it would move patients whose suggestions have been seen into the blind share."""
@@ -27,13 +29,14 @@ class Studies:
     so whatever part of it is done is a random sample.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, targets: Sequence[Target]) -> None:
         self.folder = folder.resolve()
         self._rows: dict[str, list[Case]] = {}
         outside = set()
-        for case in load_inputs([self.folder], []):
+        for case in load_inputs([self.folder], targets):
             if case.path.resolve().is_relative_to(self.folder):
-                row = replace(case, image=Path(os.path.relpath(case.path, self.folder)).as_posix(), split="")
+                name = Path(os.path.relpath(case.path, self.folder)).as_posix()
+                row = replace(case, image=name, labels={}, boxes=(), split="")  # a table here only says who is who
                 self._rows.setdefault(row.image, []).append(row)
             else:
                 outside.add(case.path)
