@@ -7,14 +7,14 @@ measures is used to choose anything.
 import argparse
 import copy
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
-from scipy import ndimage, stats
+from scipy import ndimage
 
 import demur
 from demur.data import whole_picture
@@ -37,22 +37,13 @@ from demur.report.names import metric_name, metric_text, score_name
 from demur.report.summary import by_subgroup
 from demur.uncertainty.statement import ANOTHER_SITE
 from demur.workflows.recalibration import calibrate_locally
+from markdown_tables import of, table
 
 SHOWN = (
     *("qwk", "accuracy", "macro_f1", "mse", "auroc", "sensitivity", "specificity", "ece", "nll", "brier"),
     *("set_coverage", "set_size", "accepted_share", "accepted_error", "accepted_patient_share", "unfamiliar_share"),
 )
 HALVINGS = 200
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [header, ["---"] * len(header), *rows]
-    print("\n".join("| " + " | ".join(map(format, line)) + " |" for line in lines), end="\n\n", flush=True)
-
-
-def of(hits: int, total: int) -> str:
-    low, high = stats.binomtest(int(hits), total).proportion_ci()
-    return f"{hits} of {total}, {hits / total:.1%} ({low:.1%} to {high:.1%})"
 
 
 def outcomes(reader: Reader, readings: Sequence[Reading]) -> Outcomes:

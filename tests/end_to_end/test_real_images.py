@@ -19,7 +19,7 @@ def paths(folder, query, number):
 def test_the_metadata_of_a_shipped_and_a_trained_bundle_pass_monais_check(data_folder, trained):
     from monai.bundle import verify_metadata
 
-    for bundle in ("knee_kl", trained):
+    for bundle in ("knee_kl", "fundus_screening", "bone_abnormality", "bone_findings", trained):
         schema = data_folder / "monai_meta_schema_20240725.json"
         verify_metadata(meta_file=str(Bundle.find(bundle).config("metadata")), filepath=str(schema))
 

@@ -1,6 +1,7 @@
 """The promises themselves, on simulated classifiers whose truth is known."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from demur.uncertainty.familiarity import Familiarity
 from demur.uncertainty.sample import Sample
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import load_calibration, save_calibration
-from samples import KL
+from samples import KL, ROOT
 
 DRAWS = 120
 PROMISES = Promises()
@@ -154,9 +155,40 @@ def test_a_stored_calibration_gives_the_same_answers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [({"format_version": 2}, "upgrade"), ({"format_version": 1}, "not a whole")]
+    ("content", "cause"), [({"format_version": 3}, "upgrade"), ({"format_version": 1}, "not a whole")]
 )
 def test_a_newer_or_damaged_calibration_is_refused(tmp_path, content, cause):
     (tmp_path / "c.json").write_text(json.dumps(content))
     with pytest.raises(DemurError, match=cause):
         load_calibration(tmp_path / "c.json")
+
+
+def test_a_calibration_of_format_1_opens_as_it_was():
+    path = ROOT / "bundles/knee_kl/models/calibration.json"
+    stored, loaded = json.loads(path.read_text()), load_calibration(path)
+    assert stored["format_version"] == 1 and (loaded.promises.score, loaded.targets[0].target) == ("auto", KL)
+    assert loaded.targets[0].gates[0].threshold == stored["targets"][0]["gates"][0]["threshold"]
+
+
+@pytest.mark.parametrize("score", ["variance", "set_size"])
+def test_a_score_of_samples_or_of_sets_keeps_the_bounds_too(score):
+    def sampled(patients):
+        sample = screening(rng, patients, separation=2.6)
+        return replace(sample, raw=sample.raw[:, None] + rng.normal(0, 0.3, (patients, 5, 2)))
+
+    rng, promises, rates, accepted = np.random.default_rng(0), Promises(score=score), [], []
+    population = sampled(5000)
+    for _ in range(40):
+        answers = fit_target(ILL, sampled(200), sampled(800), promises, sweeps=False).answer(population.raw, promises)
+        healthy, ill = (answers.sure & (answers.scored.prediction == k) for k in (0, 1))
+        labels = population.labels
+        rates.append([rate(labels[healthy] == 1), rate(labels[ill] == 0), rate(healthy[labels == 1])])
+        accepted.append(answers.sure.mean())
+    assert ((np.array(rates) > 0.1).sum(0) <= stats.binom.ppf(0.99, 40, 0.1)).all() and np.mean(accepted) > 0.15
+    np.testing.assert_array_equal(answers.uncertainty, answers.scored.scores[score])
+
+
+def test_a_score_that_the_method_lacks_is_named():
+    rng = np.random.default_rng(0)
+    with pytest.raises(DemurError, match='score is "variance", but this model and method have only error, msp'):
+        fit_target(ILL, screening(rng, 50), screening(rng, 50), Promises(score="variance"))

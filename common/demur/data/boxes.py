@@ -38,6 +38,9 @@ def with_boxes(cases: Sequence[Case], path: Path, targets: Sequence[Target]) -> 
     """The cases, with the boxes that the table at `path` gives them. It may list other images too."""
     wanted = set(COLUMNS[1:])
     sheet = read_sheet(path, lambda names: wanted <= set(names) and bool(IMAGE_NAMES & set(names)), ", ".join(COLUMNS))
+    if {"instance", "score"} <= set(sheet.header):
+        say(f"Left out {path}: its boxes have scores, so they are a model's results and not labels")
+        return list(cases)
     columns = find_columns(sheet, path, dict.fromkeys(COLUMNS[1:], ()))
     marks, faults = defaultdict(list), []
     listed = {case.path for case in cases}

@@ -65,6 +65,12 @@ class FrameDataset:
         ]
         return [(each.sum() / len(each) / each.clip(1)).tolist() for each in counts]
 
+    def require_one_finding_each(self) -> bool:
+        for (case, _), labels in zip(self.items, self.labels, strict=True):
+            if (found := int((labels == 1).sum())) != 1:
+                raise DemurError(f"{case.place} has {found} findings, but exclusive needs one each; set that to false")
+        return True
+
     def _boxes(self, index: int) -> dict[str, np.ndarray]:
         (case, instance), framing = self.items[index], self.cache.framing
         found = [(*box, number) for number, target in enumerate(self.targets) for box in case.boxes_of(target)]

@@ -10,7 +10,7 @@ from monai.engines import Evaluator, SupervisedTrainer
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from demur.console import say
+from demur.console import count, say
 from demur.networks.weights import load_tensors, save_tensors
 
 
@@ -26,9 +26,19 @@ class CheckpointHandler:
 
     Args:
         stop_after: this many epochs without progress end the training; with 0 it never ends early.
+        keep_last: count the last epoch as the best. For a model that converges, a few ill validation patients would
+            only choose an unfinished one by chance.
     """
 
-    def __init__(self, path: str | Path, evaluator: Evaluator, scheduler: LRScheduler, stop_after: int = 0) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        evaluator: Evaluator,
+        scheduler: LRScheduler,
+        stop_after: int = 0,
+        keep_last: bool = False,
+    ) -> None:
+        self.keep_last = keep_last
         self.stop_after = stop_after
         self.path = Path(path)
         self.evaluator = evaluator
@@ -39,7 +49,7 @@ class CheckpointHandler:
     @property
     def best(self) -> Epoch:
         """The latest of the epochs with the highest key metric; one that is undefined counts as the lowest."""
-        return max(reversed(self.history), key=self._merit)
+        return self.history[-1] if self.keep_last else max(reversed(self.history), key=self._merit)
 
     @property
     def epochs_without_progress(self) -> list[int]:
@@ -92,8 +102,8 @@ class CheckpointHandler:
         key = self.evaluator.state.key_metric_name
         say(
             f"Epoch {epoch.number}/{trainer.state.max_epochs}: loss {metrics['train_loss']:.3f}, validation {key} "
-            f"{metrics[f'val_{key}']:.3f}{' (best)' if self.best is epoch else ''}"
+            f"{metrics[f'val_{key}']:.3f}{' (best)' if self.best is epoch and not self.keep_last else ''}"
         )
         if self.stopped_early:
-            say(f"Stopping, after {self.stop_after} epochs without progress")
+            say(f"Stopping, after {count(self.stop_after, 'epoch')} without progress")
             trainer.terminate()

@@ -31,10 +31,10 @@ def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor,
     bells = ((centres - middle[:, :, None, None]) / spread[:, :, None, None]).square().sum(-1).clamp(max=40)
     owned = boxes[:, None, :, 4] == torch.arange(heat.shape[1], device=heat.device)[:, None]
     wanted, whose = ((-0.5 * bells).exp()[:, None] * owned[..., None, None]).max(2)
-    # Each box counts about alike, however many cells it covers.
+    # Else the many cells of an implant would drown the few of a fracture.
     mass = (2 * torch.pi * spread.prod(-1) / cell**2).gather(1, whose.flatten(1)).view_as(wanted)
     near = (wanted > 0.1) & located[..., None, None]
-    weight = torch.where(near, (4 / mass).clamp(max=1), 1.0) * located[..., None, None]
+    weight = torch.where(near, (4 / mass).sqrt().clamp(max=1), 1.0) * located[..., None, None]
     positives = (weight * wanted * near).sum().clamp(min=4)
 
     entropy = functional.binary_cross_entropy_with_logits(heat, wanted, reduction="none")
@@ -42,7 +42,7 @@ def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor,
     inner = near & (wanted > 0.25)
     if inner.any():
         true = boxes[inner.nonzero()[:, 0], whose[inner], :4]
-        loss = loss + 2 * ((weight * wanted)[inner] * (1 - box_pair_giou(cell_boxes[inner], true))).sum()
+        loss = loss + 5 * ((weight * wanted)[inner] * (1 - box_pair_giou(cell_boxes[inner], true))).sum()
     return loss / positives
 
 

@@ -23,7 +23,7 @@ def flsd53(log_probabilities: Tensor) -> Tensor:
 
 
 class ClassLoss(nn.Module):
-    """The mean over targets of each one's loss on the rows where it is known.
+    """The mean over targets of each one's loss on the rows where it is known, summed over members.
 
     "logits" are (B, T, K), or (B, T, members, K) with "members" (B, members) in the truth saying whom a row teaches.
 
@@ -55,4 +55,4 @@ class ClassLoss(nn.Module):
             losses = losses * losses.new_tensor(self.weights)[:, None]
         if self.exclusive:
             losses = losses[..., 1:]
-        return (losses.sum((0, 3)) / shares.sum((0, 3)).clamp(min=1)).mean()
+        return (losses.sum((0, 3)) / shares.sum((0, 3)).clamp(min=1)).sum(1).mean()

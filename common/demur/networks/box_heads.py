@@ -65,6 +65,10 @@ class DenseHead(nn.Module):
             return outputs | {"heat": heat, "cell_boxes": boxes, "cell_centres": centres}
         summits = heat.sigmoid() * (heat == functional.max_pool2d(heat, 3, 1, 1))
         scores, where = summits.flatten(2).topk(min(_CANDIDATES, heat.shape[2] * heat.shape[3]))
+        # A summit's neighbours vote on its box, by their heat.
+        votes = heat.sigmoid().square()[:, :, None] * functional.pad(boxes, (0, 1), value=1).movedim(-1, 2)
+        votes = functional.avg_pool2d(votes.flatten(1, 2), 3, 1, 1).view_as(votes).movedim(2, -1)
+        boxes = votes[..., :4] / votes[..., 4:].clamp(min=1e-30)
         chosen = boxes.flatten(2, 3).gather(2, where[..., None].expand(*where.shape, 4))
         return outputs | {"candidates": torch.cat([chosen, scores[..., None]], -1)}
 

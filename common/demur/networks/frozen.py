@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from demur.errors import DemurError
 from demur.networks import dinov2
 from demur.networks.backbone import create_model
-from demur.networks.intensity import Normalise
 
-POOLS = ("token", "mean", "max", "spread", "centre")
+POOLS = ("token", "mean", "max", "min", "spread", "centre")
 DEPTHS = 4
 _RETFOUND_GREEN = "vit_small_patch14_reg4_dinov2"
+_RETFOUND_INPUT = {"mean": 0.5, "std": 0.5}
 _FIELD, _CENTRE = 0.92, 0.4  # as shares of the radius
 
 
@@ -33,7 +33,8 @@ class FrozenEncoder(nn.Module):
         backbone: "dinov2"; "retfound_green", which needs `file`; or any timm model. DINOv2's weights stay in their
             own file, which is pinned by its hash. Those of the others become part of the trained bundle.
         pooling: "token" is the backbone's own summary: its class token, or its average. The others are taken over
-            the patches in the round field: their "mean", "max" and "spread", and the mean near the "centre".
+            the patches in the round field: their "mean", "max", "min" and "spread", and the mean near
+            the "centre".
         depths: how many of the last four taps to use. A transformer's are its last block and every second one
             before it; a convolutional network's are its stages.
         pretrained: take the weights from `file`, or download them. Otherwise they are random until a bundle's come.
@@ -61,7 +62,6 @@ class FrozenEncoder(nn.Module):
             )
         self.name, self.size, self.augmentation = backbone, tuple(image_size), augmentation
         self.models = Path(models) if models else None
-        self.normalise = Normalise("imagenet")
         self.model = None if backbone == "dinov2" else _build(backbone, image_size, file, pretrained)
         self._fetched: list[nn.Module] = []  # in a list, which keeps it out of the state dict
         self.register_buffer("anchor", torch.empty(0), persistent=False)  # follows the module to its device
@@ -124,7 +124,9 @@ class FrozenEncoder(nn.Module):
     def _taps(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The deepest first: patches (B, C, h, w), and the backbone's own summary (B, C)."""
         model: Any = self._dinov2() if self.model is None else self.model
-        images = self.normalise(images)
+        expected = _RETFOUND_INPUT if self.name == "retfound_green" else model.pretrained_cfg
+        mean, deviation = (images.new_tensor(expected[key]).view(-1, 1, 1) for key in ("mean", "std"))
+        images = (images - mean) / deviation
         if not isinstance(model, VisionTransformer):
             maps = [
                 each.movedim(3, 1) if getattr(model, "output_fmt", "") == "NHWC" else each for each in model(images)
@@ -157,7 +159,7 @@ def pooled(patches: Tensor, token: Tensor) -> list[Tensor]:
     """Each of `POOLS`, (B, C)."""
     radius = _radius(patches)
     field, centre = (patches[:, :, radius <= max(share, float(radius.min()))] for share in (_FIELD, _CENTRE))
-    return [token, field.mean(2), field.amax(2), field.std(2, correction=0), centre.mean(2)]
+    return [token, field.mean(2), field.amax(2), field.amin(2), field.std(2, correction=0), centre.mean(2)]
 
 
 def _radius(patches: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Linear heads on one frozen backbone, with the ways of sampling them that give an uncertainty."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,12 @@ class LinearHeads(nn.Module):
         self.linear = PerTarget(targets, lambda: nn.Linear(width, self.heads * (shared_classes(targets) - 1)))
         for weight in self.linear.parameters():
             nn.init.normal_(weight, std=0.1 / width**0.5)
+
+    def parameter_groups(self, decay: float) -> list[dict[str, Any]]:
+        """For Adam: each head's loss gains ``decay / 2 * |weights|^2``, however many targets the loss is a mean of."""
+        layers = list(self.linear.values())
+        weights = {"params": [layer.weight for layer in layers], "weight_decay": decay / len(layers)}
+        return [weights, {"params": [layer.bias for layer in layers]}]
 
     def forward(self, summaries: Tensor, keep: Tensor | None = None) -> dict[str, Tensor]:
         """`keep` (D,) is a dropout mask to apply, already scaled."""
@@ -74,8 +81,12 @@ class Screener(nn.Module):
         # NumPy keeps the stream of this generator fixed for ever, so a calibration outlives an upgrade.
         masks = np.random.RandomState(0).random_sample((passes, len(encoder.columns))) >= dropout
         self.register_buffer("masks", torch.from_numpy(masks / (1 - dropout)).float(), persistent=False)
-        samples = {"mc_dropout": [passes, dropout], "tta": [views, repr(encoder.augmentation)], "ensemble": [members]}
+        samples = {"mc_dropout": [passes, dropout], "tta": [views], "ensemble": [members]}
         self.settings = {**encoder.settings, "sampling": [method, *samples[method]] if method in samples else []}
+        if method == "tta":
+            if encoder.augmentation is None:
+                raise DemurError("test-time augmentation needs an encoder with an augmentation")
+            self.settings["augmentation"] = dict(vars(encoder.augmentation))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         views = images if images.ndim == 3 else torch.stack([self.encoder(images, seed) for seed in self.seeds], 1)

@@ -16,7 +16,7 @@ from demur.uncertainty.promises import Promises
 from demur.uncertainty.referral import Gate
 from demur.uncertainty.scaling import CutPoints, LogitScaling
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks a target's "boxes" and the promises' "score", whose defaults say what it meant
 
 
 def save_calibration(calibration: Calibration, path: Path) -> None:

@@ -18,7 +18,8 @@ from demur.workflows.settings import OF_ONE_CALL, OF_ONE_CONFIG
 def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
     """Copy `source` without what is about to be trained, with every setting and override of `config` written in."""
     stock = read_json(source.config("train"))
-    train = {key: value for key, value in config.items() if key != "_meta_"} | {key: stock[key] for key in OF_ONE_CALL}
+    train = {key: value for key, value in config.items() if key != "_meta_"}
+    train |= {key: stock[key] for key in OF_ONE_CALL if key in stock}
 
     # What the two configs share is taken from training, with whatever it refers to, so they cannot disagree.
     inference = read_json(source.config("inference"))

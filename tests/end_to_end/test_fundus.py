@@ -1,0 +1,111 @@
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import demur
+from demur.bundle import Bundle
+from demur.data.drawn_retinas import DISEASES
+from demur.files import read_json
+from demur.networks import FrozenEncoder, dinov2
+from samples import knee, run_cli, save_dicom, save_png
+
+SMALL = ("--preset", "demo", "--epochs", 8, "--set", "image_size=[64,64]", "--set", "score_test=false")
+
+
+@pytest.fixture(scope="module")
+def run(scratch):
+    assert run_cli("train", "fundus_screening", "--out", scratch / "eyes", "--set", "drawn_patients=150", *SMALL) == 0
+    return scratch / "eyes"
+
+
+def rows_of(run, split):
+    return pd.read_csv(run / "splits.csv", dtype={"patient": str}).query("split == @split")
+
+
+def train_again(run, out, *settings, columns=DISEASES):
+    table = pd.read_csv(run / "splits.csv", dtype=str).drop(columns=list(set(DISEASES) - set(columns)))
+    table.to_csv(out / "labels.csv", index=False)
+    options = [part for setting in settings for part in ("--set", setting)]
+    return run_cli("train", "fundus_screening", "--data", out, "--out", out / "run", *SMALL, *options)
+
+
+def test_all_three_diseases_are_learnt_and_a_picture_with_no_retina_is_referred(run, tmp_path):
+    rows = rows_of(run, "test")
+    table = demur.load(run).read(*rows.image, save_png(tmp_path / "knee.png", knee()))
+    for disease in DISEASES:
+        *photos, stranger = table[table.target == disease].itertuples()
+        assert roc_auc_score(rows[disease], [photo.p1 for photo in photos]) > 0.8
+        assert (stranger.status, stranger.reason) == ("referred", "no retina was found: the picture is not in colour")
+
+
+@pytest.mark.parametrize(
+    ("method", "score"), [("entropy", "u_entropy"), ("mc_dropout", "u_variance"), ("conformal", "u_set_size")]
+)
+def test_a_second_training_on_one_disease_never_runs_the_backbone_on_a_photo(run, tmp_path, monkeypatch, method, score):
+    monkeypatch.setattr(FrozenEncoder, "summarise", lambda *_: pytest.fail("the cache was not used"))
+    settings = (f"method={method}", "score=method", "loss_kind=flsd53", "epochs=2")
+    assert train_again(run, tmp_path, *settings, columns=["amd"]) == 0
+    table = demur.load(tmp_path / "run").read(*rows_of(run, "test").image[:5])
+    assert set(table.target) == {"amd"} and table.uncertainty.tolist() == table[score].tolist()
+
+
+def test_augmented_views_train_and_score_and_the_papers_calibration_comes_from_the_test_rows(run, tmp_path):
+    settings = ("method=tta", "score=method", "views=1", "training_views=1", "calibrate_on_test=0.5")
+    assert train_again(run, tmp_path, *settings, columns=["dr"]) == 0
+    moved = set(rows_of(tmp_path / "run", "calibration").patient) - set(rows_of(run, "calibration").patient)
+    before, after = (set(rows_of(each, "test").patient) for each in (run, tmp_path / "run"))
+    assert moved == before - after and abs(len(moved) - len(after)) <= 1
+    table = demur.load(tmp_path / "run").read(*rows_of(run, "test").image[:3], tmp_path / "absent.png")
+    assert (table.uncertainty[:3] > 0).all() and table.status.iloc[3] == "refused"
+
+
+def test_a_site_that_labels_one_disease_is_calibrated_for_it_and_refers_the_others(run, tmp_path, capsys):
+    local = pd.concat([rows_of(run, "calibration"), rows_of(run, "test")]).filter(["image", "dr", "patient"])
+    local.to_csv(tmp_path / "labels.csv", index=False)
+    assert (
+        run_cli(
+            "calibrate", run, "--data", tmp_path, "--out", tmp_path / "here", "--max-error", 0.4, "--max-missed", 0.4
+        )
+        == 0
+    )
+    assert "glaucoma: too few cases had a label for it, so every answer is referred" in capsys.readouterr().out
+    table = demur.load(tmp_path / "here").read(*local.image[:30])
+    others = table[table.target != "dr"]
+    assert set(others.status) == {"referred"} and set(others["set"]) == {"{0, 1}"} and "accepted" in set(table.status)
+
+
+def test_the_overlay_has_a_panel_for_each_disease(run, tmp_path):
+    assert run_cli("predict", run, rows_of(run, "test").image.iloc[0], "--explain", "--out", tmp_path) == 0
+    (overlay,) = (tmp_path / "overlays").iterdir()
+    assert Image.open(overlay).width > 3 * 448
+
+
+def test_the_shipped_heads_work_from_an_offline_copy_and_tell_real_retinopathy(data_folder, tmp_path, monkeypatch):
+    assert run_cli("offline", "fundus_screening", "--out", tmp_path / "copy") == 0
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert (tmp_path / "copy/models" / dinov2.IN_BUNDLE).is_file()
+    labels = pd.read_csv(data_folder / "fundus_odir/labels.csv").query("split == 'train'")
+    ill, healthy = (labels.query(query).sample(4, random_state=0) for query in ("dr_grade >= 3", "dr == 0"))
+    photos = [data_folder / "fundus_odir" / name for name in (*ill.image, *healthy.image)]
+    pixels = np.pad(np.asarray(Image.open(photos[0])), ((0, 0), (100, 60), (0, 0)))
+    table = demur.load(tmp_path / "copy").read(*photos, save_dicom(tmp_path / "wide.dcm", pixels, "RGB"))
+    risk = table[table.target == "dr"].p1.to_numpy()
+    assert risk[:4].min() > risk[4:8].max() and abs(risk[8] - risk[0]) < 0.01
+
+
+@pytest.mark.parametrize("name", ["fundus_screening", "bone_abnormality", "bone_findings", "knee_kl"])
+def test_the_shipped_inference_settings_are_those_of_the_compact_preset(name):
+    train, inference = (read_json(Bundle.find(name).config(config)) for config in ("train", "inference"))
+    compact = train | train["presets"]["compact"]
+    shared = (inference.keys() & compact.keys()) - {
+        "batch_size",
+        "imports",
+        "targets",
+        "network_def",
+        "initialize",
+        "run",
+    }
+    assert {key: inference[key] for key in shared} == {key: compact[key] for key in shared}
