@@ -23,7 +23,7 @@ demo: install
 	$(BIN)/python -m monai.bundle run --config_file bundles/knee_kl/configs/train.json
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

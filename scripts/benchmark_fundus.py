@@ -111,7 +111,7 @@ class Benchmark:
         names = [name for name in qualities[DISEASES[0]] if name != "error"]
         return markdown(["AURC", *columns], [[score_name(n), *(q[n].aurc for q in qualities.values())] for n in names])
 
-    def sweep(self, model: str) -> str:
+    def sweep(self, model: str, site: str = "ODIR") -> str:
         rows = [
             [
                 disease,
@@ -121,7 +121,8 @@ class Benchmark:
                 p.outcome,
             ]
             for disease in DISEASES
-            for p in risk_sweep(*self.entries["ODIR", disease, model, "msp"])
+            if (site, disease, model, "msp") in self.entries
+            for p in risk_sweep(*self.entries[site, disease, model, "msp"])
             if p.risk in (None, 0.02, 0.05, 0.1)
         ]
         return markdown(["", "policy", "target", "accepted", "error", "PPV", "NPV", "outcome"], rows)
@@ -163,17 +164,19 @@ class Benchmark:
             figures.save_grid(self.pages / f"{name}_models.png", [("", panel, by_model) for panel in panels])
             rows = [(m, figures.risk_coverage, lines(places, {k: (m, k) for k in METHODS})) for m in models]
             figures.save_grid(self.pages / f"{name}_methods.png", rows)
-        rows = [(model, figures.target_risk, lines(home, {"": (model, "msp")})) for model in models]
-        figures.save_grid(self.pages / "target_risk.png", rows)
-        for name, panel, places in (
-            ("scores", figures.distributions, home),
-            ("raters", figures.raters, {"": ("raters", "glaucoma")}),
-        ):
-            rows = [
-                (column, panel, {k: {"": self.entries[*at, "compact", k]} for k in METHODS})
-                for column, at in places.items()
-            ]
-            figures.save_grid(self.pages / f"{name}.png", rows)
+            rows = [(model, figures.target_risk, lines(places, {"": (model, "msp")})) for model in models]
+            figures.save_grid(self.pages / f"{name}_target_risk.png", rows)
+        for model in models:
+            self._by_method(f"scores_{file_name(model)}", figures.distributions, model, home | away)
+        self._by_method("raters", figures.raters, "compact", {"compact": ("raters", "glaucoma")})
+
+    def _by_method(self, name: str, panel: figures.Panel, model: str, places: dict[str, tuple[str, str]]) -> None:
+        rows = [(row, panel, {k: {"": self.entries[*at, model, k]} for k in METHODS}) for row, at in places.items()]
+        figures.save_grid(self.pages / f"{name}.png", rows)
+
+
+def file_name(model: str) -> str:
+    return model.lower().replace(" ", "_")
 
 
 def cells(measured: dict[str, Estimate], keys: Sequence[str]) -> list[str]:
@@ -260,14 +263,19 @@ def main() -> None:
 
     sections = {
         "ODIR test rows": [*bench.by_model_and_method("ODIR"), "![](odir_models.png)\n![](odir_methods.png)\n"],
-        "The ensemble's scores, for compact": [bench.ensemble_scores(), "![](scores.png)\n"],
+        "The ensemble's scores, for compact": [bench.ensemble_scores()],
+        "Each score, for right and for wrong answers": [f"{m}:\n\n![](scores_{file_name(m)}.png)\n" for m in runs],
         "Target-risk sweep, for ViT with one pass": [bench.sweep("ViT")],
-        "Target-risk sweep, for compact with one pass": [bench.sweep("compact"), "![](target_risk.png)\n"],
+        "Target-risk sweep, for compact with one pass": [bench.sweep("compact"), "![](odir_target_risk.png)\n"],
         f"{DRAWS} calibration draws, for the shipped bundle": [draws],
         "Mexico: half to calibrate, half to test": list(bench.by_model_and_method("Mexico")),
         "Drishti: half to calibrate, half to test": [
             *bench.by_model_and_method("Drishti"),
             "![](other_sites_models.png)\n![](other_sites_methods.png)\n",
+        ],
+        "Target-risk sweep in Mexico and on Drishti, for compact with one pass": [
+            *(bench.sweep("compact", site) for site in SITES),
+            "![](other_sites_target_risk.png)\n",
         ],
         "Rater disagreement on Drishti": [bench.rater_table(), "![](raters.png)\n"],
     }

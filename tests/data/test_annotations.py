@@ -80,10 +80,23 @@ def test_yolo_folders_give_splits_and_refer_to_the_upright_picture(tmp_path):
     assert case.split == "val" and case.boxes[0].box == (0, 0, 80, 100)
 
 
+def test_yolo_files_are_found_in_any_folder_and_one_without_its_image_is_an_error(tmp_path):
+    picture(tmp_path / "Images/Fractured/a.png")
+    (tmp_path / "Annotations/YOLO").mkdir(parents=True)
+    for name, text in (("classes", "fracture"), ("a", "0 0.5 0.5 1 1"), ("README", "Drawn in 2020.")):
+        (tmp_path / f"Annotations/YOLO/{name}.txt").write_text(text)
+    assert load_labelled(tmp_path, FINDINGS)[0].labels == {"fracture": 1}
+    (tmp_path / "Annotations/YOLO/b.txt").write_text("0 0.5 0.5 1 1")
+    with pytest.raises(DemurError, match=r"b\.txt has YOLO boxes, but not for exactly one image"):
+        load_labelled(tmp_path, FINDINGS)
+
+
 def test_a_coco_file_finds_images_beside_its_folder_and_names_their_split(folder):
     as_coco(folder)
     (folder / "annotations").mkdir()
-    file = (folder / "coco.json").rename(folder / "annotations/instances_train2017.json")
+    file = (folder / "coco.json").rename(folder / "annotations/instances.json")
+    assert {case.split for case in load_labelled(file, FINDINGS)} == {""}  # though "test" is in the folder's name
+    file = file.rename(folder / "annotations/instances_train2017.json")
     assert [(case.path, case.split) for case in load_labelled(file, FINDINGS)] == [
         (folder / name, "train") for name in ("a.png", "b.png")
     ]

@@ -66,7 +66,7 @@ class Cases(SimpleNamespace):
 
 
 def test_crops_keep_their_boxes_and_lose_the_label_of_a_finding_that_they_miss():
-    schedule = CropSchedule(Cases(labels=np.ones((9, 1)), most_boxes=1), 4, 5, 60, 32, 1)
+    schedule = CropSchedule(Cases(labels=np.ones((9, 1)), mostly_boxed=True), 4, 5, 60, 32, 1)
     schedule.cropping = True
     batch = spots(60, 128, 128, margin=4)
     batch["image"] = batch["image"] + 0.2 * torch.rand_like(batch["image"])
@@ -80,7 +80,7 @@ def test_crops_keep_their_boxes_and_lose_the_label_of_a_finding_that_they_miss()
 
 def test_batches_are_half_ill_and_data_without_boxes_is_never_cropped():
     labels = (np.arange(100) < 10)[:, None].astype(int)
-    schedule = CropSchedule(Cases(labels=labels, most_boxes=0), 10, 100, 24, 32, 3)
+    schedule = CropSchedule(Cases(labels=labels, mostly_boxed=False), 10, 100, 24, 32, 3)
     assert labels[np.concatenate(list(schedule))].mean() == pytest.approx(0.5, abs=0.05) and not schedule.crop_epochs
 
 

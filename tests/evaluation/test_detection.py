@@ -93,3 +93,4 @@ def test_a_study_has_its_views_mean_and_is_accepted_only_if_they_all_are_and_agr
     assert studies.status.tolist() == ["accepted", "referred", "referred"] and studies.prediction.tolist() == [0, 1, 0]
     np.testing.assert_allclose(studies.p1, [0.2, 0.6, 0.2])
     assert by_study(table.iloc[::2]) is None
+    assert by_study(table.assign(study="1", patient=table.study)).p1.tolist() == studies.p1.tolist()

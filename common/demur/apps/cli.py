@@ -137,6 +137,7 @@ def calibrate(
     max_missed: Annotated[float | None, Option(help="The share of the ill that may be accepted as healthy.")] = None,
     delta: Annotated[float | None, Option(help="The chance that an unlucky sample breaks a bound.")] = None,
     wrong: Annotated[str | None, Option(help="For grades, what is wrong: side, grade or far.")] = None,
+    score: Annotated[str | None, Option(help="What referral uses: a u_ column without the u_, or auto.")] = None,
     seed: Annotated[int, Option(min=0, help="For dividing the patients.")] = 0,
     ill_from: IllFrom = None,
     unordered: Unordered = False,
@@ -145,7 +146,7 @@ def calibrate(
     """Set thresholds on your own labelled cases, without retraining. Rates default to the bundle's, or to 0.1."""
     from demur.uncertainty.statement import statement
 
-    changes = _given(alpha=alpha, max_error=max_error, max_missed=max_missed, delta=delta, wrong=wrong)
+    changes = _given(alpha=alpha, max_error=max_error, max_missed=max_missed, delta=delta, wrong=wrong, score=score)
     refused = 0
     if Path(source).is_file():
         if data is not None:

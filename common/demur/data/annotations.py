@@ -21,9 +21,8 @@ from demur.targets import Target
 _YOLO_NAMES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
 
 
-def annotated_cases(data: Path, images: Sequence[Path], targets: Sequence[Target]) -> list[Case] | None:
-    """The cases of a COCO file, or of a folder in one of the three layouts; None if it is in none of them."""
-    folder = data if data.is_dir() else data.parent
+def annotated_cases(data: Path, folder: Path, images: Sequence[Path], targets: Sequence[Target]) -> list[Case] | None:
+    """The cases of `data`, a COCO file or a folder, whose `images` are under `folder`; None if it has no annotations."""
     files = {path: read_json(path) for path in (sorted(data.rglob("[!.]*.json")) if data.is_dir() else [data])}
     files = {path: content for path, content in files.items() if isinstance(content, dict)}
     if coco := {path: content for path, content in files.items() if {"images", "categories"} <= content.keys()}:
@@ -32,13 +31,17 @@ def annotated_cases(data: Path, images: Sequence[Path], targets: Sequence[Target
         marks, splits, names = _labelme(labelme, images), {}, []
     elif data.is_dir() and (listing := next((p for name in _YOLO_NAMES for p in sorted(data.rglob(name))), None)):
         names, splits = _yolo_names(listing), {}
-        marks = {image: _yolo_marks(image, names) for image in images}
+        texts = _yolo_files(data, images)
+        if not texts:
+            return None
+        marks = {image: _yolo_marks(image, texts.get(image), names) for image in images}
     else:
         return None
     cases = []
     for path, boxes in marks.items():
-        name = path.relative_to(folder) if path.is_relative_to(folder) else path
-        split = splits.get(path) or _split_named_in(name.parent.as_posix())
+        inside = path.is_relative_to(folder)
+        name = path.relative_to(folder) if inside else path
+        split = splits.get(path) or (_split_named_in(name.parent.as_posix()) if inside else "")
         cases.append(Case(name.as_posix(), path, split=split, boxes=tuple(boxes)))
     return labelled_by_boxes(cases, targets, [tidy_name(name) for name in names])
 
@@ -80,7 +83,8 @@ def _coco(files: dict[Path, Any], images: Sequence[Path]) -> tuple[dict[Path, li
     for image in images:
         by_name[image.name].append(image)
     marks: dict[Path, list[Mark]] = {}
-    splits, names = {}, []
+    splits: dict[Path, str] = {}
+    names: list[str] = []
     for path, content in files.items():
         with _reading(path, "its list of images or categories", "COCO"):
             categories = {entry["id"]: entry["name"] for entry in content["categories"]}
@@ -117,10 +121,23 @@ def _yolo_names(path: Path) -> list[str]:
         return [str(names[number]) for number in range(len(names))]
 
 
-def _yolo_marks(image: Path, names: Sequence[str]) -> list[Mark]:
-    """From the text file beside the image, or from its twin under `labels` if the image is under `images`."""
-    twin = Path(re.sub(r"(.*(?:^|/))images/", r"\1labels/", image.as_posix()))
-    path = next((file for file in (image.with_suffix(".txt"), twin.with_suffix(".txt")) if file.is_file()), None)
+def _yolo_files(folder: Path, images: Sequence[Path]) -> dict[Path, Path]:
+    """Each image's text file: that of its name whose folders are most like the image's. One left over is an error."""
+    by_stem = defaultdict(list)
+    for image in images:
+        by_stem[image.stem].append(image)
+    found: dict[Path, Path] = {}
+    for text in sorted(folder.rglob("[!.]*.txt")):
+        likeness = {image: len(set(image.parent.parts) & set(text.parent.parts)) for image in by_stem[text.stem]}
+        best = [image for image, shared in likeness.items() if shared == max(likeness.values())]
+        if len(best) == 1 and best[0] not in found:
+            found[best[0]] = text
+        elif re.match(rb"\s*\d+( +[\d.e-]+){4}", text.read_bytes()):
+            raise DemurError(f"{text} has YOLO boxes, but not for exactly one image; put it beside its image")
+    return found
+
+
+def _yolo_marks(image: Path, path: Path | None, names: Sequence[str]) -> list[Mark]:
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path else []
     if path is None or not any(map(str.strip, lines)):
         return []

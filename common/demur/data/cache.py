@@ -53,8 +53,8 @@ class FrameCache:
 
     def _load(self, path: Path) -> Glance:
         with np.load(self._entry(path)) as entry:
-            header, size, regions = json.loads(str(entry["facts"]))
-            self.glances[path] = Glance(entry["signature"], *header, size=tuple(size))
+            (patient, study, side), size, regions = json.loads(str(entry["facts"]))
+            self.glances[path] = Glance(entry["signature"], patient, study, side, tuple(size))
         self.regions[path] = [Region(Box(*box), *rest) for box, *rest in regions]
         return self.glances[path]
 

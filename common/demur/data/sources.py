@@ -82,7 +82,7 @@ def _laid_out(data: Path, targets: Sequence[Target]) -> list[Case]:
     # COCO files often lie in a folder of their own, beside that of the images.
     top = data if data.is_dir() else data.parent.parent if data.parent.name == "annotations" else data.parent
     images, skipped = find_images(top)
-    if cases := mura_cases(top, images, targets) or (located and annotated_cases(data, images, targets)):
+    if cases := mura_cases(top, images, targets) or (located and annotated_cases(data, top, images, targets)):
         return cases
     if data.is_file():
         raise DemurError(f"{data} is not a COCO file with images in it; give one, a label table or a folder")

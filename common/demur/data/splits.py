@@ -90,11 +90,15 @@ def fitting_rows(strata: Mapping[int, object], groups: np.ndarray, seed: int) ->
 def write_label_table(cases: Sequence[Case], path: Path) -> None:
     """Write cases as a label table that can be given as DATA from anywhere."""
     cases = [replace(case, image=case.path.resolve().as_posix()) for case in cases]
+    boxes = path.with_suffix(".boxes.csv")
     if any(case.boxes for case in cases):
-        write_text(path.with_suffix(".boxes.csv"), box_table(cases).to_csv(index=False))
+        write_text(boxes, box_table(cases).to_csv(index=False))
+    else:
+        boxes.unlink(missing_ok=True)
     rows = [
         {"image": case.image, **{name: str(label) for name, label in case.labels.items()}}
-        | {"patient": case.patient, "study": case.study, "side": case.side, "split": case.split, **case.extras}
+        | {"patient": case.patient, "study": case.study, "side": case.side, "split": case.split}
+        | {name: value for name, value in case.extras.items() if name not in case.labels}
         for case in cases
     ]
     write_text(path, pd.DataFrame(rows).to_csv(index=False))

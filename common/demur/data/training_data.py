@@ -58,6 +58,12 @@ class FrameDataset:
         }
         return item | self._boxes(index) if any(target.boxes for target in self.targets) else item
 
+    @property
+    def mostly_boxed(self) -> bool:
+        """Whether, for every target, at least half of the ill images have a box."""
+        boxed = np.array([[bool(case.boxes_of(target)) for target in self.targets] for case, _ in self.items])
+        return bool(boxed.any() and (2 * boxed.sum(0) >= (self.labels > 0).sum(0)).all())
+
     def class_weights(self) -> list[list[float]]:
         """For each target, inverse class frequencies, whose mean over the rows is 1."""
         counts = [

@@ -11,6 +11,7 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor
 from torch.nn import functional
 
+from demur.console import say
 from demur.data.training_data import FrameDataset
 from demur.engines.boxes import Truth
 from demur.errors import DemurError
@@ -27,7 +28,8 @@ class CropSchedule:
         batch_size, crops: the whole images, or the crops, in a batch.
         steps: batches in an epoch, drawn so that half the images are ill. With 0, every image comes once.
         crop_size, crop_epochs: the side of a crop, and how many epochs use crops. After those the backbone is
-            frozen, which makes whole images affordable. A data set without boxes is never cropped.
+            frozen, which makes whole images affordable. Crops teach nothing about an ill image without
+            boxes, so a data set with many of those is never cropped.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class CropSchedule:
         self.steps = steps
         self.crops = crops
         self.crop_size = crop_size
-        self.crop_epochs = crop_epochs if dataset.most_boxes else 0
+        self.crop_epochs = crop_epochs if dataset.mostly_boxed else 0
+        if crop_epochs and not self.crop_epochs:
+            say("Too few of the ill images have boxes to crop around, so every epoch uses whole images")
         self.cropping = False
         if self.crop_epochs and not steps:
             raise DemurError("crop_epochs needs steps above 0, since crops are drawn at random")

@@ -1,4 +1,4 @@
-"""The boxes that go with a results table: `boxes.csv`, and `true_boxes.csv` where the input had some."""
+"""The boxes that go with a results table: `boxes.csv`, and `true_boxes.csv` where they can be scored."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,14 @@ _CORNERS = ["x1", "y1", "x2", "y2"]
 
 @dataclass(frozen=True)
 class Located:
+    """`true` is None where boxes cannot be scored: there are no labels, or the model does not locate findings."""
+
     predicted: pd.DataFrame
-    true: pd.DataFrame
+    true: pd.DataFrame | None
 
     def save(self, folder: Path) -> None:
         write_table(self.predicted, folder / "boxes.csv")
-        if len(self.true):
+        if self.true is not None:
             write_table(self.true, folder / "true_boxes.csv")
         else:
             (folder / "true_boxes.csv").unlink(missing_ok=True)
@@ -35,6 +37,8 @@ class Located:
 
     def matches(self, outcomes: Outcomes) -> tuple[Matches, np.ndarray] | None:
         """With each image's patient. An ill image with no true box is left out: nobody knows where its finding is."""
+        if self.true is None:
+            return None
         name = outcomes.target.name
         predicted, true = (
             {image: rows[columns].to_numpy(float) for image, rows in table[table.label == name].groupby("image")}

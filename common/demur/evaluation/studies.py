@@ -5,11 +5,11 @@ import pandas as pd
 
 from demur.evaluation.results import probability_columns, tidy
 
-_KEYS = ["study", "side", "target"]
+_KEYS = ("patient", "study", "body_part", "side", "target")  # a table may number each patient's studies from 1
 
 
 def by_study(table: pd.DataFrame) -> pd.DataFrame | None:
-    """A row for each study, side and target; None unless some study has several views.
+    """A row for each study, part, side and target; None unless some study has several views.
 
     The probabilities are the views' mean, as MURA's authors combine them, and the label is the highest. A study is
     accepted only if all of its views are, with one answer. The promises are about images, and not about these rows.
@@ -17,8 +17,8 @@ def by_study(table: pd.DataFrame) -> pd.DataFrame | None:
     if "study" not in table:
         return None
     rows = table[table.study != ""]
-    rows = rows if "side" in rows else rows.assign(side="")
-    groups = rows.groupby(_KEYS, sort=False)
+    keys = [key for key in _KEYS if key in rows]
+    groups = rows.groupby(keys, sort=False)
     views = groups.image.nunique()
     if not (views > 1).any():
         return None
@@ -28,12 +28,10 @@ def by_study(table: pd.DataFrame) -> pd.DataFrame | None:
     result = pd.DataFrame({"views": views.astype(str)})
     if {"status", "prediction"} <= set(rows):
         agreed = groups.prediction.nunique() == 1
-        sure = agreed & (rows.status == "accepted").groupby([rows[key] for key in _KEYS], sort=False).all()
+        sure = agreed & (rows.status == "accepted").groupby([rows[key] for key in keys], sort=False).all()
         result["status"] = np.where(read, np.where(sure, "accepted", "referred"), "refused")
         prediction = groups.prediction.first().where(agreed, prediction)
     result = result.assign(prediction=prediction).join(probabilities)
     if "label" in rows:
         result["label"] = groups.label.max()
-    for name in {"patient", "body_part"} & set(rows):
-        result[name] = groups[name].first()
     return tidy(result.reset_index())

@@ -1,10 +1,11 @@
 """Tell a file's format from its content, and read it."""
 
+import logging
 import os
 import warnings
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from demur.console import printable
@@ -19,6 +20,18 @@ _ENDINGS = (
     *(".gif", ".webp", ".heic", ".jp2"),  # not read, but pictures all the same: they get a refusal, not silence
 )
 _RASTER_MARKS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+@contextmanager
+def discreetly() -> Iterator[None]:
+    """pydicom quotes any header value that it finds odd, both as a warning and in its log."""
+    log = logging.getLogger("pydicom")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.disabled = was_disabled
 
 
 def read_image(path: str | os.PathLike[str]) -> Picture:
@@ -39,7 +52,7 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
         reader = _reader_for(path)
         if reader is None:
             raise UnreadableImage("it is not a DICOM, PNG, JPEG, TIFF, BMP, NIfTI, NRRD or MetaImage file")
-        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values
+        with discreetly():
             return reader(path)
     except UnreadableImage as error:
         raise UnreadableImage(f"{name}: {error}") from error
@@ -54,7 +67,7 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
 
 def identify(path: Path) -> tuple[str, str]:
     """The patient and study in a file's header, without decoding it; empty if it has none, or is damaged."""
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+    with suppress(Exception), discreetly():
         if _reader_for(path) is read_dicom:
             return read_identity(path)
     return "", ""

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
 from demur.console import NOTICE, track
-from demur.evaluation.detection import SHOWN_SCORE
 from demur.files import write_bytes
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, resize
 from demur.inference.predictor import Reading
 from demur.inference.reader import Reader, Results
+from demur.report.answers import Answer, by_image
 
 _ORANGE, _SKY, _YELLOW = (230, 159, 0), (86, 180, 233), (240, 228, 66)  # Okabe and Ito's
 _LINE = 19
@@ -27,8 +26,7 @@ class Overlays:
 
     def __init__(self, reader: Reader, readings: Sequence[Reading], results: Results) -> None:
         self.reader = reader
-        self.rows = results.table.groupby("image")
-        self.boxes = results.boxes
+        self.results = results
         self.font = ImageFont.load_default(14)
         self.readings: dict[str, list[Reading]] = {}
         for reading in readings:
@@ -44,12 +42,13 @@ class Overlays:
             write_bytes(folder / f"{name}.png", self(image))
 
     def __call__(self, image: str) -> bytes:
-        readings, rows = self.readings[image], self.rows.get_group(image)
+        readings, table, boxes = self.readings[image], self.results.table, self.results.boxes
+        answers = by_image(table[table.image == image], boxes[boxes.image == image], self.reader.calibration)[0].answers
         picture, predictor = read_image(readings[0].case.path), self.reader.predictor
         maps = [predictor.explain(picture, reading) for reading in readings]
         windows = [predictor.framing.window(reading.region.box) for reading in readings if reading.region]
         scale = (_WIDTH if len(maps[0]) == 1 else 448) / max(picture.pixels.shape[:2])
-        findings, panels = self._findings(image, rows), []
+        panels = []
         for title in maps[0]:
             panel = _scaled(picture, scale)
             for own, window in zip(maps, windows, strict=True):
@@ -58,23 +57,14 @@ class Overlays:
                 if reading.region and reading.region.label:
                     name = (reading.case.side or str(reading.instance)) if len(readings) > 1 else ""
                     self._outline(panel, window, scale, name, (255, 255, 255), inside=True)
-            for row in findings.itertuples():
-                self._outline(
-                    panel, Box(row.x1, row.y1, row.x2, row.y2), scale, f"{row.label} {row.score:.2f}", _YELLOW
-                )
+            for found in (found for answer in answers for found in answer.boxes):
+                box = Box(found.x1, found.y1, found.x2, found.y2)
+                self._outline(panel, box, scale, f"{found.label} {found.score:.2f}", _YELLOW)
             panels.append((title, panel))
         captions = [
-            f"{row.side + ': ' if row.side else ''}{row.target} {row.prediction}, set {row.set}, {row.status}"
-            + (f": {row.reason}" if row.reason else "")
-            for row in rows.itertuples()
+            line for answer in answers for line in (f"{answer.words.title}: {answer.words.result}", _verdict(answer))
         ]
         return self._page(panels, captions + ["This model was trained on drawn images."] * self.reader.drawn)
-
-    def _findings(self, image: str, rows: pd.DataFrame) -> pd.DataFrame:
-        """The boxes that are sure enough to show, and the best one of each finding that is predicted."""
-        boxes = self.boxes[(self.boxes.image == image) & self.boxes.label.isin(rows.target)]
-        best = ~boxes.label.duplicated() & boxes.label.isin(rows.target[rows.prediction == 1])
-        return boxes[best | (boxes.score >= SHOWN_SCORE)]
 
     def _outline(
         self, panel: Image.Image, box: Box, scale: float, text: str, colour: tuple[int, ...], inside: bool = False
@@ -101,6 +91,11 @@ class Overlays:
         return buffer.getvalue()
 
 
+def _verdict(answer: Answer) -> str:
+    members = ", ".join(answer.words.classes[number].lower() for number in answer.set)
+    return f"    Plausible: {members}. {answer.status.capitalize()}{f': {answer.reason}' if answer.reason else ''}."
+
+
 def _scaled(picture: Picture, scale: float) -> Image.Image:
     rows, columns = (max(1, round(pixels * scale)) for pixels in picture.pixels.shape[:2])
     planes = [resize(plane, (rows, columns)) for plane in np.atleast_3d(picture.pixels).transpose(2, 0, 1)]
@@ -111,5 +106,5 @@ def _tint(panel: Image.Image, maps: np.ndarray, window: Box, scale: float, colou
     left, top, right, bottom = (round(edge * scale) for edge in window)
     size = (max(1, right - left), max(1, bottom - top))
     for weights, colour in zip(maps, colours, strict=False):
-        opacity = Image.fromarray((170 * weights / max(weights.max(), 1e-9)).astype(np.uint8))
+        opacity = Image.fromarray((170 * (weights - weights.min()) / max(np.ptp(weights), 1e-12)).astype(np.uint8))
         panel.paste(Image.new("RGB", size, colour), (left, top), opacity.resize(size, Image.Resampling.BICUBIC))

@@ -81,11 +81,12 @@ class HybridLoss(nn.Module):
     def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
         with torch.autocast(truth["label"].device.type, enabled=False):
             loss = self.classes(outputs, truth)
-            for function, names in (
-                (dense_loss, ("heat", "cell_boxes", "cell_centres")),
-                (slot_loss, ("slot_boxes", "slot_logits")),
-            ):
-                if names[0] in outputs:
-                    boxes = function(*(outputs[name] for name in names), truth["boxes"], truth["located"])  # type: ignore[operator]
-                    loss = (1 - self.box_weight) * loss + self.box_weight * boxes
+            boxes = None
+            if "heat" in outputs:
+                cells = outputs["heat"], outputs["cell_boxes"], outputs["cell_centres"]
+                boxes = dense_loss(*cells, truth["boxes"], truth["located"])
+            elif "slot_boxes" in outputs:
+                boxes = slot_loss(outputs["slot_boxes"], outputs["slot_logits"], truth["boxes"], truth["located"])
+            if boxes is not None:
+                loss = (1 - self.box_weight) * loss + self.box_weight * boxes
             return loss + self.l2 * sum(weight.square().sum() for weight in self.penalised) if self.l2 else loss

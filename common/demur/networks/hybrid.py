@@ -1,6 +1,7 @@
 """A convolutional backbone under a small vision transformer, for radiographs of bones."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from monai.visualize import GradCAM
@@ -29,7 +30,7 @@ class PatchTransformer(nn.Module):
         self.token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.grid = grid and list(grid)
         self.positions = nn.Parameter(0.2 * torch.randn(1, 1 + grid[0] * grid[1], width)) if grid else None
-        self.blocks = nn.ModuleList(
+        self.blocks: Any = nn.ModuleList(
             Block(width, num_heads=8, mlp_ratio=2, qkv_bias=True, drop_path=rate)
             for rate in torch.linspace(0, 0.1, depth).tolist()
         )
@@ -136,7 +137,7 @@ class HybridNet(nn.Module):
     def explain(self, image: Tensor) -> dict[str, Tensor]:
         """Maps over one image (1, 1, H, W), by title: Grad-CAM of its likeliest finding, and the attention."""
         with torch.enable_grad():
-            cam = GradCAM(_Odds(self), "network.tap", upsampler=None, postprocessing=None)
+            cam = GradCAM(_Odds(self), "network.tap")
             strength = cam.compute_map(image.clone().requires_grad_())[0, 0].detach()
         self.tap = nn.Identity()  # MONAI leaves its hooks on the old one
         with torch.no_grad():

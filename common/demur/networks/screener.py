@@ -81,7 +81,7 @@ class Screener(nn.Module):
         # NumPy keeps the stream of this generator fixed for ever, so a calibration outlives an upgrade.
         masks = np.random.RandomState(0).random_sample((passes, len(encoder.columns))) >= dropout
         self.register_buffer("masks", torch.from_numpy(masks / (1 - dropout)).float(), persistent=False)
-        samples = {"mc_dropout": [passes, dropout], "tta": [views], "ensemble": [members]}
+        samples: dict[str, list[float]] = {"mc_dropout": [passes, dropout], "tta": [views], "ensemble": [members]}
         self.settings = {**encoder.settings, "sampling": [method, *samples[method]] if method in samples else []}
         if method == "tta":
             if encoder.augmentation is None:

@@ -1,12 +1,11 @@
 """The header of a source image, and what a new object takes from it."""
 
-import logging
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydicom import Dataset, dcmread
+
+from demur.imaging.reading import discreetly
 
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
 _ALWAYS = (  # type 2 in the Patient and General Study modules: present, though perhaps empty
@@ -22,18 +21,6 @@ _DESCRIBING = ("Rows", "Manufacturer", "PresentationIntentType", "BurnedInAnnota
 
 class NotAnImage(Exception):
     """A file that no object can be filed beside. The message says why."""
-
-
-@contextmanager
-def discreetly() -> Iterator[None]:
-    """pydicom quotes any header value that it finds odd, both as a warning and in its log."""
-    log = logging.getLogger("pydicom")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        log.disabled = was_disabled
 
 
 def read_header(path: Path, also: Iterable[str] = ()) -> Dataset:

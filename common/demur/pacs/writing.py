@@ -14,10 +14,11 @@ from pydicom import Dataset, uid
 from demur import __version__
 from demur.console import track
 from demur.files import write_bytes
+from demur.imaging.reading import discreetly
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Reading
 from demur.inference.reader import Reader, Results
-from demur.pacs.headers import NotAnImage, discreetly, file_under, read_header, reference_to
+from demur.pacs.headers import NotAnImage, file_under, read_header, reference_to
 from demur.pacs.selection import MANUFACTURER
 from demur.pacs.structured_report import SCHEME, report_content
 from demur.report.answers import ImageAnswers, by_image

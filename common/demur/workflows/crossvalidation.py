@@ -23,7 +23,7 @@ from demur.evaluation.subgroups import to_levels
 from demur.files import read_json
 from demur.report.evaluation import write_report
 from demur.workflows.configs import run_config
-from demur.workflows.outputs import headline, log_evaluation, output_folder
+from demur.workflows.outputs import RESULT_FILES, headline, log_evaluation, output_folder
 from demur.workflows.run_folder import RunFolder
 
 
@@ -39,6 +39,8 @@ def cross_validate(
     folder = output_folder(out, "crossval", ())
     if (folder / "predictions.csv").exists():  # the last file to be written
         raise DemurError(f"{folder} already holds finished results; choose another folder")
+    if not (folder / "fold1").is_dir() and (taken := [name for name in RESULT_FILES if (folder / name).exists()]):
+        raise DemurError(f"{folder} already holds {taken[0]}; choose another folder")
     config = read_json(bundle.config("train")) | dict(settings)
     cases = load_labelled(data, bundle.trainable_targets)
     if tests := sum(case.split == "test" for case in cases):
@@ -49,7 +51,8 @@ def cross_validate(
     cases, groups = result.cases, result.groups
     parts = _by_subgroup(cases, leave_out) if leave_out else _at_random(cases, groups, folds, config["seed"])
 
-    tables, warnings, boxes = [], set(), []
+    tables, warnings = [], set()
+    boxes: list[Located] = []
     names = list(dict.fromkeys(sorted(parts, key=lambda name: (len(name), name))))
     for number, name in enumerate(names, start=1):
         say(f"Fold {number} of {len(names)}" + (f": {leave_out} {name}" if leave_out else ""))

@@ -16,7 +16,7 @@ RUNS = Path("runs")
 Metrics = Mapping[str, Mapping[str, Estimate]]
 
 REPORT_FILES = ("metrics.json", "report.html")
-RESULT_FILES = ("predictions.csv", "boxes.csv", "context.json", *REPORT_FILES)
+RESULT_FILES = ("predictions.csv", "boxes.csv", "true_boxes.csv", "studies.csv", "context.json", *REPORT_FILES)
 HEADLINE = ("accuracy", "qwk", "auroc", "ap", "ece", "set_coverage", "accepted_share", "accepted_error")
 
 

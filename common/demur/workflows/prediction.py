@@ -56,7 +56,10 @@ def write_results(results: Results, readings: Sequence[Reading], folder: Path) -
     for stale in folder.glob("dicom/S[RC].2.25.*.dcm"):  # or a PACS would be sent both the old and the new
         stale.unlink()
     results.context.save(folder)
-    located = Located(results.boxes, box_table(reading.case for reading in readings))
+    fitted = results.context.calibration.targets if results.context.calibration else []
+    locates = any(each.target.boxes == "own" for each in fitted) and any("candidates" in r.outputs for r in readings)
+    scorable = locates and "label" in results.table
+    located = Located(results.boxes, box_table(reading.case for reading in readings) if scorable else None)
     located.save(folder)
     if (studies := by_study(results.table)) is not None:
         write_table(studies, folder / "studies.csv")

@@ -82,7 +82,7 @@ def _new(config: Config, given: Config, bundle: Bundle) -> Config:
     if config["dataset_dir"] is None and name != "demo":
         raise DemurError(f"the {name} preset needs labelled images; give them as dataset_dir (--data)")
     say(f"Preset {name}{reason}; the run goes to {output}")
-    return config | {"preset": name, "presets": {name: {}}, "output_dir": str(output)}
+    return config | {"preset": name, "presets": {name: {"finetuning": finetuning}}, "output_dir": str(output)}
 
 
 def _preset(config: Config, parent: Bundle | None) -> tuple[str, str]:

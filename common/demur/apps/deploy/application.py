@@ -17,8 +17,8 @@ import demur
 from demur.console import NOTICE, count, say, warn
 from demur.errors import DemurError
 from demur.files import write_json
+from demur.imaging.reading import discreetly
 from demur.inference import Reader
-from demur.pacs.headers import discreetly
 from demur.pacs.selection import Rules, rules_of, select
 from demur.pacs.writing import DicomWriter
 from demur.workflows.outputs import output_folder

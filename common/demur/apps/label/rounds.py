@@ -90,6 +90,12 @@ class Rounds:
             for fitted in calibration.targets
             if all(gate.threshold is None for gate in fitted.gates)
         ]
+        offered = {fitted.target.name for fitted in calibration.targets}
+        warnings += [
+            f"No suggestion for {target.name}: the labels so far do not have both answers for it."
+            for target in self.base.targets
+            if target.name not in offered
+        ]
         outcome |= {"warnings": warnings, "promises": statement(calibration)}
         write_json(folder / _OUTCOME, outcome)
         return outcome
