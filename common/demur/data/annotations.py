@@ -22,7 +22,7 @@ _YOLO_NAMES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
 
 
 def annotated_cases(data: Path, folder: Path, images: Sequence[Path], targets: Sequence[Target]) -> list[Case] | None:
-    """The cases of `data`, a COCO file or a folder, whose `images` are under `folder`; None if it has no annotations."""
+    """The cases of `data`, a COCO file or a folder, whose `images` are under `folder`; None without annotations."""
     files = {path: read_json(path) for path in (sorted(data.rglob("[!.]*.json")) if data.is_dir() else [data])}
     files = {path: content for path, content in files.items() if isinstance(content, dict)}
     if coco := {path: content for path, content in files.items() if {"images", "categories"} <= content.keys()}:
