@@ -42,7 +42,7 @@ def on_test_rows(reader: Reader, data: Path, out: Path) -> None:
         held = verdicts(outcomes, metrics[target.name])
         table([target.name, "observed", "outcome"], [(v.promise, f"{v.observed:.1%}", v.outcome) for v in held])
         rows = []
-        for group in subgroups(outcomes):
+        for group in (group for group in subgroups(outcomes) if group.column == "body_part"):
             part = outcomes.where((outcomes.rows[group.column] == group.level).to_numpy())
             matched = located and located.matches(part)
             precision = [bootstrap(matched[0].metrics, matched[1])["ap"]] if matched else [""]

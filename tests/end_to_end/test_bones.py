@@ -51,6 +51,12 @@ def test_boxes_are_in_the_pixels_of_the_original_and_are_drawn_on_both_overlays(
     assert all(half.sum() > 200 for half in np.array_split(yellow, 2, axis=1))
 
 
+def test_a_negative_is_referred(run, tmp_path):
+    pixels = draw_bone([], np.random.default_rng(0))[0]
+    table = demur.load(run).read(save_png(tmp_path / "a.png", pixels), save_png(tmp_path / "b.png", 255 - pixels))
+    assert table.reason.str.contains("negative").tolist() == [False] * 3 + [True] * 3
+
+
 def test_the_report_of_a_table_with_boxes_has_their_metrics_and_the_body_parts(predicted, tmp_path):
     for name in ("boxes.csv", "true_boxes.csv"):
         (tmp_path / name).write_bytes(predicted.with_name(name).read_bytes())

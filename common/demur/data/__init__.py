@@ -8,6 +8,7 @@ from demur.data.feature_cache import FeatureCache, FeatureDataset
 from demur.data.knee_finder import KneeFinder
 from demur.data.knee_framing import KneeFraming
 from demur.data.padded_framing import PaddedFraming
+from demur.data.radiographs import whole_radiograph
 from demur.data.regions import whole_picture
 from demur.data.retina import find_retina
 from demur.data.training_data import TrainingData
@@ -22,6 +23,7 @@ __all__ = [
     "TrainingData",
     "find_retina",
     "whole_picture",
+    "whole_radiograph",
     "write_drawn_bones",
     "write_drawn_knees",
     "write_drawn_retinas",

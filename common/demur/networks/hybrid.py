@@ -123,6 +123,9 @@ class HybridNet(nn.Module):
         outputs = self.box_head(maps, tokens[:, 1:], images.shape[-2:]) if self.box_head else {}
         if "peak" in outputs:
             odds = odds + 2 * (outputs.pop("peak")[..., None] + 1)  # the focal loss keeps the heat's logits small
+            if "candidates" in outputs:  # a box on an image that looks normal as a whole is less likely
+                boxes, scores = outputs["candidates"].split(4, -1)
+                outputs["candidates"] = torch.cat([boxes, (scores * odds.sigmoid()[..., None]).sqrt()], -1)
         if self.exclusive:  # each finding against all the others, so that the sigmoids are the softmax
             others = torch.eye(odds.shape[1], dtype=torch.bool, device=odds.device)
             odds = odds - odds.transpose(1, 2).masked_fill(others, -torch.inf).logsumexp(2, keepdim=True)
