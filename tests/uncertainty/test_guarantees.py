@@ -176,7 +176,8 @@ def test_a_score_of_samples_or_of_sets_keeps_the_bounds_too(score):
         sample = screening(rng, patients, separation=2.6)
         return replace(sample, raw=sample.raw[:, None] + rng.normal(0, 0.3, (patients, 5, 2)))
 
-    rng, promises, rates, accepted = np.random.default_rng(0), Promises(score=score), [], []
+    # One-class sets miss about alpha of the ill, so they can be certified only if that is well below max_missed.
+    rng, promises, rates, accepted = np.random.default_rng(0), Promises(alpha=0.03, score=score), [], []
     population = sampled(5000)
     for _ in range(40):
         answers = fit_target(ILL, sampled(200), sampled(800), promises, sweeps=False).answer(population.raw, promises)
