@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from demur.errors import explain
+
 T = TypeVar("T")
 
 NOTICE = "Research software, not a medical device. Not for diagnosis or treatment."
@@ -20,6 +22,18 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+@contextmanager
+def errors_in_one_line() -> Iterator[None]:
+    """Around a program's work: an error that the user can mend exits with 2 and no traceback."""
+    try:
+        yield
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        say(f"error: {message}")
+        sys.exit(2)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The `demur` command. Each command imports what it needs when it runs, so that --help is instant."""
 
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,10 +8,9 @@ import typer
 from typer import Argument, Option
 
 import demur
-from demur.apps.options import BundleName, Device, Out, Port
 from demur.bundle import Bundle
-from demur.console import NOTICE, count, say
-from demur.errors import DemurError, explain
+from demur.console import NOTICE, count, errors_in_one_line, say
+from demur.errors import DemurError
 from demur.extras import require
 
 if TYPE_CHECKING:
@@ -31,6 +29,10 @@ app = typer.Typer(
 _DATA_HELP = "A label table, a folder with labels.csv in it, or a folder in a known layout."
 _ROWS_SHOWN = 20
 
+BundleName = Annotated[str, Argument(metavar="BUNDLE", help="A shipped name, such as knee_kl, or a bundle's folder.")]
+Out = Annotated[Path | None, Option(help="The folder to write. By default, a new one under runs/.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda:N.")]
+Port = Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 takes any that is free.")]
 Data = Annotated[Path, Option(help=_DATA_HELP)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results that are in the folder.")]
 Preset = Annotated[str | None, Option(help="paper, compact, demo or auto.")]
@@ -290,13 +292,8 @@ def package(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    try:
+    with errors_in_one_line():
         app(arguments, prog_name="demur")
-    except Exception as error:
-        if (message := explain(error)) is None:
-            raise
-        say(f"error: {message}")
-        sys.exit(2)
 
 
 def _given(**options: Any) -> dict[str, Any]:

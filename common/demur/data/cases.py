@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from demur.console import printable
 from demur.imaging.geometry import Box
+from demur.imaging.reading import identify
 from demur.targets import Target
 
 SPLITS = ("train", "val", "calibration", "test")
@@ -63,6 +64,11 @@ class Case:
 def with_header(case: Case, patient: str, study: str) -> Case:
     """The case, with its file's header saying who it is of where the table does not."""
     return replace(case, patient=case.patient or patient, study=case.study or study)
+
+
+def person_of(case: Case) -> str:
+    """`Case.person`, with a look at the file's header if the table names no patient."""
+    return (case if case.patient else with_header(case, *identify(case.path))).person
 
 
 def any_drawn(cases: Iterable[Case]) -> bool:

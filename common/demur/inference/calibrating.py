@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from demur.console import count, warn
-from demur.data.cases import Case, with_header
+from demur.data.cases import Case, person_of
 from demur.errors import DemurError
 from demur.files import sha256
-from demur.imaging.reading import identify
 from demur.inference.predictor import Predictor, Reading
 from demur.inference.reader import reasons_to_refer, stack
 from demur.uncertainty import Promises
@@ -31,7 +30,7 @@ def image_key(path: Path) -> str:
 
 def of_seen_patients(cases: Sequence[Case], keys: Collection[str]) -> list[bool]:
     """For each case, whether its patient has an image among these cases whose `image_key` is one of `keys`."""
-    people = [(case if case.patient else with_header(case, *identify(case.path))).person for case in cases]
+    people = [person_of(case) for case in cases]
     seen = {person for person, case in zip(people, cases, strict=True) if image_key(case.path) in keys}
     return [person in seen for person in people]
 

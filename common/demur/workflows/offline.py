@@ -4,18 +4,15 @@ import os
 from pathlib import Path
 
 from demur.bundle import Bundle
-from demur.errors import DemurError
-from demur.files import is_occupied, new_folder, write_bytes
+from demur.files import new_folder, write_bytes
 from demur.inference.loading import load_predictor
 from demur.networks import FrozenEncoder
-from demur.workflows.outputs import output_folder
+from demur.workflows.outputs import empty_folder
 
 
 def copy_for_offline(bundle: Bundle, out: str | os.PathLike[str]) -> Path:
     """Write the bundle to `out`, with whatever it would download on first use inside it."""
-    folder = output_folder(out, "offline", ())
-    if is_occupied(folder):
-        raise DemurError(f"{folder} is not empty; choose a new folder for the copy")
+    folder = empty_folder(out, "offline", "the copy")
     encoders = [part for part in load_predictor(bundle, "cpu").network.modules() if isinstance(part, FrozenEncoder)]
     with new_folder(folder) as partial:
         copy = bundle.copy_to(partial)

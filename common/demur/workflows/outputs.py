@@ -9,6 +9,7 @@ from pathlib import Path
 from demur.bundle import SHIPPED
 from demur.errors import DemurError
 from demur.evaluation.bootstrap import Estimate
+from demur.files import is_occupied
 from demur.report.names import metric_name, metric_text
 from demur.tracking import Tracker
 
@@ -32,6 +33,14 @@ def output_folder(
         raise DemurError(f"{nearest} is not a folder that can be written to; choose another output folder")
     if (present := [name for name in files if (folder / name).exists()]) and not overwrite:
         raise DemurError(f"{folder} already holds {present[0]}; choose another folder, or add --overwrite")
+    return folder
+
+
+def empty_folder(out: str | os.PathLike[str] | None, job: str, content: str) -> Path:
+    """The same, for a job that makes the whole folder. `content` says what for, in the error."""
+    folder = output_folder(out, job, ())
+    if is_occupied(folder):
+        raise DemurError(f"{folder} is not empty; choose a new folder for {content}")
     return folder
 
 

@@ -14,7 +14,7 @@ from demur.data.duplicates import find_twins
 from demur.data.sources import load_labelled
 from demur.data.splits import fitting_rows, group_cases, worst_labels
 from demur.errors import DemurError
-from demur.files import is_occupied, new_folder, read_json, write_json
+from demur.files import new_folder, read_json, write_json
 from demur.inference import Predictor
 from demur.inference.calibrating import fit_calibration, of_seen_patients, usable
 from demur.inference.loading import load_predictor
@@ -23,7 +23,7 @@ from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.model_card import write_recalibrated_card
-from demur.workflows.outputs import output_folder
+from demur.workflows.outputs import empty_folder
 
 
 def recalibrate(
@@ -35,9 +35,7 @@ def recalibrate(
     device: str = "auto",
 ) -> tuple[Calibration, int]:
     """Write a copy of `bundle` calibrated on `data`; `changes` replace its promises. Also counts the refused files."""
-    folder = output_folder(out, "calibrate", ())
-    if is_occupied(folder):
-        raise DemurError(f"{folder} is not empty; choose a new folder for the new bundle")
+    folder = empty_folder(out, "calibrate", "the new bundle")
     old = load_calibration(bundle.calibration) if bundle.calibration.is_file() else Calibration(Promises(), [])
     promises = replace(old.promises, **changes)
     predictor = load_predictor(bundle, device)

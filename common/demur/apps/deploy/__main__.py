@@ -4,13 +4,13 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from demur.console import say
-from demur.errors import DemurError, explain
+from demur.console import errors_in_one_line
+from demur.errors import DemurError
 
 
 def main(models: Path = Path("models")) -> None:
     """Run the app on the command line's arguments. `models` is where to look if they name no model."""
-    try:
+    with errors_in_one_line():
         if not find_spec("holoscan"):
             raise DemurError(
                 f"{sys.executable} lacks the MONAI Deploy App SDK; use the Python that `make deploy` sets up, or "
@@ -21,11 +21,6 @@ def main(models: Path = Path("models")) -> None:
         from demur.apps.deploy.application import run_application
 
         run_application(sys.argv, models)
-    except Exception as error:
-        if (message := explain(error)) is None:
-            raise
-        say(f"error: {message}")
-        sys.exit(2)
 
 
 if __name__ == "__main__":

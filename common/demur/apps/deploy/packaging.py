@@ -15,10 +15,10 @@ import demur
 from demur.bundle import Bundle
 from demur.console import say
 from demur.errors import DemurError
-from demur.files import is_occupied, new_folder, write_text
+from demur.files import new_folder, write_text
 from demur.pacs.selection import rules_of
 from demur.workflows.offline import copy_for_offline
-from demur.workflows.outputs import output_folder
+from demur.workflows.outputs import empty_folder
 
 _MAIN = '''"""A Demur bundle as a MONAI Deploy app:  python THIS_FOLDER --input STUDY --output OUT"""
 
@@ -50,9 +50,7 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
 
 
 def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
-    folder = output_folder(out, f"{bundle.name}-app", ())
-    if is_occupied(folder):
-        raise DemurError(f"{folder} is not empty; choose a new folder for the app")
+    folder = empty_folder(out, f"{bundle.name}-app", "the app")
     requirements = _requirements()
     rules_of(bundle)
     with new_folder(folder) as partial:

@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.console import count, warn
-from demur.data.cases import Case, with_header
+from demur.data.cases import Case, person_of
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
-from demur.imaging.reading import identify
 from demur.targets import Target
 
 BLIND_SHARE = 0.3
@@ -71,5 +70,4 @@ class Studies:
 
 
 def _lot(case: Case) -> float:
-    person = (case if case.patient else with_header(case, *identify(case.path))).person
-    return int.from_bytes(hashlib.sha256(person.encode()).digest()[:6]) / 2**48
+    return int.from_bytes(hashlib.sha256(person_of(case).encode()).digest()[:6]) / 2**48
