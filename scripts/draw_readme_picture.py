@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 import demur
-from demur.data.drawn_knees import draw_knee
+from demur.synthetic.knees import draw_knee
 from demur.workflows.prediction import predict
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pydicom import uid
 
 from demur.apps.cli import main
-from demur.data.drawn_knees import draw_knee
+from demur.synthetic.knees import draw_knee
 from demur.targets import Target
 
 ROOT = Path(__file__).resolve().parents[1]

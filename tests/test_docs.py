@@ -20,8 +20,8 @@ from clinic import save_sample, served
 from demur.apps.cli import app
 from demur.bundle import SHIPPED
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
-from demur.data.drawn_bones import draw_bone
 from demur.files import read_json
+from demur.synthetic.bones import draw_bone
 from samples import ROOT, STORED, TINY_BONES, TINY_EYES, chest, run_cli, save_png, simulated_table
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]

@@ -8,8 +8,8 @@ import pytest
 import demur
 from demur.bundle import Bundle
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
-from demur.evaluation.context import Context
 from demur.files import read_json
+from demur.results.context import Context
 from demur.uncertainty.storage import FORMAT_VERSION
 from samples import STORED, run_cli
 

@@ -46,7 +46,7 @@ class Bundle:
         return self.metadata["name"]
 
     @property
-    def drawn(self) -> bool:
+    def synthetic(self) -> bool:
         """Whether it was trained or calibrated on images that a program drew."""
         return bool(self.metadata.get("trained_on_drawn_images"))
 

@@ -1,36 +1,55 @@
-"""What the user sees while work goes on. All of it goes to standard error, so that results can be piped."""
+"""What the user sees while work goes on, through the logger "demur". By default it goes to standard error."""
 
+import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import length_hint
 from typing import NoReturn, TypeVar
 
-from demur import processes
 from demur.errors import explain
 
 T = TypeVar("T")
 
 NOTICE = "Research software, not a medical device. Not for diagnosis or treatment."
-DRAWN_NOTICE = "Trained on drawn images: this shows that the software runs, and says nothing about real patients."
+SYNTHETIC_NOTICE = "Trained on drawn images: this shows that the software runs, and says nothing about real patients."
 
 _SECONDS_BETWEEN_LINES = 30
 
 
+class _Terminal(logging.Handler):
+    """Prints Demur's messages until the program sets up logging of its own, which then gets them instead."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.root.handlers or not logger.propagate:
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("demur")
+logger.setLevel(logger.level or logging.INFO)
+logger.addHandler(_Terminal())
+
+
 def say(message: str) -> None:
-    """Of several processes, the first speaks for all."""
-    if processes.rank() == 0:
-        print(message, file=sys.stderr, flush=True)
+    logger.info(message)
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    logger.warning(message)
+
+
+def keep_to_terminal() -> None:
+    """For Demur's own programs: print messages plainly, whatever a bundle's logging.conf or a library sets up."""
+    logger.propagate = False
 
 
 @contextmanager
 def errors_in_one_line() -> Iterator[None]:
     """Around a program's work: an error that the user can mend exits with 2 and no traceback."""
+    keep_to_terminal()
     try:
         yield
     except Exception as error:
@@ -48,7 +67,8 @@ def stop(message: str) -> NoReturn:
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[str], None]]:
     """A bar on a terminal, and a line now and then in a log file. Call the result after each step, with a note."""
-    if sys.stderr.isatty() and processes.rank() == 0:
+    watched = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
+    if watched and threading.current_thread() is threading.main_thread():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
@@ -71,9 +91,9 @@ def progress(description: str, total: int) -> Iterator[Callable[[str], None]]:
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """`total` is for items that have no length."""
+    """`total` is for items that have no length. With no `description`, nothing is shown."""
     total = length_hint(items) if total is None else total
-    if total < 2:
+    if total < 2 or not description:
         yield from items
         return
     with progress(description, total) as advance:

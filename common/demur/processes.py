@@ -5,6 +5,7 @@ All processes must make the same calls in the same order.
 
 import atexit
 import functools
+import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -51,6 +52,8 @@ def join(*job: object) -> None:
     if len(set(gather(repr(job)))) > 1:
         _leave()
         _place.rank, _place.count = 0, 1
+    if _place.rank:  # the first speaks for all
+        logging.getLogger("demur").setLevel(logging.ERROR)
 
 
 def _leave() -> None:

@@ -17,10 +17,10 @@ import pytest
 import requests
 from pydicom import uid
 
-from demur.data.drawn_bones import draw_bone
-from demur.data.drawn_retinas import draw_retina
 from demur.errors import DemurError
 from demur.networks import dinov2
+from demur.synthetic.bones import draw_bone
+from demur.synthetic.retinas import draw_retina
 from samples import film, knee, save_dicom
 
 BUNDLES = ("knee_kl", "fundus_screening", "bone_abnormality", "bone_findings")

@@ -12,7 +12,7 @@ from PIL import Image
 
 import demur
 from clinic import BORN, BUNDLES, NAME, need_backbone, program, save_sample, save_study_image, without_network
-from demur.console import DRAWN_NOTICE, NOTICE
+from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.workflows.prediction import predict
 from samples import knee, run_cli, save_png
 
@@ -136,7 +136,7 @@ def test_a_model_of_drawn_images_says_so_and_overwriting_leaves_no_old_object(tr
     for overwrite in (False, True):
         predict(reader, [source], tmp_path / "out", overwrite=overwrite, dicom=True)
     [report], [capture] = objects(tmp_path / "out", "SR"), objects(tmp_path / "out", "SC")
-    assert values(report, "Warning") == [DRAWN_NOTICE] and capture.ImageComments == DRAWN_NOTICE
+    assert values(report, "Warning") == [SYNTHETIC_NOTICE] and capture.ImageComments == SYNTHETIC_NOTICE
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from clinic import command_server, label_server, need_label, put_label, save_sample
 from demur.bundle import Bundle
-from demur.console import DRAWN_NOTICE, NOTICE
+from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.data.sources import load_labelled
 from demur.uncertainty.storage import load_calibration
 from samples import knee, save_png
@@ -43,7 +43,7 @@ def test_a_round_of_annotating_saving_training_and_suggesting(page, trained, tmp
     with command_server("label", trained, "--studies", studies, log=log, TMPDIR=str(tmp_path)) as (process, address):
         start(page, address, "")
         expect(page.locator("#notice")).to_have_text(NOTICE)
-        expect(page.locator("#warnings")).to_have_text(DRAWN_NOTICE)
+        expect(page.locator("#warnings")).to_have_text(SYNTHETIC_NOTICE)
         press(page, "Enter")
         expect(page.locator("#error")).to_contain_text("Enter your name first")
         start(page, address)

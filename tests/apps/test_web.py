@@ -10,7 +10,7 @@ import requests
 from playwright.sync_api import expect
 
 from clinic import BORN, command_server, save_sample, wait_for
-from demur.console import DRAWN_NOTICE, NOTICE
+from demur.console import NOTICE, SYNTHETIC_NOTICE
 from samples import knee, run_cli, save_png
 
 
@@ -59,7 +59,7 @@ def test_a_batch_gives_a_table_and_names_stay_text(server, page, picture):
     page.set_input_files("#files", [*files, {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"words"}])
 
     expect(page.locator("#summary")).to_contain_text("1 unreadable")
-    expect(page.locator(".warning").first).to_have_text(DRAWN_NOTICE)
+    expect(page.locator(".warning").first).to_have_text(SYNTHETIC_NOTICE)
     expect(page.locator(".image h2").first).to_have_text("<img src=x>.png")
     expect(page.locator(".image").last).to_contain_text("notes.txt: it is not a DICOM")
     page.get_by_text("Show the overlay").click()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demur.data.label_table import FaultyRows, read_label_table
+from demur.data.formats.label_table import FaultyRows, read_label_table
 from demur.data.subgroups import is_subgroup
 from demur.errors import DemurError
 from demur.targets import Target

@@ -15,8 +15,8 @@ def cases(split=lambda patient: ""):
     ]
 
 
-def drawn(rows, seed=0, twins=()):
-    return draw_splits(rows, group_cases(rows, twins), SHARES, seed)
+def drawn(rows, seed=0, near_duplicates=()):
+    return draw_splits(rows, group_cases(rows, near_duplicates), SHARES, seed)
 
 
 def test_splits_take_whole_patients_and_share_out_a_rare_class():
@@ -38,6 +38,6 @@ def test_given_splits_stand_and_calibration_comes_from_train():
 
 
 def test_twin_pictures_are_never_parted():
-    twins = [(n, n + 200) for n in range(0, 200, 2)]
-    rows = drawn(cases(), twins=twins)
-    assert all(rows[a].split == rows[b].split for a, b in twins)
+    near_duplicates = [(n, n + 200) for n in range(0, 200, 2)]
+    rows = drawn(cases(), near_duplicates=near_duplicates)
+    assert all(rows[a].split == rows[b].split for a, b in near_duplicates)

@@ -5,12 +5,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import demur
-from demur.data.drawn_bones import FINDINGS, draw_bone
-from demur.evaluation.any_model import read_results
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.located import Located
-from demur.evaluation.outcomes import Outcomes
 from demur.files import read_json
 from demur.imaging.geometry import overlaps
+from demur.results.any_model import read_results
+from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.uncertainty import Promises
 from samples import run_cli, save_png
 
@@ -34,9 +34,9 @@ def predicted(run, scratch):
 
 def test_all_three_findings_are_learnt_and_located(run, predicted):
     for target in demur.load(run).targets:
-        outcomes = Outcomes.of(read_results(predicted), target, Promises())
-        matches, patients = Located.beside(predicted).matches(outcomes)
-        assert roc_auc_score(outcomes.labels, outcomes.risk) > 0.9
+        labelled = LabelledRows.of(read_results(predicted), target, Promises())
+        matches, patients = Located.beside(predicted).matches(labelled)
+        assert roc_auc_score(labelled.labels, labelled.p_ill) > 0.9
         assert matches.average_precision(np.ones(len(patients))) > 0.6
 
 

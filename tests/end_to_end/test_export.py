@@ -9,11 +9,11 @@ import torch
 
 import demur
 from demur.bundle import Bundle
-from demur.data.drawn_bones import draw_bone
 from demur.files import read_json
 from demur.inference.light_parser import LightParser
 from demur.inference.loading import load_predictor
 from demur.inference.onnx_runtime import OnnxRuntime
+from demur.synthetic.bones import draw_bone
 from demur.workflows import export
 from demur.workflows.configs import run_config
 from samples import STORED, film, heavy_imports, knee, run_cli, save_png

@@ -36,7 +36,7 @@ def test_it_learns_three_unordered_kinds_from_named_folders_and_keeps_its_promis
 
 
 def test_it_refers_noise_and_words_its_answers_with_the_names_of_its_classes(run, tmp_path):
-    from demur.report.answers import by_image
+    from demur.results.wording import by_image
 
     rng, reader = np.random.default_rng(1), demur.load(run)
     noise = save_png(tmp_path / "noise.png", rng.integers(0, 256, (64, 64), np.uint8))

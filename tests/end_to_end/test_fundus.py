@@ -6,9 +6,9 @@ from sklearn.metrics import roc_auc_score
 
 import demur
 from demur.bundle import Bundle
-from demur.data.drawn_retinas import DISEASES
 from demur.files import read_json
 from demur.networks import FrozenEncoder, dinov2
+from demur.synthetic.retinas import DISEASES
 from samples import knee, run_cli, save_dicom, save_png
 
 SMALL = ("--preset", "demo", "--epochs", 8, "--set", "image_size=[64,64]", "--set", "score_test=false")

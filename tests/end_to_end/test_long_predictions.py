@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from demur.data.drawn_bones import FINDINGS, draw_bone
 from demur.imaging import read_image
 from demur.inference import predictor
+from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.workflows import parts
 from samples import STORED, run_cli, save_dicom, save_png
 

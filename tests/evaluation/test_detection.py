@@ -6,10 +6,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from demur.evaluation.detection import Matches
-from demur.evaluation.results import tidy
-from demur.evaluation.studies import by_study
 from demur.imaging.geometry import overlaps
 from demur.inference.findings import LEAST_SCORE, suppress
+from demur.results.studies import by_study
+from demur.results.table import tidy
 
 
 def random_boxes(rng, count):

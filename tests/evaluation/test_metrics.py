@@ -9,15 +9,15 @@ from sklearn.calibration import calibration_curve
 
 from demur.evaluation.bootstrap import Estimate, bootstrap, share
 from demur.evaluation.comparison import mcnemar, paired_differences
-from demur.evaluation.doubt import by_rater_agreement, compare_scores
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics, likeliest_finding, quality_statistic, selection_statistic
-from demur.evaluation.outcomes import Outcomes
 from demur.evaluation.ranking import Ranking
-from demur.evaluation.results import tidy
+from demur.evaluation.scores import by_rater_agreement, compare_scores
 from demur.evaluation.subgroups import to_levels
 from demur.evaluation.utility import Costs, cost_curve, decision_curve
 from demur.evaluation.verdicts import Verdict, coverage_sweep, risk_sweep, verdicts
 from demur.report.names import metric_name
+from demur.results.table import tidy
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import CoveragePoint, RiskPoint, TargetCalibration
@@ -26,13 +26,13 @@ from demur.uncertainty.scaling import LogitScaling
 from samples import KL, simulated_table
 
 
-def outcomes(table, target=KL):
+def labelled(table, target=KL):
     table = table if "image" in table else table.assign(image=range(len(table)))
-    return Outcomes.of(tidy(table.assign(target=target.name)), target, Promises())
+    return LabelledRows.of(tidy(table.assign(target=target.name)), target, Promises())
 
 
 def binary(p1, label, **columns):
-    return outcomes(pd.DataFrame({"p0": 1 - np.array(p1), "p1": p1, "label": label, **columns}), Target("ill"))
+    return labelled(pd.DataFrame({"p0": 1 - np.array(p1), "p1": p1, "label": label, **columns}), Target("ill"))
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -53,7 +53,7 @@ def test_grading_metrics_are_scikit_learns(weighted):
         "brier": sk.brier_score_loss(y, p, **w),
         "mse": sk.mean_squared_error(y, p @ np.arange(5), **w),
     }
-    ours = quality_statistic(outcomes(table))(weights)
+    ours = quality_statistic(labelled(table))(weights)
     assert {name: ours[name] for name in expected} == pytest.approx(expected)
 
 
@@ -81,7 +81,7 @@ def test_set_coverage_is_mapies():
     sets = table.filter(regex=r"p\d").to_numpy() > 0.2
     table["set"] = [str(set(np.flatnonzero(members).tolist())) for members in sets]
     expected = classification_coverage_score(table.label, sets[..., None])[0]
-    assert all_metrics(outcomes(table))["set_coverage"].value == pytest.approx(expected)
+    assert all_metrics(labelled(table))["set_coverage"].value == pytest.approx(expected)
 
 
 def test_net_benefit_is_that_of_dcurves():
@@ -162,7 +162,7 @@ def test_for_grades_ece_is_of_the_probability_of_oa_and_mse_of_the_severity():
     table = simulated_table().assign(severity=np.linspace(0, 4, 400))
     risk = (table.p2 + table.p3 + table.p4).clip(upper=1)
     observed, stated = calibration_curve(table.label >= 2, risk, n_bins=15)
-    ours = quality_statistic(outcomes(table))(np.ones(400))
+    ours = quality_statistic(labelled(table))(np.ones(400))
     assert ours["ece"] == pytest.approx(np.average(abs(observed - stated), weights=np.histogram(risk, 15, (0, 1))[0]))
     assert ours["mse"] == pytest.approx(sk.mean_squared_error(table.label, table.severity))
 
@@ -226,7 +226,7 @@ def test_each_promise_is_judged_by_its_own_metric_limit_and_direction():
         (Target("ill"), [(0.85, "held"), (0.75, "broken"), (0.04, "held"), (0.1, "broken"), (0.12, "held")]),
         (KL, [(0.5, "broken"), (0.01, "held")]),
     ):
-        judged = verdicts(Outcomes(target, Promises(0.2, 0.05, 0.15), pd.DataFrame()), measured)
+        judged = verdicts(LabelledRows(target, Promises(0.2, 0.05, 0.15), pd.DataFrame()), measured)
         assert [(verdict.observed.value, verdict.outcome) for verdict in judged] == expected
 
 
@@ -250,12 +250,12 @@ def test_raters_who_differ_are_told_from_those_who_agree_by_welchs_test():
 
 
 def findings(risks, present):
-    """An `Outcomes` for each column, each with its rows in another order."""
+    """An `LabelledRows` for each column, each with its rows in another order."""
     tables = [
         pd.DataFrame({"image": range(len(p1)), "p0": 1 - p1, "p1": p1, "label": label}).sample(frac=1, random_state=k)
         for k, (p1, label) in enumerate(zip(risks.T, present.T, strict=True))
     ]
-    return [outcomes(table, Target(name)) for table, name in zip(tables, "abc", strict=True)]
+    return [labelled(table, Target(name)) for table, name in zip(tables, "abc", strict=True)]
 
 
 def test_the_likeliest_findings_accuracy_precision_recall_and_f1_are_scikit_learns():

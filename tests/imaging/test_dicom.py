@@ -48,7 +48,7 @@ def test_an_empty_window_or_rescale_is_no_window_or_rescale(tmp_path, tags):
 def test_the_header_gives_patient_study_and_side_but_no_name(tmp_path):
     tags = {"PatientID": "007", "StudyInstanceUID": "1.2.3", "ImageLaterality": "R", "PatientName": "Doe^Jane"}
     picture = read_image(save_dicom(tmp_path / "a.dcm", RAMP, **tags))
-    assert (picture.patient, picture.study, picture.side) == ("007", "1.2.3", "R")
+    assert (picture.header.patient, picture.header.study, picture.header.side) == ("007", "1.2.3", "R")
     assert "Doe" not in repr(picture)
 
 

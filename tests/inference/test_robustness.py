@@ -1,3 +1,4 @@
+from copy import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +13,7 @@ PICTURE = Picture(knee().astype(np.float32) / 255)
 
 def study(picture):
     """With a reader whose table is the altered picture itself."""
-    predictor = SimpleNamespace(readings=lambda cases, _, alter: [alter(picture) if alter else picture])
-    reader = SimpleNamespace(predictor=predictor, results=lambda read: SimpleNamespace(table=read[0].pixels))
+    reader = SimpleNamespace(run=lambda _, __, alter: SimpleNamespace(table=(alter or copy)(picture).pixels))
     return robustness_study(reader, ["case"])
 
 

@@ -4,7 +4,6 @@ import base64
 import re
 import shutil
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -45,7 +44,6 @@ def web_app(bundles: Mapping[str, Bundle], megabytes: int, device: str = "auto")
     """Each bundle is loaded when it is first used, so that one that needs a download does not hold up the rest."""
     app = app_with_page("read.html")
     readers: dict[str, Reader] = {}
-    one_at_a_time = threading.Lock()  # a Reader is not for two threads, and one batch already uses every core
 
     @app.get("/info")
     def info() -> dict[str, Any]:
@@ -58,7 +56,7 @@ def web_app(bundles: Mapping[str, Bundle], megabytes: int, device: str = "auto")
             raise DemurError(f"there is no model {name} here; choose one of {', '.join(bundles)}")
         if len(files) > MOST_FILES:
             raise DemurError(f"{len(files):,} files are above the limit of {MOST_FILES}; use `demur predict` for more")
-        with one_at_a_time, tempfile.TemporaryDirectory(prefix="demur-upload-") as folder:
+        with tempfile.TemporaryDirectory(prefix="demur-upload-") as folder:
             if name not in readers:
                 readers[name] = demur.load(bundles[name].root, device)
             return _answer(readers[name], _store(files, Path(folder)))
@@ -79,19 +77,17 @@ def _store(files: Sequence[UploadFile], folder: Path) -> list["Case"]:
             shutil.copyfileobj(upload.file, file)
         while given in cases:
             given = f"{given} ({number})"
-        cases[given] = Case(given, path)
+        cases[given] = Case(given, path, uploaded=True)
     return list(cases.values())
 
 
 def _answer(reader: "Reader", cases: Sequence["Case"]) -> dict[str, Any]:
-    from demur.apps.uploads import read_uploads
-    from demur.evaluation.results import to_csv
     from demur.inference.overlay import Overlays
-    from demur.report.answers import by_image
+    from demur.results.table import to_csv
+    from demur.results.wording import by_image
 
-    readings = read_uploads(reader.predictor, cases)
-    results = reader.results(readings)
-    images, draw = by_image(results.table, results.boxes, reader.calibration), Overlays(reader, readings, results)
+    results = reader.run(cases)
+    images, draw = by_image(results.table, results.boxes, reader.calibration), Overlays(reader, results)
     drawn = [image.image for image in images if not image.refusal][:MOST_OVERLAYS]
     overlays = {name: f"data:image/png;base64,{base64.b64encode(draw(name)).decode()}" for name in drawn}
     return {

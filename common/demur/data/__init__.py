@@ -1,17 +1,20 @@
-"""Label tables, splits, the audit, the cache, framing and drawn images. The names here are those that configs use."""
+"""Cases, splits, the audit and the caches.
+
+Trained bundles store the names below as `demur.data.NAME`, so those of `preprocessing` and `synthetic` stay here too.
+"""
 
 from demur.data.cache import FrameCache
-from demur.data.drawn_bones import write_drawn_bones
-from demur.data.drawn_knees import write_drawn_knees
-from demur.data.drawn_retinas import write_drawn_retinas
 from demur.data.feature_cache import FeatureCache, FeatureDataset
-from demur.data.knee_finder import KneeFinder
-from demur.data.knee_framing import KneeFraming
-from demur.data.padded_framing import PaddedFraming
-from demur.data.radiographs import whole_radiograph
-from demur.data.regions import whole_picture
-from demur.data.retina import find_retina
 from demur.data.training_data import TrainingData
+from demur.preprocessing.bone import whole_radiograph
+from demur.preprocessing.fundus import find_retina
+from demur.preprocessing.knee_finder import KneeFinder
+from demur.preprocessing.knee_framing import KneeFraming
+from demur.preprocessing.padded_framing import PaddedFraming
+from demur.preprocessing.regions import whole_picture
+from demur.synthetic.bones import write_drawn_bones
+from demur.synthetic.knees import write_drawn_knees
+from demur.synthetic.retinas import write_drawn_retinas
 
 __all__ = [
     "FeatureCache",

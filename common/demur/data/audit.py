@@ -1,5 +1,6 @@
 """Check a data set before anything is trained on it."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,29 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.ahead import ahead
 from demur.console import count, track, warn
 from demur.data.cases import SPLITS, Case, with_header
-from demur.data.duplicates import find_twins, signature
+from demur.data.duplicates import find_near_duplicates
 from demur.data.splits import draw_splits, group_cases
 from demur.errors import DemurError
-from demur.imaging import Picture, UnreadableImage, read_image
+from demur.imaging import UnreadableImage, read_image
+from demur.imaging.summary import ImageSummary
+from demur.prefetch import prefetch
 from demur.targets import Target
-
-
-@dataclass(frozen=True)
-class Glance:
-    """What the audit needs of a picture."""
-
-    signature: np.ndarray
-    patient: str
-    study: str
-    side: str
-    size: tuple[int, ...]
-
-    @classmethod
-    def of(cls, picture: Picture) -> "Glance":
-        return cls(signature(picture.grey), picture.patient, picture.study, picture.side, picture.pixels.shape[:2])
 
 
 @dataclass(frozen=True)
@@ -49,7 +36,7 @@ class Audit:
     """The faults, and the cases that they leave usable: with their splits, and what their headers add.
 
     Args:
-        groups: for each case, a number that it shares with its patient's other cases and with its twins.
+        groups: for each case, a number that it shares with its patient's other cases and with its near_duplicates.
     """
 
     cases: list[Case]
@@ -61,21 +48,24 @@ class Audit:
         return "Usable images: " + ", ".join(f"{sum(c.split == name for c in self.cases):,} {name}" for name in SPLITS)
 
 
-def glance_at(path: Path) -> Glance:
-    return Glance.of(read_image(path))
+def summarise_image(path: Path) -> ImageSummary:
+    return ImageSummary.of(read_image(path))
 
 
-def glance_at_all(paths: Sequence[Path], glance: Callable[[Path], Glance]) -> dict[Path, Glance | str]:
-    """For each file, in threads, a glance or why it cannot be read."""
+def summarise_images(
+    paths: Sequence[Path], summarise: Callable[[Path], ImageSummary]
+) -> dict[Path, ImageSummary | str]:
+    """For each file, in threads, a summary or why it cannot be read."""
 
-    def attempt(path: Path) -> Glance | str:
+    def attempt(path: Path) -> ImageSummary | str:
         try:
-            return glance(path)
+            return summarise(path)
         except UnreadableImage as error:
             return str(error)
 
     files = list(dict.fromkeys(paths))
-    return dict(zip(files, track(ahead(attempt, files), "Checking images", len(files)), strict=True))
+    random.Random().shuffle(files)  # processes that fill one cache then find much of each other's work done
+    return dict(zip(files, track(prefetch(attempt, files), "Checking images", len(files)), strict=True))
 
 
 def audit(
@@ -83,29 +73,29 @@ def audit(
     targets: Sequence[Target],
     shares: Mapping[str, float] | None,
     seed: int,
-    glance: Callable[[Path], Glance] = glance_at,
+    summarise: Callable[[Path], ImageSummary] = summarise_image,
 ) -> Audit:
     """Read every image, draw the missing splits if there are `shares` for them, and list all that is wrong."""
     faults, readable, signatures = [], [], []
-    glances = glance_at_all([case.path for case in cases], glance)
+    summaries = summarise_images([case.path for case in cases], summarise)
     for case in cases:
-        if isinstance(seen := glances[case.path], str):
+        if isinstance(seen := summaries[case.path], str):
             faults.append(Fault(f"{case.place}: {seen.removeprefix(f'{case.path.name}: ')}", (case,)))
             continue
         signatures.append(seen.signature)
-        readable.append(with_header(case, seen.patient, seen.study))
+        readable.append(with_header(case, seen.header))
         faults += _box_faults(readable[-1], seen.size, targets)
     if not readable:
         return Audit([], np.empty(0, int), faults)
 
-    twins = find_twins(np.stack(signatures))
+    near_duplicates = find_near_duplicates(np.stack(signatures))
     if 0 < len(nameless := [case for case in readable if not case.patient]) < len(readable):
         first = nameless[0].place
         faults.append(Fault(f"{count(len(nameless), 'row')} with no patient may leak between splits, first {first}"))
     faults += _patient_leaks(readable)
-    faults += _twin_faults(readable, twins)
+    faults += _near_duplicate_faults(readable, near_duplicates)
     faulty = {id(case) for fault in faults for case in fault.cases}
-    groups = group_cases(readable, twins)
+    groups = group_cases(readable, near_duplicates)
     drawn = readable if shares is None else draw_splits(readable, groups, shares, seed)
     sound = [index for index, case in enumerate(readable) if id(case) not in faulty]
     usable = [drawn[index] for index in sound]
@@ -149,9 +139,9 @@ def _patient_leaks(cases: Sequence[Case]) -> Iterator[Fault]:
             yield Fault(f"one patient is in two splits: {places}; give them one split", tuple(same))
 
 
-def _twin_faults(cases: Sequence[Case], twins: Sequence[tuple[int, int]]) -> Iterator[Fault]:
+def _near_duplicate_faults(cases: Sequence[Case], near_duplicates: Sequence[tuple[int, int]]) -> Iterator[Fault]:
     copies = defaultdict(list)
-    for earlier, later in twins:
+    for earlier, later in near_duplicates:
         copies[earlier].append(cases[later])
     for earlier, later_cases in copies.items():
         same = [cases[earlier], *later_cases]

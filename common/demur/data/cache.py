@@ -4,18 +4,18 @@ import hashlib
 import io
 import json
 import zipfile
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 import numpy as np
 
-from demur.data.audit import Glance
-from demur.data.regions import Framing, Locator, Region, describe
 from demur.files import sha256, write_bytes
-from demur.imaging import Picture, read_image
+from demur.imaging import Header, Picture, read_image
 from demur.imaging.geometry import Box
+from demur.imaging.summary import ImageSummary
+from demur.preprocessing.regions import Framing, Locator, Region, describe, require_settings
 
-_LAYOUT = 2
+_LAYOUT = 3
 
 
 class FrameCache:
@@ -26,16 +26,18 @@ class FrameCache:
     """
 
     def __init__(self, folder: str | Path, locator: Locator, framing: Framing, margin: int = 0) -> None:
+        require_settings(locator)
+        require_settings(framing)
         key = json.dumps([_LAYOUT, margin, describe(locator), describe(framing)])
         self.folder = Path(folder) / hashlib.sha256(key.encode()).hexdigest()[:16]
         self.locator = locator
         self.framing = framing
         self.margin = margin
         self.digests: dict[Path, str] = {}
-        self.glances: dict[Path, Glance] = {}
+        self.summaries: dict[Path, ImageSummary] = {}
         self.regions: dict[Path, list[Region]] = {}
 
-    def glance(self, path: Path) -> Glance:
+    def summarise(self, path: Path) -> ImageSummary:
         """Cache the image if it is not there yet, which must come before any other use of `path`."""
         try:
             self.digests[path] = sha256(path)
@@ -51,18 +53,18 @@ class FrameCache:
     def _entry(self, path: Path) -> Path:
         return self.folder / f"{self.digests[path]}.npz"
 
-    def _load(self, path: Path) -> Glance:
+    def _load(self, path: Path) -> ImageSummary:
         with np.load(self._entry(path)) as entry:
-            (patient, study, side), size, regions = json.loads(str(entry["facts"]))
-            self.glances[path] = Glance(entry["signature"], patient, study, side, tuple(size))
+            header, size, regions = json.loads(str(entry["facts"]))
+            self.summaries[path] = ImageSummary(Header(**header), tuple(size), entry["signature"])
         self.regions[path] = [Region(Box(*box), *rest) for box, *rest in regions]
-        return self.glances[path]
+        return self.summaries[path]
 
     def _store(self, path: Path) -> None:
         picture = read_image(path)
-        regions, glance = self.locator(picture), Glance.of(picture)
-        facts = [[glance.patient, glance.study, glance.side], glance.size, [astuple(region) for region in regions]]
-        arrays = {"signature": glance.signature, "facts": np.array(json.dumps(facts))}
+        regions, summary = self.locator(picture), ImageSummary.of(picture)
+        facts = [asdict(summary.header), summary.size, [astuple(region) for region in regions]]
+        arrays = {"signature": summary.signature, "facts": np.array(json.dumps(facts))}
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **arrays, **self._frames(picture, regions))
         write_bytes(self._entry(path), buffer.getbuffer())

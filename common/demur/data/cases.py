@@ -1,25 +1,17 @@
 """One row of a label table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from demur.console import printable
-from demur.imaging.geometry import Box
-from demur.imaging.reading import identify
+from demur.imaging.geometry import Box, LabelledBox
+from demur.imaging.header import Header
+from demur.imaging.reading import read_header
+from demur.synthetic import SYNTHETIC_MARK
 from demur.targets import Target
 
 SPLITS = ("train", "val", "calibration", "test")
-DRAWN_MARK = "DRAWN.txt"
-"""A file of this name lies beside images that a program drew."""
-
-
-class Mark(NamedTuple):
-    """A box that somebody drew."""
-
-    label: str
-    box: Box
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,7 @@ class Case:
         labels: the class number of each target that is known.
         extras: raters and subgroups, by column.
         row: its row in the table, if it came from one.
+        uploaded: whether it came over the network, and so may not name other files of this machine as its pixels.
     """
 
     image: str
@@ -42,7 +35,8 @@ class Case:
     split: str = ""
     extras: Mapping[str, str] = field(default_factory=dict)
     row: int | None = None
-    boxes: tuple[Mark, ...] = ()
+    boxes: tuple[LabelledBox, ...] = ()
+    uploaded: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image", printable(self.image))
@@ -61,15 +55,23 @@ class Case:
         return self.patient or self.study or self.image
 
 
-def with_header(case: Case, patient: str, study: str) -> Case:
+def with_header(case: Case, header: Header) -> Case:
     """The case, with its file's header saying who it is of where the table does not."""
-    return replace(case, patient=case.patient or patient, study=case.study or study)
+    return replace(case, patient=case.patient or header.patient, study=case.study or header.study)
 
 
 def person_of(case: Case) -> str:
     """`Case.person`, with a look at the file's header if the table names no patient."""
-    return (case if case.patient else with_header(case, *identify(case.path))).person
+    return (case if case.patient else with_header(case, read_header(case.path))).person
 
 
-def any_drawn(cases: Iterable[Case]) -> bool:
-    return any((folder / DRAWN_MARK).is_file() for folder in {case.path.parent for case in cases})
+def any_synthetic(cases: Iterable[Case]) -> bool:
+    return any((folder / SYNTHETIC_MARK).is_file() for folder in {case.path.parent for case in cases})
+
+
+def by_file(cases: Sequence[Case]) -> list[list[Case]]:
+    """The rows of each file, in the order in which the files first appear."""
+    files: dict[Path, list[Case]] = {}
+    for case in cases:
+        files.setdefault(case.path, []).append(case)
+    return list(files.values())

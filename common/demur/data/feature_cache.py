@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import random
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,14 +11,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from demur import processes
-from demur.ahead import ahead
 from demur.console import track
 from demur.data.cache import FrameCache
 from demur.data.frame_dataset import FrameDataset
-from demur.data.regions import Framing, Locator, Region
 from demur.files import write_bytes
 from demur.imaging import Picture, read_image
+from demur.prefetch import prefetch
+from demur.preprocessing.regions import Framing, Locator, Region
 
 _MEMBER_SHARE = 0.75
 _BATCH = 16
@@ -41,22 +41,18 @@ class FeatureCache(FrameCache):
         self._backbone = threading.Lock()
 
     def compute(self, wanted: Sequence[tuple[Path, Sequence[int]]]) -> None:
-        """Cache the views with these seeds of each image's regions, in batches, with each process taking its share."""
+        """Cache the views with these seeds of each image's regions, in batches."""
         missing = [
             (path, instance, lacking)
-            for path, seeds in processes.own_share(wanted)
+            for path, seeds in wanted
             for instance in range(len(self.regions[path]))
             if (lacking := [seed for seed in seeds if not self.entry_of(path, instance, seed).is_file()])
         ]
-        frames = ahead(lambda item: self._framed(*item[:2]), missing)
-        for start in track(range(0, len(missing), _BATCH), "Computing features"):
-            by_seed = defaultdict(list)
-            for (path, instance, seeds), frame in zip(missing[start : start + _BATCH], frames, strict=False):
-                for seed in seeds:
-                    by_seed[seed].append((self.entry_of(path, instance, seed), frame))
+        batches = [missing[start : start + _BATCH] for start in range(0, len(missing), _BATCH)]
+        random.Random().shuffle(batches)  # processes that fill one cache then find much of each other's work done
+        for by_seed in track(prefetch(self._lacking_views, batches, depth=2), "Computing features", len(batches)):
             for seed, views in by_seed.items():
                 self._summarise(views, seed)
-        processes.gather(None)
 
     def features(self, path: Path, instance: int, seeds: Sequence[int]) -> np.ndarray:
         """(views, D), where seed 0 is the frame as it is. What is missing or damaged is computed."""
@@ -72,6 +68,16 @@ class FeatureCache(FrameCache):
 
     def entry_of(self, path: Path, instance: int, seed: int) -> Path:
         return self.folder / self.encoder.identity[:16] / f"{self.digests[path]}-{instance}-{seed}.npy"
+
+    def _lacking_views(self, batch: Sequence[tuple[Path, int, list[int]]]) -> dict[int, list[tuple[Path, np.ndarray]]]:
+        """By seed, the entries of this batch that are still missing, each with its frame."""
+        by_seed = defaultdict(list)
+        for path, instance, seeds in batch:
+            if lacking := [seed for seed in seeds if not self.entry_of(path, instance, seed).is_file()]:
+                frame = self._framed(path, instance)
+                for seed in lacking:
+                    by_seed[seed].append((self.entry_of(path, instance, seed), frame))
+        return by_seed
 
     def _framed(self, path: Path, instance: int) -> np.ndarray:
         return self.framing(read_image(path), self.regions[path][instance].box)

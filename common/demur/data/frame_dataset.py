@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from demur.data.cache import FrameCache
-from demur.data.cases import Case
-from demur.data.regions import by_file, match_cases
+from demur.data.cases import Case, by_file
+from demur.data.matching import match_cases
 from demur.errors import DemurError
 from demur.imaging.geometry import Box, carry
 from demur.targets import UNKNOWN, Target
@@ -30,7 +30,9 @@ class FrameDataset:
         self.doubted: list[str] = []
         for rows in by_file(cases):
             path = rows[0].path
-            for instance, (case, region) in enumerate(match_cases(rows, cache.regions[path], cache.glances[path].side)):
+            for instance, (case, region) in enumerate(
+                match_cases(rows, cache.regions[path], cache.summaries[path].header.side)
+            ):
                 if region.doubt:
                     self.doubted.append(f"{case.place}: {region.doubt}")
                 elif case.labels:

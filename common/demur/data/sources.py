@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.console import count, say
-from demur.data.annotations import annotated_cases
-from demur.data.boxes import boxes_file, with_boxes
 from demur.data.cases import SPLITS, Case
-from demur.data.label_table import read_label_table
-from demur.data.mura import mura_cases, mura_list
-from demur.data.spreadsheet import TABLE_ENDINGS
+from demur.data.formats.annotations import annotated_cases
+from demur.data.formats.boxes import boxes_file, with_boxes
+from demur.data.formats.label_table import read_label_table
+from demur.data.formats.mura import mura_cases, mura_list
+from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.errors import DemurError
 from demur.imaging import find_images
 from demur.targets import Target

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from demur.data.boxes import box_table
 from demur.data.cases import SPLITS, Case
+from demur.data.formats.boxes import box_table
 from demur.errors import DemurError
 from demur.files import write_text
 from demur.targets import UNKNOWN
@@ -18,9 +18,9 @@ from demur.targets import UNKNOWN
 _FITTING_SHARE = 0.3
 
 
-def group_cases(cases: Sequence[Case], twins: Iterable[tuple[int, int]] = ()) -> np.ndarray:
+def group_cases(cases: Sequence[Case], near_duplicates: Iterable[tuple[int, int]] = ()) -> np.ndarray:
     """A number for each case, shared by those that must not be parted: one patient, one file, or twin pictures."""
-    links = list(twins)
+    links = list(near_duplicates)
     first: dict[object, int] = {}
     for index, case in enumerate(cases):
         links += [(index, first.setdefault(key, index)) for key in (case.person, case.path)]

@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur import processes
 from demur.console import count, say, warn
-from demur.data.audit import audit, glance_at_all, require_sound
+from demur.data.audit import audit, require_sound
 from demur.data.cache import FrameCache
 from demur.data.cases import SPLITS, Case
 from demur.data.frame_dataset import FrameDataset
-from demur.data.regions import by_file
 from demur.data.seen import KEY_LENGTH
 from demur.data.sources import load_labelled
 from demur.data.splits import calibration_from_test
@@ -43,10 +41,7 @@ class TrainingData:
         self.cache = cache
         shares = {**shares, "calibration": 0} if calibrate_on_test else shares
         cases = load_labelled(source, targets)
-        if processes.count() > 1:  # each decodes its share, and then finds the rest in the cache
-            glance_at_all(processes.own_share([rows[0].path for rows in by_file(cases)]), cache.glance)
-            processes.gather(None)
-        result = audit(cases, targets, shares, seed, cache.glance)
+        result = audit(cases, targets, shares, seed, cache.summarise)
         require_sound(result, source, skip_faulty)
         if calibrate_on_test:
             result = replace(result, cases=calibration_from_test(result.cases, result.groups, calibrate_on_test, seed))

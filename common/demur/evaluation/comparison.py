@@ -6,8 +6,8 @@ import numpy as np
 from scipy import stats
 
 from demur.evaluation.bootstrap import Estimate, interval, resample
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, selection_statistic
-from demur.evaluation.outcomes import Outcomes
 from demur.uncertainty.sample import one_per_patient
 
 
@@ -17,7 +17,7 @@ class Difference:
     p_value: float
 
 
-def paired_differences(model: Outcomes, reference: Outcomes) -> dict[str, Difference]:
+def paired_differences(model: LabelledRows, reference: LabelledRows) -> dict[str, Difference]:
     """Each metric of `model` less that of `reference` over the same resamples, with a two-sided bootstrap p-value."""
     pairs = [(make(model), make(reference)) for make in (quality_statistic, selection_statistic)]
 
@@ -34,9 +34,9 @@ def paired_differences(model: Outcomes, reference: Outcomes) -> dict[str, Differ
     return {name: Difference(interval(values), p_value(values[1:])) for name, values in differences.items()}
 
 
-def mcnemar(model: Outcomes, reference: Outcomes) -> float:
+def mcnemar(model: LabelledRows, reference: LabelledRows) -> float:
     """The exact McNemar p-value for accuracy, on one image for each patient."""
     rows = one_per_patient(reference.patients)
-    ours, theirs = ((outcomes.prediction == outcomes.labels)[rows] for outcomes in (model, reference))
+    ours, theirs = ((labelled.prediction == labelled.labels)[rows] for labelled in (model, reference))
     disputed = int((ours != theirs).sum())
     return float(stats.binomtest(int((ours & ~theirs).sum()), disputed).pvalue) if disputed else 1.0

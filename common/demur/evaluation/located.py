@@ -8,8 +8,8 @@ import pandas as pd
 
 from demur.errors import DemurError
 from demur.evaluation.detection import Matches
-from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.results import restore_text, write_table
+from demur.evaluation.labelled import LabelledRows
+from demur.results.table import restore_text, write_table
 
 _CORNERS = ["x1", "y1", "x2", "y2"]
 
@@ -35,22 +35,22 @@ class Located:
             return None
         return cls(_read(paths[0], [*_CORNERS, "score"]), _read(paths[1], _CORNERS))
 
-    def matches(self, outcomes: Outcomes) -> tuple[Matches, np.ndarray] | None:
+    def matches(self, labelled: LabelledRows) -> tuple[Matches, np.ndarray] | None:
         """With each image's patient. An ill image with no true box is left out: nobody knows where its finding is."""
         if self.true is None:
             return None
-        name = outcomes.target.name
+        name = labelled.target.name
         predicted, true = (
             {image: rows[columns].to_numpy(float) for image, rows in table[table.label == name].groupby("image")}
             for table, columns in ((self.predicted, [*_CORNERS, "score"]), (self.true, _CORNERS))
         )
-        boxed = outcomes.rows.image.isin(true).to_numpy()
+        boxed = labelled.rows.image.isin(true).to_numpy()
         if not boxed.any():
             return None
-        known = outcomes.where(boxed | ~outcomes.ill)
+        known = labelled.where(boxed | ~labelled.ill)
         found = [predicted.get(image, np.empty((0, 5))) for image in known.rows.image]
         truths = [true.get(image, np.empty((0, 4))) for image in known.rows.image]
-        return Matches.of(found, truths, outcomes.target.shown_score), known.patients
+        return Matches.of(found, truths, labelled.target.shown_score), known.patients
 
 
 def _read(path: Path, numbers: list[str]) -> pd.DataFrame:

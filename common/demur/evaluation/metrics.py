@@ -8,46 +8,46 @@ import pandas as pd
 from demur.evaluation import agreement
 from demur.evaluation.agreement import ratio
 from demur.evaluation.bootstrap import Estimate, Statistic, bootstrap, share
-from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.ranking import Ranking, Reliability
 from demur.uncertainty.risk_coverage import RiskCoverage, area_under, risk_at
 
 
-def all_metrics(outcomes: Outcomes) -> dict[str, Estimate]:
-    quality, selection = quality_statistic(outcomes), selection_statistic(outcomes)
-    return bootstrap(lambda weights: {**quality(weights), **selection(weights)}, outcomes.patients) | rates(outcomes)
+def all_metrics(labelled: LabelledRows) -> dict[str, Estimate]:
+    quality, selection = quality_statistic(labelled), selection_statistic(labelled)
+    return bootstrap(lambda weights: {**quality(weights), **selection(weights)}, labelled.patients) | rates(labelled)
 
 
-def confusion_matrix(outcomes: Outcomes, weights: np.ndarray | None = None) -> np.ndarray:
-    k = outcomes.target.classes
-    return np.bincount(outcomes.labels * k + outcomes.prediction, weights, k * k).reshape(k, k)
+def confusion_matrix(labelled: LabelledRows, weights: np.ndarray | None = None) -> np.ndarray:
+    k = labelled.target.classes
+    return np.bincount(labelled.labels * k + labelled.prediction, weights, k * k).reshape(k, k)
 
 
-def reliability(outcomes: Outcomes) -> Reliability:
+def reliability(labelled: LabelledRows) -> Reliability:
     """Of the probability of disease; for unordered classes, of the predicted class's."""
-    if outcomes.target.ill_from is not None:
-        return Reliability(outcomes.risk, outcomes.ill)
-    confidence = outcomes.probabilities[np.arange(len(outcomes)), outcomes.prediction]
-    return Reliability(confidence, outcomes.prediction == outcomes.labels)
+    if labelled.target.ill_from is not None:
+        return Reliability(labelled.p_ill, labelled.ill)
+    confidence = labelled.probabilities[np.arange(len(labelled)), labelled.prediction]
+    return Reliability(confidence, labelled.prediction == labelled.labels)
 
 
-def quality_statistic(outcomes: Outcomes) -> Statistic:
+def quality_statistic(labelled: LabelledRows) -> Statistic:
     """How good the predictions and probabilities are, referred rows included."""
-    target, probabilities = outcomes.target, outcomes.probabilities
-    truth = np.eye(target.classes)[outcomes.labels]
+    target, probabilities = labelled.target, labelled.probabilities
+    truth = np.eye(target.classes)[labelled.labels]
     losses = {
         "nll": -np.log((probabilities * truth).sum(1).clip(np.finfo(float).eps)),
         "brier": ((probabilities - truth) ** 2).sum(1) / (2 if target.binary else 1),
     }
     if target.graded:
-        severity = outcomes.column("severity")
+        severity = labelled.column("severity")
         severity = probabilities @ np.arange(target.classes) if severity is None else severity
-        losses["mse"] = (severity - outcomes.labels) ** 2
-    calibration = reliability(outcomes)
-    ranking = Ranking(outcomes.risk, outcomes.ill) if target.ill_from is not None else None
+        losses["mse"] = (severity - labelled.labels) ** 2
+    calibration = reliability(labelled)
+    ranking = Ranking(labelled.p_ill, labelled.ill) if target.ill_from is not None else None
 
     def statistic(weights: np.ndarray) -> dict[str, float]:
-        confusion = confusion_matrix(outcomes, weights)
+        confusion = confusion_matrix(labelled, weights)
         return {
             "accuracy": ratio(np.trace(confusion), confusion.sum()),
             **({"qwk": agreement.quadratic_kappa(confusion)} if target.graded else {}),
@@ -63,10 +63,10 @@ def quality_statistic(outcomes: Outcomes) -> Statistic:
     return statistic
 
 
-def selection_statistic(outcomes: Outcomes) -> Statistic:
+def selection_statistic(labelled: LabelledRows) -> Statistic:
     """How well the referral score puts the errors last, and how large the sets are."""
-    curve = RiskCoverage(outcomes.uncertainty, outcomes.wrong)
-    sizes = None if outcomes.sets is None else outcomes.sets.sum(1)
+    curve = RiskCoverage(labelled.uncertainty, labelled.wrong)
+    sizes = None if labelled.sets is None else labelled.sets.sum(1)
 
     def statistic(weights: np.ndarray) -> dict[str, float]:
         coverage, risk = curve(weights)
@@ -80,26 +80,26 @@ def selection_statistic(outcomes: Outcomes) -> Statistic:
     return statistic
 
 
-def rates(outcomes: Outcomes) -> dict[str, Estimate]:
+def rates(labelled: LabelledRows) -> dict[str, Estimate]:
     """The metrics that are a share of some rows."""
-    target, everyone = outcomes.target, np.full(len(outcomes), True)
-    right = outcomes.prediction == outcomes.labels
+    target, everyone = labelled.target, np.full(len(labelled), True)
+    right = labelled.prediction == labelled.labels
     wanted = {"accuracy": (right, everyone)}
-    ill, called_ill = outcomes.ill, outcomes.called_ill
+    ill, called_ill = labelled.ill, labelled.called_ill
     if target.ill_from is not None:
         wanted |= {"sensitivity": (called_ill, ill), "specificity": (~called_ill, ~ill)}
         wanted |= {"ppv": (ill, called_ill), "npv": (~ill, ~called_ill)}
-    if outcomes.sets is not None:
-        covered = outcomes.sets[np.arange(len(outcomes)), outcomes.labels]
+    if labelled.sets is not None:
+        covered = labelled.sets[np.arange(len(labelled)), labelled.labels]
         wanted["set_coverage"] = (covered, everyone)
-        wanted |= {f"set_coverage_{k}": (covered, outcomes.labels == k) for k in range(target.classes)}
-    if (accepted := outcomes.accepted) is not None:
-        first_rows = np.isin(np.arange(len(outcomes)), np.unique(outcomes.patients, return_index=True)[1])
+        wanted |= {f"set_coverage_{k}": (covered, labelled.labels == k) for k in range(target.classes)}
+    if (accepted := labelled.accepted) is not None:
+        first_rows = np.isin(np.arange(len(labelled)), np.unique(labelled.patients, return_index=True)[1])
         wanted |= {
             "accepted_share": (accepted, everyone),
-            "accepted_error": (outcomes.wrong, accepted),
+            "accepted_error": (labelled.wrong, accepted),
             "accepted_accuracy": (right, accepted),
-            "accepted_patient_share": (outcomes.rows.no_reader.to_numpy(), first_rows),
+            "accepted_patient_share": (labelled.rows.no_reader.to_numpy(), first_rows),
         }
         if target.ill_from is not None:
             wanted |= {
@@ -107,18 +107,18 @@ def rates(outcomes: Outcomes) -> dict[str, Estimate]:
                 "accepted_ill_error": (~ill, accepted & called_ill),
                 "missed_share": (accepted & ~called_ill, ill),
             }
-    if (familiar := outcomes.column("familiar")) is not None:
+    if (familiar := labelled.column("familiar")) is not None:
         wanted["unfamiliar_share"] = (familiar == 0, everyone)
-    return {name: share(hits, among, outcomes.patients) for name, (hits, among) in wanted.items()}
+    return {name: share(hits, among, labelled.patients) for name, (hits, among) in wanted.items()}
 
 
-def mean_of(outcomes: Outcomes, values: np.ndarray) -> Estimate:
-    if not len(outcomes):
+def mean_of(labelled: LabelledRows, values: np.ndarray) -> Estimate:
+    if not len(labelled):
         return Estimate(np.nan, np.nan, np.nan)
-    return bootstrap(lambda weights: {"mean": weights @ values / weights.sum()}, outcomes.patients, draws=200)["mean"]
+    return bootstrap(lambda weights: {"mean": weights @ values / weights.sum()}, labelled.patients, draws=200)["mean"]
 
 
-def likeliest_finding(findings: Sequence[Outcomes]) -> dict[str, dict[str, Estimate]]:
+def likeliest_finding(findings: Sequence[LabelledRows]) -> dict[str, dict[str, Estimate]]:
     """By target, with each image given only its likeliest finding; nothing unless each has exactly one in truth.
 
     The accuracy is of that choice among all the findings, and so the same for each.
@@ -132,7 +132,7 @@ def likeliest_finding(findings: Sequence[Outcomes]) -> dict[str, dict[str, Estim
     present = np.stack([each.ill[rows] for each, rows in aligned], 1)
     if (present.sum(1) != 1).any():
         return {}
-    chosen, true = np.argmax([each.risk[rows] for each, rows in aligned], 0), present.argmax(1)
+    chosen, true = np.argmax([each.p_ill[rows] for each, rows in aligned], 0), present.argmax(1)
     right, patients = chosen == true, findings[0].patients
     accuracy = share(right, true >= 0, patients)
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from demur.data.subgroups import as_numbers
 from demur.evaluation.bootstrap import Estimate, bootstrap
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, rates
-from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.results import is_own_column
+from demur.results.table import is_own_column
 
 _MOST_NUMBERS_AS_LEVELS = 6
 
@@ -23,15 +23,15 @@ class Subgroup:
     metrics: dict[str, Estimate]
 
 
-def subgroups(outcomes: Outcomes) -> Iterator[Subgroup]:
-    for column in outcomes.rows:
+def subgroups(labelled: LabelledRows) -> Iterator[Subgroup]:
+    for column in labelled.rows:
         if column != "side" and (is_own_column(column) or "_rater" in column or column in ("no_reader", "views")):
             continue
-        levels = to_levels(outcomes.rows[column])
+        levels = to_levels(labelled.rows[column])
         if len(levels.categories) < 2:
             continue
         for level in levels.categories:
-            part = outcomes.where(np.asarray(levels == level))
+            part = labelled.where(np.asarray(levels == level))
             metrics = bootstrap(quality_statistic(part), part.patients, draws=200) | rates(part)
             yield Subgroup(column, level, len(part), metrics)
 

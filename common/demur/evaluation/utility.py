@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.errors import DemurError
-from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.ranking import Ranking
 
 
@@ -36,12 +36,12 @@ def decision_curve(ranking: Ranking, weights: np.ndarray, thresholds: np.ndarray
     }
 
 
-def cost_curve(outcomes: Outcomes, costs: Costs) -> tuple[np.ndarray, np.ndarray]:
+def cost_curve(labelled: LabelledRows, costs: Costs) -> tuple[np.ndarray, np.ndarray]:
     """Referral rates from 0 to 1, the most doubtful first, and the cost per patient if a reader is always right."""
-    levels = np.unique(-outcomes.uncertainty, return_inverse=True)[1]
-    harm = costs.miss * (outcomes.ill & ~outcomes.called_ill) + costs.false_alarm * (
-        ~outcomes.ill & outcomes.called_ill
+    levels = np.unique(-labelled.uncertainty, return_inverse=True)[1]
+    harm = costs.miss * (labelled.ill & ~labelled.called_ill) + costs.false_alarm * (
+        ~labelled.ill & labelled.called_ill
     )
     referred, averted = (np.cumsum(np.append(0, np.bincount(levels, values))) for values in (None, harm))
-    total = costs.model * len(outcomes) + costs.review * referred + harm.sum() - averted
-    return referred / len(outcomes), total / (outcomes.patients.max() + 1)
+    total = costs.model * len(labelled) + costs.review * referred + harm.sum() - averted
+    return referred / len(labelled), total / (labelled.patients.max() + 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.evaluation.bootstrap import Estimate, share
-from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.labelled import LabelledRows
 from demur.uncertainty.calibration import SWEPT_COVERAGES, TargetCalibration, accepted_by
 from demur.uncertainty.conformal import class_scores
 from demur.uncertainty.statement import percent
@@ -48,8 +48,8 @@ class Policy:
         return outcome if outcome != "held" else "met" if self.error.value <= self.risk else "missed"
 
 
-def verdicts(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> list[Verdict]:
-    target, promises = outcomes.target, outcomes.promises
+def verdicts(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> list[Verdict]:
+    target, promises = labelled.target, labelled.promises
     coverage, error = 1 - promises.alpha, percent(promises.max_error)
     sets = f"At least {percent(coverage)} of sets hold the true answer"
     wanted = {"set_coverage": (sets, coverage)}
@@ -75,40 +75,40 @@ def verdicts(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> list[Verdic
     ]
 
 
-def risk_sweep(outcomes: Outcomes, fitted: TargetCalibration | None) -> list[Policy]:
+def risk_sweep(labelled: LabelledRows, fitted: TargetCalibration | None) -> list[Policy]:
     """Each threshold was set on the calibration rows; this is what it gives on these."""
-    familiar = outcomes.column("familiar")
-    eligible = np.full(len(outcomes), True) if familiar is None else familiar == 1
+    familiar = labelled.column("familiar")
+    eligible = np.full(len(labelled), True) if familiar is None else familiar == 1
     rules: list[tuple[str, float | None, np.ndarray]] = [
-        (name, point.risk, eligible & accepted_by(gates, outcomes.prediction, outcomes.uncertainty))
+        (name, point.risk, eligible & accepted_by(gates, labelled.prediction, labelled.uncertainty))
         for point in (fitted.risk_sweep if fitted else [])
         for name, gates in (("certified", point.certified), ("plain threshold", point.plain))
     ]
-    everyone = np.full(len(outcomes), True)
+    everyone = np.full(len(labelled), True)
     rules.append(("accept everything", None, everyone))
-    if outcomes.sets is not None:
-        rules.append(("accept one-class sets", None, outcomes.sets.sum(1) == 1))
+    if labelled.sets is not None:
+        rules.append(("accept one-class sets", None, labelled.sets.sum(1) == 1))
 
     def policy(name: str, risk: float | None, accepted: np.ndarray) -> Policy:
-        judged = accepted & (outcomes.target.ill_from is not None)
-        pairs = [(accepted, everyone), (outcomes.wrong, accepted)]
-        pairs += [(outcomes.ill, judged & outcomes.called_ill), (~outcomes.ill, judged & ~outcomes.called_ill)]
-        return Policy(name, risk, *(share(hits, among, outcomes.patients) for hits, among in pairs))
+        judged = accepted & (labelled.target.ill_from is not None)
+        pairs = [(accepted, everyone), (labelled.wrong, accepted)]
+        pairs += [(labelled.ill, judged & labelled.called_ill), (~labelled.ill, judged & ~labelled.called_ill)]
+        return Policy(name, risk, *(share(hits, among, labelled.patients) for hits, among in pairs))
 
     return [policy(*rule) for rule in rules]
 
 
-def coverage_sweep(outcomes: Outcomes, fitted: TargetCalibration | None) -> dict[str, dict[float, Estimate]]:
+def coverage_sweep(labelled: LabelledRows, fitted: TargetCalibration | None) -> dict[str, dict[float, Estimate]]:
     """Observed coverage by nominal: of the likeliest classes that add up to it ("raw"), and of conformal sets."""
-    rows, probabilities = np.arange(len(outcomes)), outcomes.probabilities
-    ahead = (probabilities * (probabilities > probabilities[rows, outcomes.labels, None])).sum(1)
+    rows, probabilities = np.arange(len(labelled)), labelled.probabilities
+    ahead = (probabilities * (probabilities > probabilities[rows, labelled.labels, None])).sum(1)
     covered = {"raw": {level: ahead < level for level in SWEPT_COVERAGES}}
     if fitted and fitted.coverage_sweep:
-        scores = class_scores(probabilities, outcomes.prediction, outcomes.target.graded)[rows, outcomes.labels]
+        scores = class_scores(probabilities, labelled.prediction, labelled.target.graded)[rows, labelled.labels]
         covered["conformal"] = {
-            p.coverage: scores <= np.take(p.thresholds, outcomes.labels) for p in fitted.coverage_sweep
+            p.coverage: scores <= np.take(p.thresholds, labelled.labels) for p in fitted.coverage_sweep
         }
     return {
-        name: {level: share(hits, rows >= 0, outcomes.patients) for level, hits in levels.items()}
+        name: {level: share(hits, rows >= 0, labelled.patients) for level, hits in levels.items()}
         for name, levels in covered.items()
     }

@@ -8,6 +8,7 @@ import pydicom
 from pydicom import pixels, uid
 
 from demur.imaging.decoder import decode_apart
+from demur.imaging.header import Header
 from demur.imaging.picture import Picture, UnreadableImage, check_extent, to_unit_range
 
 
@@ -21,24 +22,24 @@ def read_dicom(path: Path) -> Picture:
         explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
 
+    return Picture(to_unit_range(_as_displayed(_decode(dataset, path), dataset)), _header(dataset))
+
+
+def read_dicom_header(path: Path) -> Header:
+    return _header(pydicom.dcmread(path, force=True, stop_before_pixels=True))
+
+
+def _header(dataset: pydicom.Dataset) -> Header:
+    """An anonymiser's placeholder is left out, since it would make everyone one patient."""
+    patient = _text(dataset, "PatientID")
+    placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
     side = _text(dataset, "ImageLaterality") or _text(dataset, "Laterality")
-    return Picture(
-        to_unit_range(_as_displayed(_decode(dataset, path), dataset)),
-        *_identity(dataset),
+    return Header(
+        patient="" if placeholder else patient,
+        study=_text(dataset, "StudyInstanceUID"),
         side=side if side in ("L", "R") else "",
         view=_text(dataset, "ViewPosition").upper(),
     )
-
-
-def read_identity(path: Path) -> tuple[str, str]:
-    return _identity(pydicom.dcmread(path, force=True, stop_before_pixels=True))
-
-
-def _identity(dataset: pydicom.Dataset) -> tuple[str, str]:
-    """Patient and study. An anonymiser's placeholder would make everyone one patient."""
-    patient = _text(dataset, "PatientID")
-    placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
-    return "" if placeholder else patient, _text(dataset, "StudyInstanceUID")
 
 
 def _decode(dataset: pydicom.Dataset, path: Path) -> np.ndarray:

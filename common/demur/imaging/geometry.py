@@ -46,6 +46,13 @@ class Box(NamedTuple):
         return Box(max(self.x1, other.x1), max(self.y1, other.y1), min(self.x2, other.x2), min(self.y2, other.y2))
 
 
+class LabelledBox(NamedTuple):
+    """A box that an annotator drew around a finding."""
+
+    label: str
+    box: Box
+
+
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The intersection over union (N, M) of each of the boxes (N, 4) with each of (M, 4)."""
     low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])

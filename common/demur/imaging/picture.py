@@ -1,10 +1,11 @@
 """The contract that every file format obeys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from demur.errors import DemurError
+from demur.imaging.header import Header
 
 MAX_PIXELS = 200_000_000
 
@@ -15,19 +16,14 @@ class UnreadableImage(DemurError):
 
 @dataclass(frozen=True)
 class Picture:
-    """One upright picture, and what its header says of it. Names and birth dates are never read.
+    """One upright picture, and what its header says of it.
 
     Args:
         pixels: float32 in [0, 1], (rows, columns) if grey and (rows, columns, 3) if in colour.
-        side: the patient's "L" or "R".
-        view: DICOM's view position, such as "AP" or "LL".
     """
 
     pixels: np.ndarray
-    patient: str = ""
-    study: str = ""
-    side: str = ""
-    view: str = ""
+    header: Header = field(default_factory=Header)
 
     @property
     def grey(self) -> np.ndarray:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from demur.console import printable
-from demur.imaging.dicom import read_dicom, read_identity
+from demur.imaging.dicom import read_dicom, read_dicom_header
 from demur.imaging.discretion import discreetly
+from demur.imaging.header import Header
 from demur.imaging.picture import Picture, UnreadableImage
 from demur.imaging.raster import read_raster
 from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
@@ -21,8 +22,10 @@ _ENDINGS = (
 _RASTER_MARKS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-def read_image(path: str | os.PathLike[str]) -> Picture:
+def read_image(path: str | os.PathLike[str], uploaded: bool = False) -> Picture:
     """The picture in a file of any supported format, whatever the file is called.
+
+    An `uploaded` file may not be NRRD or MetaImage, whose header can show any file of this machine as its pixels.
 
     Raises:
         UnreadableImage: with the file's name and the cause. Nothing else is raised, whatever the file holds.
@@ -39,6 +42,10 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
         reader = _reader_for(path)
         if reader is None:
             raise UnreadableImage("it is not a DICOM, PNG, JPEG, TIFF, BMP, NIfTI, NRRD or MetaImage file")
+        if uploaded and reader in (read_nrrd, read_metaimage):
+            raise UnreadableImage(
+                "NRRD and MetaImage files cannot be uploaded; export a DICOM or a PNG, or use `demur predict`"
+            )
         with discreetly():
             return reader(path)
     except UnreadableImage as error:
@@ -52,12 +59,12 @@ def read_image(path: str | os.PathLike[str]) -> Picture:
         raise UnreadableImage(f"{name}: it is damaged or cut short ({cause}); export it again") from error
 
 
-def identify(path: Path) -> tuple[str, str]:
-    """The patient and study in a file's header, without decoding it; empty if it has none, or is damaged."""
+def read_header(path: Path) -> Header:
+    """A file's header, without decoding its pixels; empty if it has none, or is damaged."""
     with suppress(Exception), discreetly():
         if _reader_for(path) is read_dicom:
-            return read_identity(path)
-    return "", ""
+            return read_dicom_header(path)
+    return Header()
 
 
 def find_images(folder: Path) -> tuple[list[Path], int]:

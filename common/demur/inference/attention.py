@@ -1,23 +1,20 @@
 """What results and overlays make of a network's "attention" output. Two maps are a medial and a lateral branch."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 _BRANCHES = ("medial", "lateral")
 
 
-def attention_maps(outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def attention_maps(maps: np.ndarray | None) -> dict[str, np.ndarray]:
     """The maps (layers, h, w) by their title, if there are any."""
-    if (maps := outputs.get("attention")) is None:
+    if maps is None:
         return {}
     return {"Attention: orange medial, blue lateral" if len(maps) == len(_BRANCHES) else "Strong features": maps}
 
 
-def attention_columns(outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
+def attention_columns(maps: np.ndarray | None) -> dict[str, float]:
     """For each of two branches: how sharp it is, and how much of it lies on the picture's left."""
-    maps = outputs.get("attention", np.empty(0))
-    if len(maps) != len(_BRANCHES):
+    if maps is None or len(maps) != len(_BRANCHES):
         return {}
     on_left = (maps.shape[-1] / 2 - np.arange(maps.shape[-1])).clip(0, 1)
     branches = dict(zip(_BRANCHES, maps, strict=True))

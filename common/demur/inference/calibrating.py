@@ -8,8 +8,8 @@ from demur.console import count, warn
 from demur.data.cases import Case
 from demur.data.seen import keys_of
 from demur.errors import DemurError
-from demur.inference.predictor import Predictor, Reading
-from demur.inference.reader import reasons_to_refer, stack
+from demur.inference.predictor import Predictor, RawOutput, Refusal
+from demur.inference.reader import features_of, reasons_to_refer
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration, TargetCalibration, fit_target
 from demur.uncertainty.familiarity import Familiarity
@@ -26,25 +26,25 @@ def calibrate_trained(
     train, val, holdout = ([case for case in cases if case.split == name] for name in ("train", "val", "calibration"))
     some = [train[index] for index in np.random.default_rng(seed).permutation(len(train))[:_MOST_TRAINING_IMAGES]]
     familiar, fitting, testing = (
-        usable(predictor.readings(part, f"Calibrating ({name} images)"))
+        usable(predictor.run(part, f"Calibrating ({name} images)"))
         for name, part in (("train", some), ("val", val), ("calibration", holdout))
     )
     return fit_calibration(predictor, familiar, fitting, testing, promises, trained, seed)
 
 
-def usable(readings: Iterable[Reading]) -> list[Reading]:
+def usable(readings: Iterable[RawOutput | Refusal]) -> list[RawOutput]:
     """Those of files that could be read; the others are reported."""
     readings = list(readings)
-    if refused := [reading for reading in readings if reading.refusal]:
-        warn(f"left out {count(len(refused), 'file')} that could not be read; the first is {refused[0].refusal}")
-    return [reading for reading in readings if not reading.refusal]
+    if refused := [reading for reading in readings if isinstance(reading, Refusal)]:
+        warn(f"left out {count(len(refused), 'file')} that could not be read; the first is {refused[0].reason}")
+    return [reading for reading in readings if isinstance(reading, RawOutput)]
 
 
 def fit_calibration(
     predictor: Predictor,
-    familiar: Sequence[Reading],
-    fitting: Sequence[Reading],
-    holdout: Sequence[Reading],
+    familiar: Sequence[RawOutput],
+    fitting: Sequence[RawOutput],
+    holdout: Sequence[RawOutput],
     promises: Promises,
     trained: Sequence[str],
     seed: int = 0,
@@ -60,11 +60,11 @@ def fit_calibration(
         before: an earlier calibration, whose scaling is kept for a target that has no labels here.
     """
     # A picture on which nothing was found must not widen what counts as familiar.
-    centre, reference = ([r for r in part if r.region and not r.region.doubt] for part in (familiar, holdout))
+    centre, reference = ([r for r in part if not r.region.doubt] for part in (familiar, holdout))
     if len(centre) < 2 or not reference:
         raise DemurError("too few of the images show what this bundle reads; `demur predict` gives each one's reason")
     patients = one_per_patient(np.array([reading.case.person for reading in reference]), seed)
-    familiarity = Familiarity.fit(stack(centre, "features"), stack(reference, "features")[patients])
+    familiarity = Familiarity.fit(features_of(centre), features_of(reference)[patients])
 
     targets = []
     for position, target in enumerate(predictor.targets):
@@ -82,14 +82,14 @@ def fit_calibration(
     return Calibration(promises, targets, familiarity, predictor.weights_sha256, predictor.settings, seen)
 
 
-def _sample(readings: Sequence[Reading], position: int, name: str, familiarity: Familiarity) -> Sample | None:
+def _sample(readings: Sequence[RawOutput], position: int, name: str, familiarity: Familiarity) -> Sample | None:
     known = [reading for reading in readings if name in reading.case.labels]
     if not known:
         return None
-    doubts = reasons_to_refer(known, familiarity.is_unfamiliar(familiarity.model.distance(stack(known, "features"))))
+    doubts = reasons_to_refer(known, familiarity.is_unfamiliar(familiarity.model.distance(features_of(known))))
     return Sample(
-        known[0].kind,
-        stack(known, known[0].kind)[:, position],
+        known[0].network.head,
+        np.array([output.network.answer[position] for output in known], float),
         np.array([reading.case.labels[name] for reading in known]),
         np.array([reading.case.person for reading in known]),
         np.array(doubts) == "",

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from demur.data.regions import Framing
 from demur.imaging.geometry import Box, carry, overlaps
-from demur.inference.predictor import Reading
+from demur.inference.predictor import RawOutput
+from demur.preprocessing.regions import Framing
 from demur.targets import Target
 
 LEAST_SCORE = 0.05
@@ -25,14 +25,15 @@ def suppress(candidates: np.ndarray) -> np.ndarray:
     return boxes[kept]
 
 
-def boxes_of(reading: Reading, targets: Sequence[Target], framing: Framing) -> Iterator[tuple[str, float, Box]]:
-    """A reading's own region, if it has a name, and then its findings, the surest of each first, on the picture."""
-    if (region := reading.region) is None:
-        return
+def boxes_of(output: RawOutput, targets: Sequence[Target], framing: Framing) -> Iterator[tuple[str, float, Box]]:
+    """An output's own region, if it has a name, and then its findings, the surest of each first, on the picture."""
+    region = output.region
     if region.label:
         yield region.label, region.score, region.box
-    picture = Box(0, 0, *reading.glance.size[::-1])
-    for target, candidates in zip(targets, reading.outputs.get("candidates", ()), strict=False):
+    if output.network.candidates is None:
+        return
+    picture = Box(0, 0, *output.image.size[::-1])
+    for target, candidates in zip(targets, output.network.candidates, strict=False):
         found = suppress(candidates.astype(float)) if target.boxes == "own" else np.empty((0, 5))
         corners = carry(found[:, :4], Box(0, 0, framing.columns, framing.rows), framing.window(region.box))
         for score, box in zip(found[:, 4], corners, strict=True):

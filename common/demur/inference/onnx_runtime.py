@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from demur.ahead import cores
 from demur.errors import DemurError
+from demur.prefetch import cores
 
 
 class OnnxRuntime:

@@ -10,9 +10,10 @@ from PIL import Image, ImageDraw, ImageFont
 from demur.console import NOTICE
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, resize
-from demur.inference.predictor import Reading
-from demur.inference.reader import Reader, Results, Rows
-from demur.report.answers import Answer, by_image
+from demur.inference.attention import attention_maps
+from demur.inference.predictor import RawOutput
+from demur.inference.reader import Reader, Results
+from demur.results.wording import Answer, by_image
 
 _NO_MAP = "Grad-CAM and other maps need the original bundle"
 
@@ -38,31 +39,30 @@ def overlay_names(images: Iterable[str]) -> dict[str, str]:
 class Overlays:
     """The overlay of any image that was read, as a PNG: a panel for each of the network's maps, and captions."""
 
-    def __init__(self, reader: Reader, readings: Sequence[Reading], results: Results | Rows) -> None:
+    def __init__(self, reader: Reader, results: Results) -> None:
         self.reader = reader
         self.results = results
         self.font = ImageFont.load_default(14)
-        self.readings: dict[str, list[Reading]] = {}
-        for reading in readings:
-            if not reading.refusal:
-                self.readings.setdefault(reading.case.image, []).append(reading)
+        self.outputs: dict[str, list[RawOutput]] = {}
+        for output in results.outputs:
+            self.outputs.setdefault(output.case.image, []).append(output)
 
     def __call__(self, image: str) -> bytes:
-        readings, table, boxes = self.readings[image], self.results.table, self.results.boxes
+        outputs, table, boxes = self.outputs[image], self.results.table, self.results.boxes
         answers = by_image(table[table.image == image], boxes[boxes.image == image], self.reader.calibration)[0].answers
-        picture, predictor = read_image(readings[0].case.path), self.reader.predictor
+        picture, predictor = read_image(outputs[0].case.path), self.reader.predictor
         no_map = {"" if predictor.runtime.has_maps else _NO_MAP: np.zeros((0, 1, 1))}
-        maps = [predictor.explain(picture, reading) or no_map for reading in readings]
-        windows = [predictor.framing.window(reading.region.box) for reading in readings if reading.region]
+        maps = [self._maps(picture, output) or no_map for output in outputs]
+        windows = [predictor.framing.window(output.region.box) for output in outputs]
         scale = (_WIDTH if len(maps[0]) == 1 else 448) / max(picture.pixels.shape[:2])
         panels = []
         for title in maps[0]:
             panel = _scaled(picture, scale)
             for own, window in zip(maps, windows, strict=True):
                 _tint(panel, own[title], window, scale, [_SKY] if picture.pixels.ndim == 3 else [_ORANGE, _SKY])
-            for reading, window in zip(readings, windows, strict=True):
-                if reading.region and reading.region.label:
-                    name = (reading.case.side or str(reading.instance)) if len(readings) > 1 else ""
+            for output, window in zip(outputs, windows, strict=True):
+                if output.region.label:
+                    name = (output.case.side or str(output.instance)) if len(outputs) > 1 else ""
                     self._outline(panel, window, scale, name, (255, 255, 255), inside=True)
             for found in (found for answer in answers for found in answer.boxes):
                 box = Box(found.x1, found.y1, found.x2, found.y2)
@@ -71,7 +71,12 @@ class Overlays:
         captions = [
             line for answer in answers for line in (f"{answer.words.title}: {answer.words.result}", _verdict(answer))
         ]
-        return self._page(panels, captions + ["This model was trained on drawn images."] * self.reader.drawn)
+        return self._page(panels, captions + ["This model was trained on drawn images."] * self.reader.synthetic)
+
+    def _maps(self, picture: Picture, output: RawOutput) -> dict[str, np.ndarray]:
+        """By title, maps (layers, h, w) over the region's window: the network's own, or else its attention."""
+        own = self.reader.predictor.explain(picture, output.region)
+        return {title: weights[None] for title, weights in own.items()} or attention_maps(output.network.attention)
 
     def _outline(
         self, panel: Image.Image, box: Box, scale: float, text: str, colour: tuple[int, ...], inside: bool = False

@@ -1,25 +1,26 @@
 """From files to a network's raw outputs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice, zip_longest
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from demur import processes
-from demur.ahead import ahead
 from demur.console import track
-from demur.data.audit import Glance
-from demur.data.cases import Case, with_header
+from demur.data.cases import Case, by_file, with_header
 from demur.data.feature_cache import FeatureCache
-from demur.data.regions import Framing, Locator, Region, by_file, describe, match_cases
+from demur.data.matching import match_cases
 from demur.files import sha256
 from demur.imaging import Picture, UnreadableImage, read_image
 from demur.imaging.geometry import Box
-from demur.inference.attention import attention_maps
+from demur.imaging.summary import ImageSummary
 from demur.inference.runtimes import open_runtime
+from demur.network_outputs import NetworkOutputs
+from demur.prefetch import prefetch
+from demur.preprocessing.regions import Framing, Locator, Region, describe
 from demur.targets import Target
 
 if TYPE_CHECKING:
@@ -28,37 +29,38 @@ if TYPE_CHECKING:
 Alteration = Callable[[Picture], Picture]
 
 
-def answer_name(outputs: Mapping[str, np.ndarray]) -> str:
-    """The name of the output that holds the answer."""
-    return "nig" if "nig" in outputs else "logits"
+@dataclass(frozen=True)
+class RawOutput:
+    """What the network gave for one region of an image, before calibration."""
+
+    case: Case
+    instance: int
+    region: Region
+    image: ImageSummary
+    network: NetworkOutputs[np.ndarray]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the network made of one instance; or, with no region, why its file was refused.
-
-    Args:
-        glance: at the whole picture: its size, and a signature for finding its copies.
-    """
+class Refusal:
+    """A file that could not be read, and why."""
 
     case: Case
-    instance: int = 0
-    region: Region | None = None
-    outputs: dict[str, np.ndarray] = field(default_factory=dict)
-    refusal: str = ""
-    glance: Glance = field(default_factory=lambda: Glance(np.empty(0), "", "", "", (0, 0)))
-
-    @property
-    def kind(self) -> str:
-        return answer_name(self.outputs)
+    reason: str
 
 
-_Opened = list[tuple[Reading, np.ndarray | None]]
-"""One file's readings without their outputs, each with the network's input unless the file was refused."""
+@dataclass(frozen=True)
+class _Framed:
+    """One region, ready for the network."""
+
+    case: Case
+    instance: int
+    region: Region
+    image: ImageSummary
+    frame: np.ndarray
 
 
 class Predictor:
-    """Read, locate and frame in threads, ahead of the network. Under torchrun each process takes its share.
+    """Reads, locates and frames in threads, ahead of the network. Several threads may use it at once.
 
     Args:
         network, weights: as for `open_runtime`.
@@ -83,6 +85,7 @@ class Predictor:
         self.runtime = open_runtime(network, self.weights, device)
         self.features: FeatureCache | None = None  # to read instead of the images; training sets it
         self.weights_sha256 = sha256(self.weights)
+        self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -96,54 +99,59 @@ class Predictor:
         blank = Picture(np.zeros((16, 16), np.float32))
         return self.framing(blank, Box.whole(blank.pixels)).shape
 
-    def readings(
+    def run(
         self, cases: Sequence[Case], description: str = "Reading", alter: Alteration | None = None
-    ) -> Iterator[Reading]:
-        """At least one for each file, in order, in every process. `alter` changes each picture once it is decoded."""
+    ) -> list[RawOutput | Refusal]:
+        """At least one entry for each file, in order. `alter` changes each picture once it is decoded."""
         files = by_file(cases)
-        for readings in track(self._by_file(files, alter), description, len(files)):
-            yield from readings
+        return [entry for own in track(self._by_file(files, alter), description, len(files)) for entry in own]
 
-    def explain(self, picture: Picture, reading: Reading) -> dict[str, np.ndarray]:
-        """Maps (layers, h, w) over a reading's window, by title. There may be none."""
-        assert reading.region is not None
-        maps = self.runtime.explain(self.framing(picture, reading.region.box))
-        return {title: weights[None] for title, weights in maps.items()} or attention_maps(reading.outputs)
+    def explain(self, picture: Picture, region: Region) -> dict[str, np.ndarray]:
+        """The network's own maps (h, w) over a region's window, by title. There may be none."""
+        frame = self.framing(picture, region.box)
+        with self._network_in_use:
+            return self.runtime.explain(frame)
 
-    def _by_file(self, files: list[list[Case]], alter: Alteration | None) -> Iterator[list[Reading]]:
+    def _by_file(self, files: list[list[Case]], alter: Alteration | None) -> Iterator[Sequence[RawOutput | Refusal]]:
         cache = self.features if alter is None else None
         if cache is not None:
             cache.compute([(path, self._seeds) for rows in files if (path := rows[0].path) in cache.regions])
-        opened = ahead(lambda rows: self._open(rows, cache, alter), processes.own_share(files), self.batch_size + 16)
-        for _ in range(0, len(files), self.batch_size * processes.count()):
-            batch = self._complete(list(islice(opened, self.batch_size)))
-            for turn in zip_longest(*processes.gather(batch)):
-                yield from filter(None, turn)
+        opened = prefetch(lambda rows: self._open(rows, cache, alter), files, self.batch_size + 16)
+        while batch := list(islice(opened, self.batch_size)):
+            outputs = self._forward([each.frame for file in batch if isinstance(file, list) for each in file])
+            for file in batch:
+                if isinstance(file, Refusal):
+                    yield [file]
+                else:
+                    yield [RawOutput(f.case, f.instance, f.region, f.image, next(outputs)) for f in file]
 
     @property
     def _seeds(self) -> Sequence[int]:
         return getattr(self.network, "seeds", [0])
 
-    def _open(self, rows: list[Case], cache: FeatureCache | None, alter: Alteration | None) -> _Opened:
+    def _open(self, rows: list[Case], cache: FeatureCache | None, alter: Alteration | None) -> list[_Framed] | Refusal:
         path = rows[0].path
         try:
             if cache is not None:
-                glance, regions = cache.glances.get(path) or cache.glance(path), cache.regions[path]
-                inputs = [cache.features(path, number, self._seeds) for number in range(len(regions))]
+                image, regions = cache.summaries.get(path) or cache.summarise(path), cache.regions[path]
+                frames = [cache.features(path, number, self._seeds) for number in range(len(regions))]
             else:
-                picture = alter(read_image(path)) if alter else read_image(path)
-                glance, regions = Glance.of(picture), self.locator(picture)
-                inputs = [self.framing(picture, region.box) for region in regions]
+                picture = read_image(path, rows[0].uploaded)
+                picture = alter(picture) if alter else picture
+                image, regions = ImageSummary.of(picture), self.locator(picture)
+                frames = [self.framing(picture, region.box) for region in regions]
         except UnreadableImage as error:
-            return [(Reading(rows[0], refusal=str(error)), None)]
-        by_box = {region.box: values for region, values in zip(regions, inputs, strict=True)}
+            return Refusal(rows[0], str(error))
+        frame_of = {region.box: frame for region, frame in zip(regions, frames, strict=True)}
         return [
-            (Reading(with_header(case, glance.patient, glance.study), n, region, glance=glance), by_box[region.box])
-            for n, (case, region) in enumerate(match_cases(rows, regions, glance.side))
+            _Framed(with_header(case, image.header), instance, region, image, frame_of[region.box])
+            for instance, (case, region) in enumerate(match_cases(rows, regions, image.header.side))
         ]
 
-    def _complete(self, files: list[_Opened]) -> list[list[Reading]]:
-        inputs = [values for opened in files for _, values in opened if values is not None]
-        outputs = self.runtime(np.stack(inputs)) if inputs else {}
-        each = (dict(zip(outputs, values, strict=True)) for values in zip(*outputs.values(), strict=True))
-        return [[r if r.refusal else replace(r, outputs=next(each)) for r, _ in opened] for opened in files]
+    def _forward(self, frames: Sequence[np.ndarray]) -> Iterator[NetworkOutputs[np.ndarray]]:
+        if not frames:
+            return
+        with self._network_in_use:
+            batch = self.runtime(np.stack(frames))
+        for index in range(len(frames)):
+            yield NetworkOutputs.of({name: values[index] for name, values in batch.items()})

@@ -42,7 +42,7 @@ def robustness_study(reader: Reader, cases: Sequence[Case]) -> dict[str, dict[fl
         return replace(picture, pixels=change(picture.pixels, strength).clip(0, 1).astype(np.float32))
 
     def table(description: str, alter: Callable[[Picture], Picture] | None) -> pd.DataFrame:
-        return reader.results(list(reader.predictor.readings(chosen, description, alter))).table
+        return reader.run(chosen, description, alter).table
 
     unchanged = {0.0: table("Unchanged", None)}
     return {

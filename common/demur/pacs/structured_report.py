@@ -11,7 +11,7 @@ from pydicom.sr.coding import Code
 from demur import __version__
 from demur.bundle import Bundle
 from demur.console import NOTICE
-from demur.report.answers import Answer, FoundBox, ImageAnswers
+from demur.results.wording import Answer, FoundBox, ImageAnswers
 
 SCHEME = "99DEMUR"
 """The private coding scheme, for what no standard one has a code for. `docs/dicom.md` lists it."""

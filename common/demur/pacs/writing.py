@@ -20,7 +20,7 @@ from demur.inference.reader import Reader, Results
 from demur.pacs.headers import NotAnImage, file_under, read_header, reference_to
 from demur.pacs.selection import MANUFACTURER
 from demur.pacs.structured_report import SCHEME, report_content
-from demur.report.answers import ImageAnswers, by_image
+from demur.results.wording import ImageAnswers, by_image
 
 _SERIES_NUMBERS = {"report": 9001, "overlay": 9002}  # after whatever the scanner made
 

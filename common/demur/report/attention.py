@@ -3,27 +3,27 @@
 import numpy as np
 
 from demur.evaluation.bootstrap import Estimate
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import mean_of
-from demur.evaluation.outcomes import Outcomes
 from demur.report.parts import GREY, Section, whiskers
 
 
-def branches(outcomes: Outcomes) -> Section | None:
-    if outcomes.column("attention_medial_peak") is None:
+def branches(labelled: LabelledRows) -> Section | None:
+    if labelled.column("attention_medial_peak") is None:
         return None
     section = Section("Attention")
-    grades = np.unique(outcomes.labels)
+    grades = np.unique(labelled.labels)
 
-    def by_grade(part: Outcomes, values: np.ndarray) -> list[Estimate]:
+    def by_grade(part: LabelledRows, values: np.ndarray) -> list[Estimate]:
         return [mean_of(part.where(part.labels == grade), values[part.labels == grade]) for grade in grades]
 
     caption = "How sharply each branch attends: the largest weight of a map that sums to 1."
     with section.axes("attention_peak", caption, "Labelled grade", "Peak attention", xticks=grades) as axes:
         for name in ("medial", "lateral"):
-            whiskers(axes, grades, by_grade(outcomes, outcomes.rows[f"attention_{name}_peak"].to_numpy()), name)
+            whiskers(axes, grades, by_grade(labelled, labelled.rows[f"attention_{name}_peak"].to_numpy()), name)
         axes.set_ylim(bottom=0)
 
-    sided = outcomes.where(outcomes.rows.side.isin(["L", "R"]).to_numpy()) if "side" in outcomes.rows else None
+    sided = labelled.where(labelled.rows.side.isin(["L", "R"]).to_numpy()) if "side" in labelled.rows else None
     if sided is None or not len(sided):
         section.text = "No sides are known here, so these cases cannot show that the branches deserve their names."
         return section

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import mean_of, rates
-from demur.evaluation.outcomes import Outcomes
 from demur.report.parts import Section, Table, whiskers
 
 Overlay = Callable[[str], bytes | None]
@@ -17,32 +17,32 @@ Robustness = Mapping[str, Mapping[float, pd.DataFrame]]
 _WORST_CASES = 8
 
 
-def worst_cases(outcomes: Outcomes, overlay: Overlay | None) -> Section | None:
-    truth = outcomes.probabilities[np.arange(len(outcomes)), outcomes.labels]
-    alone = outcomes.wrong & (True if outcomes.accepted is None else outcomes.accepted)
+def worst_cases(labelled: LabelledRows, overlay: Overlay | None) -> Section | None:
+    truth = labelled.probabilities[np.arange(len(labelled)), labelled.labels]
+    alone = labelled.wrong & (True if labelled.accepted is None else labelled.accepted)
     order = np.lexsort((truth, ~alone))
-    worst = order[(outcomes.prediction != outcomes.labels)[order]][:_WORST_CASES]
+    worst = order[(labelled.prediction != labelled.labels)[order]][:_WORST_CASES]
     if not len(worst):
         return None
     section = Section("Worst cases", "Errors that no reader would have seen come first. Some may be wrong labels.")
     rows = []
     for index in worst:
-        row = outcomes.rows.iloc[index]
-        cells = (outcomes.labels[index], outcomes.prediction[index], f"{truth[index]:.3f}", row.get("status", ""))
+        row = labelled.rows.iloc[index]
+        cells = (labelled.labels[index], labelled.prediction[index], f"{truth[index]:.3f}", row.get("status", ""))
         rows.append((row.image, *map(str, cells)))
         if overlay and (png := overlay(row.image)):
-            section.photos.append((png, f"{row.image}: labelled {outcomes.labels[index]}"))
+            section.photos.append((png, f"{row.image}: labelled {labelled.labels[index]}"))
     section.tables.append(Table(("Image", "Label", "Prediction", "Probability of the label", "Status"), rows))
     return section
 
 
-def robustness(outcomes: Outcomes, study: Robustness) -> Section:
+def robustness(labelled: LabelledRows, study: Robustness) -> Section:
     section = Section("Rotation, noise and blur")
     caption = "Up to 200 of the cases, read again after each change. Uncertainty should rise as accuracy falls."
     with section.figure("robustness", caption, (9.5, 5)) as figure:
         panels = figure.subplots(2, len(study), sharey="row", sharex="col", squeeze=False)
         for (top, bottom), (change, tables) in zip(panels.T, study.items(), strict=True):
-            parts = [Outcomes.of(table, outcomes.target, outcomes.promises) for table in tables.values()]
+            parts = [LabelledRows.of(table, labelled.target, labelled.promises) for table in tables.values()]
             measured = [rates(part) for part in parts]
             for key, label in (
                 ("accuracy", "accuracy"),

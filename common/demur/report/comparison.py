@@ -8,8 +8,8 @@ import numpy as np
 from demur.console import count
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.comparison import mcnemar, paired_differences
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
-from demur.evaluation.outcomes import Outcomes
 from demur.files import write_json
 from demur.report.names import metric_name, metric_text
 from demur.report.page import write_page
@@ -29,12 +29,12 @@ _ON_RADAR = {
 }
 
 
-def write_comparison(by_target: Mapping[str, Mapping[str, Outcomes]], warnings: Sequence[str], out: Path) -> None:
+def write_comparison(by_target: Mapping[str, Mapping[str, LabelledRows]], warnings: Sequence[str], out: Path) -> None:
     """`comparison.html` and `comparison.json`. Each model is tested against the first, whose rows all must share."""
     chapters, content = {}, {}
     for target, models in by_target.items():
         (first, reference), *others = models.items()
-        metrics = {name: all_metrics(outcomes) for name, outcomes in models.items()}
+        metrics = {name: all_metrics(labelled) for name, labelled in models.items()}
         keys = [key for key in _SHOWN if all(key in measured for measured in metrics.values())]
         rows = [(metric_name(key), *(metric_text(key, each[key]) for each in metrics.values())) for key in keys]
         text = f"{count(len(reference), 'case')} that every model answered."
@@ -43,13 +43,13 @@ def write_comparison(by_target: Mapping[str, Mapping[str, Outcomes]], warnings: 
 
         chapters[target] = [side_by_side]
         content[target] = {name: {"metrics": {k: e.to_json() for k, e in metrics[name].items()}} for name in models}
-        for name, outcomes in others:
-            differences = {key: d for key, d in paired_differences(outcomes, reference).items() if key in keys}
+        for name, labelled in others:
+            differences = {key: d for key, d in paired_differences(labelled, reference).items() if key in keys}
             rows = [(metric_name(key), f"{d.estimate:+.3f}", p_text(d.p_value)) for key, d in differences.items()]
             caption = (
                 "Both models are scored on the same resamples of patients. No p-value is corrected for the others."
             )
-            p_value = p_text(mcnemar(outcomes, reference))
+            p_value = p_text(mcnemar(labelled, reference))
             text = f"McNemar's exact test of accuracy, on one image for each patient: p {p_value}."
             table = Table(("Metric", "Difference (95% interval)", "p"), rows, caption)
             chapters[target].append(Section(f"{name} less {first}", text, tables=[table]))

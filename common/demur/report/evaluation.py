@@ -8,17 +8,17 @@ import pandas as pd
 from demur.console import count, track
 from demur.errors import DemurError
 from demur.evaluation.bootstrap import Estimate
-from demur.evaluation.context import Context
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.located import Located
 from demur.evaluation.metrics import all_metrics, likeliest_finding
-from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.results import answered, people
-from demur.evaluation.studies import by_study
 from demur.evaluation.utility import Costs
 from demur.files import write_json
 from demur.report import attention, behaviour, findings, performance, referral, summary
 from demur.report.page import write_page
 from demur.report.parts import Section
+from demur.results.context import Context
+from demur.results.studies import by_study
+from demur.results.table import answered, people
 from demur.targets import Target
 from demur.uncertainty import Promises
 
@@ -38,46 +38,46 @@ def write_report(
 ) -> Metrics:
     calibration = context.calibration
     promises = calibration.promises if calibration else Promises()
-    labelled = [Outcomes.of(table, target, promises) for target in targets] if "label" in table else []
-    labelled = [outcomes for outcomes in labelled if len(outcomes)]
-    if not labelled:
+    by_target = [LabelledRows.of(table, target, promises) for target in targets] if "label" in table else []
+    by_target = [labelled for labelled in by_target if len(labelled)]
+    if not by_target:
         raise DemurError("no row has both a label and an answer, so there is nothing to report")
 
-    studies, likeliest = by_study(table), likeliest_finding(labelled)
+    studies, likeliest = by_study(table), likeliest_finding(by_target)
     metrics: Metrics = {}
     chapters: dict[str, list[Section]] = {}
-    for outcomes in track(labelled, "Reporting"):
-        name = outcomes.target.name
+    for labelled in track(by_target, "Reporting"):
+        name = labelled.target.name
         fitted = next((each for each in calibration.targets if each.target.name == name), None) if calibration else None
-        measured = all_metrics(outcomes)
+        measured = all_metrics(labelled)
         extra = [findings.likeliest(likeliest[name])] if likeliest else []
-        if located and (matched := located.matches(outcomes)):
+        if located and (matched := located.matches(labelled)):
             extra.append(findings.boxes(*matched))
         if studies is not None and len(
-            whole := Outcomes.of(studies.assign(image=studies.study), outcomes.target, promises)
+            whole := LabelledRows.of(studies.assign(image=studies.study), labelled.target, promises)
         ):
             extra.append(findings.studies(whole))
         for _, more in extra:
             measured |= more
         sections = [
-            summary.at_a_glance(outcomes, measured, promised=fitted is not None),
-            performance.agreement(outcomes),
-            performance.probabilities(outcomes, measured),
+            summary.at_a_glance(labelled, measured, promised=fitted is not None),
+            performance.agreement(labelled),
+            performance.probabilities(labelled, measured),
             *(section for section, _ in extra),
-            performance.clinical_use(outcomes, costs or Costs()),
-            referral.scores(outcomes, fitted),
-            referral.thresholds(outcomes, fitted),
-            behaviour.robustness(outcomes, robustness) if robustness else None,
-            attention.branches(outcomes),
-            summary.by_subgroup(outcomes),
-            behaviour.worst_cases(outcomes, overlay),
+            performance.clinical_use(labelled, costs or Costs()),
+            referral.scores(labelled, fitted),
+            referral.thresholds(labelled, fitted),
+            behaviour.robustness(labelled, robustness) if robustness else None,
+            attention.branches(labelled),
+            summary.by_subgroup(labelled),
+            behaviour.worst_cases(labelled, overlay),
             summary.all_numbers(measured),
         ]
         chapters[name] = [section for section in sections if section is not None]
         rows = table[table.target == name]
         sizes = {
-            "rows": len(outcomes),
-            "patients": outcomes.patients.max() + 1,
+            "rows": len(labelled),
+            "patients": labelled.patients.max() + 1,
             "refused": len(rows) - len(answered(rows)),
         }
         metrics[name] = measured | {key: Estimate(size, size, size) for key, size in sizes.items()}

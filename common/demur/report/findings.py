@@ -6,8 +6,8 @@ import numpy as np
 
 from demur.evaluation.bootstrap import Estimate, bootstrap
 from demur.evaluation.detection import MATCHING_IOU, Matches
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, rates
-from demur.evaluation.outcomes import Outcomes
 from demur.report.names import metric_name, metric_text
 from demur.report.parts import Section, Table, band
 from demur.report.summary import by_subgroup
@@ -43,15 +43,15 @@ def likeliest(metrics: dict[str, Estimate]) -> tuple[Section, dict[str, Estimate
     return Section("One finding an image", text, tables=[_table(metrics)]), metrics
 
 
-def studies(outcomes: Outcomes) -> tuple[Section, dict[str, Estimate]]:
-    """`outcomes` has a row for each study."""
-    measured = bootstrap(quality_statistic(outcomes), outcomes.patients) | rates(outcomes)
+def studies(labelled: LabelledRows) -> tuple[Section, dict[str, Estimate]]:
+    """`labelled` has a row for each study."""
+    measured = bootstrap(quality_statistic(labelled), labelled.patients) | rates(labelled)
     metrics = {f"study_{key}": measured[key] for key in _OF_STUDIES if key in measured}
     text = (
-        f"{len(outcomes):,} studies, each with the mean probability of its views. One is accepted if all its views "
+        f"{len(labelled):,} studies, each with the mean probability of its views. One is accepted if all its views "
         "are, with the same answer. The promises are made for images, not for studies."
     )
-    parts = by_subgroup(outcomes)
+    parts = by_subgroup(labelled)
     return Section("Whole studies", text, tables=[_table(metrics), *(parts.tables if parts else [])]), metrics
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from demur.evaluation.bootstrap import Estimate, bootstrap, share
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import confusion_matrix, reliability
-from demur.evaluation.outcomes import Outcomes
 from demur.evaluation.ranking import CALIBRATION_BINS, Ranking
 from demur.evaluation.utility import Costs, cost_curve, decision_curve
 from demur.report.parts import BLUE, GREY, VERMILION, Section, band, diagonal, whiskers
@@ -15,22 +15,22 @@ _GRID = np.linspace(0, 1, 201)
 _THRESHOLDS = np.linspace(0.01, 0.95, 95)
 
 
-def agreement(outcomes: Outcomes) -> Section:
+def agreement(labelled: LabelledRows) -> Section:
     section = Section("Agreement with the labels")
-    counts, classes = confusion_matrix(outcomes), range(outcomes.target.classes)
+    counts, classes = confusion_matrix(labelled), range(labelled.target.classes)
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     caption = "Each row is one true class, and shows where its cases went."
     with section.axes("confusion", caption, "Predicted", "Label", xticks=classes, yticks=classes) as axes:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        if names := outcomes.target.names:
+        if names := labelled.target.names:
             axes.set(xticklabels=names, yticklabels=names)
         for (row, column), value in np.ndenumerate(shares):
             text = f"{value:.0%}\n{counts[row, column]:,}" if counts[row].any() else ""
             axes.text(
                 column, row, text, ha="center", va="center", fontsize=8, color="white" if value > 0.55 else "black"
             )
-    if outcomes.target.graded:
-        top, errors = outcomes.target.classes - 1, outcomes.prediction - outcomes.labels
+    if labelled.target.graded:
+        top, errors = labelled.target.classes - 1, labelled.prediction - labelled.labels
         steps = range(-top, top + 1)
         caption = "By how many grades the predictions miss."
         with section.axes("grade_errors", caption, "Predicted less labelled grade", "Cases", xticks=steps) as axes:
@@ -38,23 +38,23 @@ def agreement(outcomes: Outcomes) -> Section:
     return section
 
 
-def probabilities(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> Section:
-    target = outcomes.target
+def probabilities(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> Section:
+    target = labelled.target
     section = Section("Probabilities" if target.ill_from is None else f"Finding {target.condition}")
     if target.graded:
         section.text = f"A grade of {target.ill_from} or more counts as {target.condition}."
     if "auroc" in metrics and np.isfinite(metrics["auroc"].value):
-        ranking = Ranking(outcomes.risk, outcomes.ill)
-        curves = bootstrap(lambda weights: ranking.curves(weights, _GRID), outcomes.patients)
+        ranking = Ranking(labelled.p_ill, labelled.ill)
+        curves = bootstrap(lambda weights: ranking.curves(weights, _GRID), labelled.patients)
         with section.axes("roc", f"ROC curve. Area {metrics['auroc']}.", "1 - specificity", "Sensitivity") as axes:
             band(axes, _GRID, curves["roc"])
             diagonal(axes)
         caption = f"Precision-recall curve. Area {metrics['auprc']}; the dotted line is the prevalence."
         with section.axes("precision_recall", caption, "Recall", "Precision", ylim=(0, 1.03)) as axes:
             band(axes, _GRID, curves["precision"])
-            axes.axhline(outcomes.ill.mean(), color=GREY, linestyle=":", linewidth=1)
+            axes.axhline(labelled.ill.mean(), color=GREY, linestyle=":", linewidth=1)
 
-    bins = reliability(outcomes)
+    bins = reliability(labelled)
     filled = [bins.bins == index for index in np.unique(bins.bins)]
     caption = f"Reliability, with each bin's share of the cases in grey. Calibration error {metrics['ece']}."
     with section.axes("reliability", caption, "Stated probability", "Observed frequency") as axes:
@@ -62,21 +62,21 @@ def probabilities(outcomes: Outcomes, metrics: Mapping[str, Estimate]) -> Sectio
             bins.stated,
             CALIBRATION_BINS,
             range=(0, 1),
-            weights=np.full(len(outcomes), 1 / len(outcomes)),
+            weights=np.full(len(labelled), 1 / len(labelled)),
             color="#dddddd",
         )
-        observed = [share(bins.happened, rows, outcomes.patients) for rows in filled]
+        observed = [share(bins.happened, rows, labelled.patients) for rows in filled]
         whiskers(axes, [bins.stated[rows].mean() for rows in filled], observed, color=BLUE, elinewidth=0.8)
         diagonal(axes)
     return section
 
 
-def clinical_use(outcomes: Outcomes, costs: Costs) -> Section | None:
-    if outcomes.target.ill_from is None or not outcomes.ill.any():
+def clinical_use(labelled: LabelledRows, costs: Costs) -> Section | None:
+    if labelled.target.ill_from is None or not labelled.ill.any():
         return None
     section = Section("Clinical use", "All three figures take the prevalence of these cases.")
-    ranking, prevalence = Ranking(outcomes.risk, outcomes.ill), outcomes.ill.mean()
-    curves = bootstrap(lambda weights: decision_curve(ranking, weights, _THRESHOLDS), outcomes.patients)
+    ranking, prevalence = Ranking(labelled.p_ill, labelled.ill), labelled.ill.mean()
+    curves = bootstrap(lambda weights: decision_curve(ranking, weights, _THRESHOLDS), labelled.patients)
 
     caption = "Decision curve: the model is of use where it lies above both other policies."
     limits = (-0.15 * prevalence, 1.15 * prevalence)
@@ -89,7 +89,7 @@ def clinical_use(outcomes: Outcomes, costs: Costs) -> Section | None:
         for name, label in (("flagged", "flagged"), ("flagged_ill", "flagged and ill")):
             band(axes, _THRESHOLDS, Estimate(*(1000 * part for part in vars(curves[name]).values())), label)
 
-    referred, cost = cost_curve(outcomes, costs)
+    referred, cost = cost_curve(labelled, costs)
     best = cost.argmin()
     caption = (
         f"Cost if an image costs {costs.model:g} to run and {costs.review:g} to review, a false alarm "
@@ -99,7 +99,7 @@ def clinical_use(outcomes: Outcomes, costs: Costs) -> Section | None:
         axes.plot(referred, cost)
         label = f"least: {cost[best]:.1f} at {referred[best]:.0%}"
         axes.plot(referred[best], cost[best], marker="o", linestyle="", color=VERMILION, label=label)
-        if outcomes.accepted is not None:
-            axes.axvline(1 - outcomes.accepted.mean(), color=GREY, linestyle=":", label="share now referred")
+        if labelled.accepted is not None:
+            axes.axvline(1 - labelled.accepted.mean(), color=GREY, linestyle=":", label="share now referred")
         axes.set_ylim(bottom=0)
     return section

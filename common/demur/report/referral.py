@@ -3,8 +3,8 @@
 import numpy as np
 
 from demur.evaluation.bootstrap import bootstrap
-from demur.evaluation.doubt import by_rater_agreement, compare_scores
-from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.scores import by_rater_agreement, compare_scores
 from demur.evaluation.verdicts import coverage_sweep, risk_sweep
 from demur.report.names import score_name
 from demur.report.parts import Section, Table, band, diagonal, p_text, violins, whiskers
@@ -14,22 +14,22 @@ from demur.uncertainty.risk_coverage import RiskCoverage, risk_at
 _COVERAGES = np.linspace(0.02, 1, 99)
 
 
-def scores(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
-    wrong_means = outcomes.promises.wrong_means(outcomes.target)
+def scores(labelled: LabelledRows, fitted: TargetCalibration | None) -> Section:
+    wrong_means = labelled.promises.wrong_means(labelled.target)
     text = f"An error here is an answer that is {wrong_means}."
     section = Section("Uncertainty", text + (f" Referral uses the {score_name(fitted.score)}." if fitted else ""))
-    section.tables.append(_score_table(outcomes))
+    section.tables.append(_score_table(labelled))
 
     caption = "Risk against coverage, for each score."
     with section.axes("risk_coverage", caption, "Share kept, the surest first", "Error among those kept") as axes:
-        for name, score in outcomes.scores.items():
-            risk = risk_at(*RiskCoverage(score, outcomes.wrong)(), _COVERAGES)
+        for name, score in labelled.scores.items():
+            risk = risk_at(*RiskCoverage(score, labelled.wrong)(), _COVERAGES)
             axes.plot(_COVERAGES, risk, label=score_name(name))
 
-    inexact = outcomes.prediction != outcomes.labels
-    curves = {"by the referral score": RiskCoverage(outcomes.uncertainty, outcomes.wrong)}
-    if (inexact != outcomes.wrong).any():
-        curves["exact grade, by maximum probability"] = RiskCoverage(outcomes.scores["msp"], inexact)
+    inexact = labelled.prediction != labelled.labels
+    curves = {"by the referral score": RiskCoverage(labelled.uncertainty, labelled.wrong)}
+    if (inexact != labelled.wrong).any():
+        curves["exact grade, by maximum probability"] = RiskCoverage(labelled.scores["msp"], inexact)
     kept = _COVERAGES[8:]
 
     def accuracies(weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -37,29 +37,29 @@ def scores(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
 
     caption = "Accuracy as the most doubtful cases are set aside."
     with section.axes("accuracy_rejection", caption, "Share rejected", "Accuracy of the rest") as axes:
-        for name, accuracy in bootstrap(accuracies, outcomes.patients).items():
+        for name, accuracy in bootstrap(accuracies, labelled.patients).items():
             band(axes, 1 - kept, accuracy, name)
 
-    if (raters := by_rater_agreement(outcomes)) is not None:
+    if (raters := by_rater_agreement(labelled)) is not None:
         caption = f"Uncertainty where raters agree and where they do not. Welch's t-test: p {p_text(raters[2])}."
         with section.axes("raters", caption, "", "Uncertainty") as axes:
             violins(axes, {"raters agree": raters[0], "raters differ": raters[1]})
 
-    down = -(-len(outcomes.scores) // 6)
-    across = -(-len(outcomes.scores) // down)
+    down = -(-len(labelled.scores) // 6)
+    across = -(-len(labelled.scores) // down)
     caption = "Each score for right and for wrong answers, with medians."
     with section.figure("score_distributions", caption, (max(6.5, 1.9 * across), 2.7 * down)) as figure:
-        panels = [figure.add_subplot(down, across, number + 1) for number in range(len(outcomes.scores))]
-        for axes, (name, score) in zip(panels, outcomes.scores.items(), strict=True):
+        panels = [figure.add_subplot(down, across, number + 1) for number in range(len(labelled.scores))]
+        for axes, (name, score) in zip(panels, labelled.scores.items(), strict=True):
             score = score.clip(max=np.quantile(score, 0.995))  # variances have very long tails
-            violins(axes, {"right": score[~outcomes.wrong], "wrong": score[outcomes.wrong]})
+            violins(axes, {"right": score[~labelled.wrong], "wrong": score[labelled.wrong]})
             axes.set_title(score_name(name), fontsize=8)
     return section
 
 
-def thresholds(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
+def thresholds(labelled: LabelledRows, fitted: TargetCalibration | None) -> Section:
     section = Section("Other thresholds")
-    policies = risk_sweep(outcomes, fitted)
+    policies = risk_sweep(labelled, fitted)
     rows = [
         (
             policy.name,
@@ -89,23 +89,23 @@ def thresholds(outcomes: Outcomes, fitted: TargetCalibration | None) -> Section:
         "How often sets hold the truth. Raw sets take the likeliest classes until they add up to the nominal rate."
     )
     with section.axes("coverage", caption, "Nominal coverage", "Observed coverage") as axes:
-        for name, levels in coverage_sweep(outcomes, fitted).items():
+        for name, levels in coverage_sweep(labelled, fitted).items():
             whiskers(axes, list(levels), list(levels.values()), name)
         diagonal(axes, 0.5)
     return section
 
 
-def _score_table(outcomes: Outcomes) -> Table:
-    qualities = compare_scores(outcomes, outcomes.wrong)
+def _score_table(labelled: LabelledRows) -> Table:
+    qualities = compare_scores(labelled, labelled.wrong)
     header = ["Score", "AURC", "Against maximum probability", "Right against wrong (p)"]
     rows = [
         [score_name(name), f"{q.aurc:.4f}", "" if name == "msp" else f"{q.against_msp:+.4f}", p_text(q.p_value)]
         for name, q in qualities.items()
     ]
-    inexact = outcomes.prediction != outcomes.labels
-    if (inexact != outcomes.wrong).any():
+    inexact = labelled.prediction != labelled.labels
+    if (inexact != labelled.wrong).any():
         header.append("AURC for any other grade")
-        for row, quality in zip(rows, compare_scores(outcomes, inexact).values(), strict=True):
+        for row, quality in zip(rows, compare_scores(labelled, inexact).values(), strict=True):
             row.append(f"{quality.aurc:.3f}")
     caption = (
         "A lower area under the risk-coverage curve (AURC) ranks errors better. The test is Mann-Whitney's, on one "

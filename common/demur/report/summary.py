@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from demur.evaluation.bootstrap import Estimate
-from demur.evaluation.outcomes import Outcomes
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.subgroups import subgroups
 from demur.evaluation.verdicts import verdicts
 from demur.report.names import metric_name, metric_text
@@ -12,14 +12,14 @@ from demur.report.parts import Section, Table
 _BY_SUBGROUP = ("accuracy", "qwk", "kappa", "auroc", "accepted_share", "accepted_error", "set_coverage")
 
 
-def at_a_glance(outcomes: Outcomes, metrics: Mapping[str, Estimate], promised: bool) -> Section:
-    target = outcomes.target
+def at_a_glance(labelled: LabelledRows, metrics: Mapping[str, Estimate], promised: bool) -> Section:
+    target = labelled.target
     labels = {
         "qwk": "Agreement with the labels (QWK)",
         "accuracy": "Exactly the right grade" if target.graded else "Accuracy",
         "auroc": f"Finding {target.condition} (AUROC)",
         "accepted_share": "Images handled alone",
-        "accepted_error": f"Of those, {outcomes.promises.wrong_means(target)}",
+        "accepted_error": f"Of those, {labelled.promises.wrong_means(target)}",
         "accepted_patient_share": "Patients who need no reader",
     }
     section = Section("At a glance")
@@ -28,7 +28,7 @@ def at_a_glance(outcomes: Outcomes, metrics: Mapping[str, Estimate], promised: b
             value, _, interval = metric_text(key, metrics[key]).partition(" ")
             section.tiles.append((label, value, interval.strip("()")))
     if promised:
-        rows = [(v.promise, f"{v.observed:.1%}", v.outcome) for v in verdicts(outcomes, metrics)]
+        rows = [(v.promise, f"{v.observed:.1%}", v.outcome) for v in verdicts(labelled, metrics)]
         caption = (
             "A promise is broken when the whole 95% interval lies on its wrong side. Referring everything would keep "
             "every promise about errors, so read them beside the share that is handled alone."
@@ -39,8 +39,8 @@ def at_a_glance(outcomes: Outcomes, metrics: Mapping[str, Estimate], promised: b
     return section
 
 
-def by_subgroup(outcomes: Outcomes) -> Section | None:
-    groups = list(subgroups(outcomes))
+def by_subgroup(labelled: LabelledRows) -> Section | None:
+    groups = list(subgroups(labelled))
     if not groups:
         return None
     keys = [key for key in _BY_SUBGROUP if all(key in group.metrics for group in groups)]

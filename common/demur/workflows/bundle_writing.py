@@ -10,7 +10,7 @@ import torch
 from demur.bundle import Bundle
 from demur.files import read_json, write_bytes, write_json
 from demur.inference import Predictor
-from demur.inference.predictor import answer_name
+from demur.network_outputs import NetworkOutputs
 from demur.workflows.configs import Config, references
 from demur.workflows.run_folder import RunFolder
 from demur.workflows.settings import OF_ONE_CALL, OF_ONE_CONFIG
@@ -54,7 +54,7 @@ def write_metadata(bundle: Bundle, predictor: Predictor, drawn: bool, training: 
     image = formats["inputs"]["image"]
     image["num_channels"], *image["spatial_shape"] = predictor.frame
     outputs = predictor.runtime(np.zeros((1, *predictor.frame), np.float32))
-    outputs["pred"] = outputs[answer_name(outputs)]  # the name that MONAI's export commands look for
+    outputs["pred"] = NetworkOutputs.of(outputs).answer  # the name that MONAI's export commands look for
     formats["outputs"] = {name: _tensor_format(output) for name, output in outputs.items()}
     metadata |= {
         "monai_version": monai.__version__,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from demur.bundle import Bundle
 from demur.data.audit import Audit, Fault, audit
 from demur.data.cases import Case
-from demur.data.label_table import FaultyRows
+from demur.data.formats.label_table import FaultyRows
 from demur.data.sources import load_labelled
 from demur.files import read_json
 from demur.targets import Target

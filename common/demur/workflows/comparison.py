@@ -6,11 +6,11 @@ from pathlib import Path
 
 from demur.console import count, say, warn
 from demur.errors import DemurError
-from demur.evaluation.any_model import read_results
-from demur.evaluation.context import Context
-from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.results import KEYS, probability_columns
+from demur.evaluation.labelled import LabelledRows
 from demur.report.comparison import write_comparison
+from demur.results.any_model import read_results
+from demur.results.context import Context
+from demur.results.table import KEYS, probability_columns
 from demur.uncertainty import Promises
 from demur.workflows.outputs import Out, output_folder
 
@@ -41,7 +41,7 @@ def compare(paths: Sequence[Path], out: Out, overwrite: bool = False) -> None:
     if not (targets := [t for t in targets if all(t.name in set(table.target) for table in tables.values())]):
         raise DemurError("these results have no labelled target in common; name it alike in their target columns")
     for target in targets:
-        models = {name: Outcomes.of(table, target, promises) for name, table in tables.items()}
+        models = {name: LabelledRows.of(table, target, promises) for name, table in tables.items()}
         by_target[target.name] = _on_shared_cases(models)
         if (left := max(map(len, models.values())) - len(by_target[target.name][names[0]])) > 0:
             warnings.append(f"Up to {count(left, 'case')} of {target.name} that not every model answered are left out.")
@@ -56,8 +56,8 @@ def _predictions_at(path: Path) -> Path:
     raise DemurError(f"{path} is not a table and holds no predictions.csv; `demur evaluate` writes one")
 
 
-def _on_shared_cases(models: Mapping[str, Outcomes]) -> dict[str, Outcomes]:
-    rows = {name: outcomes.rows.set_index(KEYS, drop=False) for name, outcomes in models.items()}
+def _on_shared_cases(models: Mapping[str, LabelledRows]) -> dict[str, LabelledRows]:
+    rows = {name: labelled.rows.set_index(KEYS, drop=False) for name, labelled in models.items()}
     first = next(iter(rows.values()))
     shared = first.index
     for name, table in rows.items():

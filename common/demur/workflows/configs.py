@@ -12,6 +12,7 @@ from monai.bundle import ConfigWorkflow
 
 from demur import processes
 from demur.bundle import Bundle
+from demur.console import keep_to_terminal
 from demur.errors import DemurError
 from demur.files import read_json
 from demur.workflows.monai_command import fail_in_one_line
@@ -57,6 +58,7 @@ def active_workflow() -> ConfigWorkflow:
 def prepare(name: str) -> None:
     """The `initialize` step of the config `name`: check the overrides, set `bundle_root`, and join torchrun."""
     fail_in_one_line()
+    keep_to_terminal()
     workflow = active_workflow()
     config = dict(workflow.parser.get())
     processes.join(config | {"device": None})

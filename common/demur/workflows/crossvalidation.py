@@ -16,14 +16,14 @@ from demur.data.cases import Case
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, worst_labels, write_label_table
 from demur.errors import DemurError
-from demur.evaluation.any_model import read_results
-from demur.evaluation.context import Context
 from demur.evaluation.located import Located
-from demur.evaluation.results import tidy, write_table
 from demur.evaluation.subgroups import to_levels
 from demur.files import read_json
 from demur.processes import first_only
 from demur.report.evaluation import write_report
+from demur.results.any_model import read_results
+from demur.results.context import Context
+from demur.results.table import tidy, write_table
 from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.summary import headline, log_evaluation
 from demur.workflows.training import train_or_resume

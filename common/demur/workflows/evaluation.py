@@ -9,21 +9,22 @@ from pathlib import Path
 import pandas as pd
 
 from demur.console import NOTICE, count, say
-from demur.data.cases import SPLITS, Case, any_drawn
+from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.seen import image_key, of_seen_patients
 from demur.data.sources import load_labelled
 from demur.errors import DemurError
 from demur.evaluation import Costs
 from demur.evaluation.located import Located
-from demur.evaluation.results import tally
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.inference.robustness import robustness_study
 from demur.processes import first_only
 from demur.report.evaluation import Metrics, write_report
+from demur.results.table import tally
 from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.prediction import write_results
+from demur.workflows.sharing import shared_results
 from demur.workflows.summary import headline, log_evaluation
 
 
@@ -79,14 +80,13 @@ def score(
     warnings: Sequence[str] = (),
 ) -> tuple[pd.DataFrame, Metrics]:
     """Write the results and the report for these cases."""
-    readings = list(reader.predictor.readings(cases, "Scoring"))
-    results = reader.results(readings)
-    if any_drawn(cases) and not reader.drawn:
+    results = shared_results(reader, cases, "Scoring")
+    if any_synthetic(cases) and not reader.synthetic:
         warnings = [*warnings, "These images were drawn by a program, so the figures say nothing about real patients."]
     results = replace(results, context=replace(results.context, warnings=[*results.context.warnings, *warnings]))
     first_only(write_results)(results, folder)
     study = robustness_study(reader, cases) if robustness else None
-    overlays, located = Overlays(reader, readings, results), Located(results.boxes, results.true_boxes)
+    overlays, located = Overlays(reader, results), Located(results.boxes, results.true_boxes)
     report = first_only(write_report)
     metrics = report(results.table, reader.targets, results.context, folder, costs, overlays, study, located)
     say("\n".join([*headline(metrics), f"{tally(results.table)}. The report is {folder / 'report.html'}", NOTICE]))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from demur.bundle import Bundle
-from demur.console import DRAWN_NOTICE, NOTICE
+from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.files import write_text
 from demur.report.names import metric_name, metric_text
 from demur.uncertainty.calibration import Calibration
@@ -62,6 +62,6 @@ def write_exported_card(bundle: Bundle) -> None:
 
 def _opening(bundle: Bundle) -> list[str]:
     metadata = bundle.metadata
-    drawn = [f"**{DRAWN_NOTICE}**\n"] if bundle.drawn else []
+    drawn = [f"**{SYNTHETIC_NOTICE}**\n"] if bundle.synthetic else []
     exported = [_EXPORTED] if bundle.exported else []
     return [f"# {bundle.name}\n", *exported, f"{metadata['description']}\n", f"**{NOTICE}**\n", *drawn]

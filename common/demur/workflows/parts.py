@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from demur.data.cases import Case
-from demur.data.regions import by_file
-from demur.evaluation.results import read_back, write_table
+from demur.data.cases import Case, by_file
 from demur.files import new_folder
 from demur.imaging import UnreadableImage, read_image
-from demur.inference.reader import Rows
+from demur.inference.reader import Results
+from demur.results.context import Context
+from demur.results.table import read_back, write_table
 
 UNFINISHED = "predictions.unfinished"
 FILES_IN_A_PART = 100
@@ -25,18 +25,18 @@ class Part:
     folder: Path
     cases: list[Case]
 
-    def save(self, rows: Rows) -> None:
+    def save(self, rows: Results) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         with new_folder(self.folder) as partial:
-            for name, table in zip(_TABLES, rows, strict=True):
+            for name, table in zip(_TABLES, (rows.table, rows.boxes, rows.true_boxes), strict=True):
                 if table is not None:
                     write_table(table, partial / name)
 
-    def load(self) -> Rows | None:
+    def load(self) -> Results | None:
         """None unless it was saved and is whole, and each file that it refused is still unreadable."""
         table, boxes, true = (self.folder / name for name in _TABLES)
         try:
-            rows = Rows(read_back(table), read_back(boxes), read_back(true) if true.is_file() else None)
+            rows = Results(read_back(table), read_back(boxes), read_back(true) if true.is_file() else None, Context(""))
             statuses = dict(zip(rows.table["image"], rows.table["status"], strict=True))
             refused = [case.path for case, *_ in by_file(self.cases) if statuses[case.image] == "refused"]
         except (OSError, ValueError, KeyError):

@@ -3,28 +3,28 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from demur import __version__
-from demur.console import count, say, warn
+from demur.console import count, say, track, warn
 from demur.data.cases import Case
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
 from demur.evaluation.located import Located
-from demur.evaluation.results import tally, write_table
-from demur.evaluation.studies import by_study
 from demur.extras import require
 from demur.files import sha256, write_bytes
 from demur.inference.overlay import Overlays, overlay_names
-from demur.inference.predictor import Reading
-from demur.inference.reader import Reader, Results, Rows
+from demur.inference.reader import Reader, Results
 from demur.processes import first_only
+from demur.results.studies import by_study
+from demur.results.table import tally, write_table
 from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import REPORT_FILES, RESULT_FILES, Out, output_folder, remove_derived
-from demur.workflows.parts import UNFINISHED, Part, plan_parts
+from demur.workflows.parts import FILES_IN_A_PART, UNFINISHED, Part, plan_parts
+from demur.workflows.sharing import shared_results
 
 
 def predict(
@@ -83,7 +83,7 @@ def _plan(
     return folder, cases
 
 
-def _rows_of(parts: Sequence[Part], reader: Reader, overlays: Mapping[str, Path], folder: Path) -> Iterator[Rows]:
+def _rows_of(parts: Sequence[Part], reader: Reader, overlays: Mapping[str, Path], folder: Path) -> Iterator[Results]:
     saved = first_only(lambda: [part.load() for part in parts])()
     missing = [part for part, rows in zip(parts, saved, strict=True) if rows is None]
     cases = [case for part in missing for case in part.cases]
@@ -91,21 +91,18 @@ def _rows_of(parts: Sequence[Part], reader: Reader, overlays: Mapping[str, Path]
         say(f"Going on with the prediction in {folder}, with {count(len({c.path for c in cases}), 'file')} left")
     elif len(parts) > 1:
         say(f"Rows are saved in {folder / UNFINISHED} as they come. If this stops, repeat it with --out {folder}")
-    part_of = {case.path: number for number, part in enumerate(missing) for case in part.cases}
-    fresh = groupby(reader.predictor.readings(cases), lambda reading: part_of[reading.case.path])
-    for part, rows in zip(parts, saved, strict=True):
-        yield rows or _save(part, reader, list(next(fresh)[1]), overlays)
+    for part, rows in track(list(zip(parts, saved, strict=True)), f"Reading, {FILES_IN_A_PART} files at a time"):
+        yield rows or _save(part, reader, shared_results(reader, part.cases, "Reading" * (len(parts) == 1)), overlays)
 
 
 @first_only
-def _save(part: Part, reader: Reader, readings: Sequence[Reading], overlays: Mapping[str, Path]) -> Rows:
-    rows = reader.rows(readings)
+def _save(part: Part, reader: Reader, rows: Results, overlays: Mapping[str, Path]) -> Results:
     if overlays:
-        draw = Overlays(reader, readings, rows)
-        for image in draw.readings:
+        draw = Overlays(reader, rows)
+        for image in draw.outputs:
             write_bytes(overlays[image], draw(image))
     part.save(rows)
-    return rows
+    return replace(rows, outputs=())  # which would make memory grow with the batch
 
 
 @first_only

@@ -10,8 +10,8 @@ import numpy as np
 
 from demur.bundle import Bundle
 from demur.console import count, say
-from demur.data.cases import Case, any_drawn
-from demur.data.duplicates import find_twins
+from demur.data.cases import Case, any_synthetic
+from demur.data.duplicates import find_near_duplicates
 from demur.data.seen import of_seen_patients
 from demur.data.sources import load_labelled
 from demur.data.splits import fitting_rows, group_cases, worst_labels
@@ -20,13 +20,14 @@ from demur.files import new_folder, write_json
 from demur.inference import Predictor
 from demur.inference.calibrating import fit_calibration, usable
 from demur.inference.loading import load_predictor
-from demur.inference.predictor import Reading
+from demur.inference.predictor import RawOutput
 from demur.processes import first_only
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.model_card import write_recalibrated_card
 from demur.workflows.outputs import empty_folder
+from demur.workflows.sharing import shared_outputs
 
 
 def recalibrate(
@@ -44,11 +45,11 @@ def recalibrate(
     predictor = load_predictor(bundle, device)
     trained = old.seen.get("trained", [])
     cases = _fair_cases(load_labelled(data, predictor.targets), set(trained), data)
-    every = list(predictor.readings(cases, "Calibrating"))
+    every = shared_outputs(predictor, cases, "Calibrating")
     readings = usable(every)
     calibration = calibrate_locally(predictor, readings, promises, trained, seed, old.targets)
 
-    drawn = {"trained_on_drawn_images": True} if any_drawn(cases) else {}
+    drawn = {"trained_on_drawn_images": True} if any_synthetic(cases) else {}
     _write_copy(bundle, folder, calibration, {"recalibrated": {"images": len(readings), "seed": seed}, **drawn})
     return calibration, len(every) - len(readings)
 
@@ -64,7 +65,7 @@ def _write_copy(bundle: Bundle, folder: Path, calibration: Calibration, facts: M
 
 def calibrate_locally(
     predictor: Predictor,
-    readings: Sequence[Reading],
+    readings: Sequence[RawOutput],
     promises: Promises,
     trained: Sequence[str],
     seed: int = 0,
@@ -75,7 +76,7 @@ def calibrate_locally(
     if len({case.person for case in cases}) < 10:
         raise DemurError(f"{count(len(cases), 'image')} cannot calibrate anything; a few hundred patients are needed")
     # Copies of one picture would count as several patients, and make the sample look larger than it is.
-    groups = group_cases(cases, find_twins(np.stack([reading.glance.signature for reading in readings])))
+    groups = group_cases(cases, find_near_duplicates(np.stack([reading.image.signature for reading in readings])))
     readings = [replace(r, case=replace(r.case, patient=str(group))) for r, group in zip(readings, groups, strict=True)]
     if {case.split for case in cases} == {"val", "calibration"}:
         fits = np.isin(groups, groups[[case.split == "val" for case in cases]])

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from demur.console import NOTICE, say
 from demur.evaluation import Costs
-from demur.evaluation.any_model import read_results
-from demur.evaluation.context import Context
 from demur.evaluation.located import Located
 from demur.report.evaluation import write_report
+from demur.results.any_model import read_results
+from demur.results.context import Context
 from demur.workflows.outputs import REPORT_FILES, Out, output_folder
 from demur.workflows.summary import headline, log_evaluation
 

@@ -10,10 +10,10 @@ import pandas as pd
 from demur.console import count, say, warn
 from demur.data.splits import fitting_rows
 from demur.errors import DemurError
-from demur.evaluation.any_model import read_results
-from demur.evaluation.context import Context
-from demur.evaluation.outcomes import Outcomes
-from demur.evaluation.results import KEYS, answer_columns, answered, probability_columns, tally, tidy, write_table
+from demur.evaluation.labelled import LabelledRows
+from demur.results.any_model import read_results
+from demur.results.context import Context
+from demur.results.table import KEYS, answer_columns, answered, probability_columns, tally, tidy, write_table
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration, fit_target
 from demur.uncertainty.sample import Sample
@@ -41,11 +41,11 @@ def calibrate_table(
         warn(f"{path} names no patients, so each row counts as one; the promises are void if that is not so")
     fitted = []
     for target in Context.beside(path).targets_of(table, ill_from, unordered):
-        outcomes = Outcomes.of(table, target, promises)
-        if len(set(outcomes.patients)) < 10:
+        labelled = LabelledRows.of(table, target, promises)
+        if len(set(labelled.patients)) < 10:
             raise DemurError(f"{path} has under 10 labelled patients for {target.name}; a few hundred are needed")
-        eligible = _doubts(outcomes.rows) == ""
-        sample = Sample("logits", _logits(outcomes.rows), outcomes.labels, outcomes.patients, eligible)
+        eligible = _doubts(labelled.rows) == ""
+        sample = Sample("logits", _logits(labelled.rows), labelled.labels, labelled.patients, eligible)
         worst = pd.Series(sample.labels).groupby(sample.patients).max().to_dict()
         fits = fitting_rows(worst, sample.patients, seed)
         fitted.append(fit_target(target, sample[fits], sample[~fits], promises, seed))

@@ -11,7 +11,7 @@ from torch import nn
 from demur.bundle import Bundle
 from demur.console import say, warn
 from demur.data import FeatureCache, TrainingData
-from demur.data.cases import SPLITS, any_drawn
+from demur.data.cases import SPLITS, any_synthetic
 from demur.data.splits import write_label_table
 from demur.engines.distributed import distribute
 from demur.errors import DemurError
@@ -123,12 +123,12 @@ class TrainingRun:
         """A fine-tuned bundle inherits what its weights have already seen."""
         state: dict[str, Any] = {
             "data": self.data.fingerprint,
-            "drawn": any_drawn(self.data.cases),
+            "drawn": any_synthetic(self.data.cases),
             "trained_before": [],
         }
         if self.config["finetune_from"]:
             parent = Bundle.find(self.config["finetune_from"])
-            state["drawn"] = state["drawn"] or parent.drawn
+            state["drawn"] = state["drawn"] or parent.synthetic
             state["trained_before"] = load_calibration(parent.calibration).seen["trained"]
             held_out = {self.data.key(case) for name in ("calibration", "test") for case in self.data.split(name)}
             if seen := held_out.intersection(state["trained_before"]):

@@ -46,10 +46,11 @@ class ReadImages(Operator):
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.input("selection")
-        spec.output("readings")
+        spec.output("results")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        op_output.emit(list(self.reader.predictor.readings(op_input.receive("selection").cases)), "readings")
+        cases = op_input.receive("selection").cases
+        op_output.emit([self.reader.run(cases)] if cases else [], "results")
 
 
 class WriteResults(Operator):
@@ -61,14 +62,14 @@ class WriteResults(Operator):
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.input("selection")
-        spec.input("readings")
+        spec.input("results")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        passed_over, readings = op_input.receive("selection").passed_over, op_input.receive("readings")
+        selection, batches = op_input.receive("selection"), op_input.receive("results")
+        passed_over = selection.passed_over
         images, warnings = [], ["No image of this study suits the bundle."]
-        if readings:
-            results, cases = self.reader.results(readings), (reading.case for reading in readings)
-            writer = DicomWriter(self.reader, cases, results, Overlays(self.reader, readings, results))
+        for results in batches:
+            writer = DicomWriter(self.reader, selection.cases, results, Overlays(self.reader, results))
             filed, warnings = writer.save(self.folder), writer.warnings
             images = [asdict(image) | asdict(filed[image.image]) for image in writer.images]
         bundle = self.reader.bundle
@@ -103,7 +104,7 @@ class DemurApplication(Application):
         reading, writing = ReadImages(self, self.reader), WriteResults(self, self.reader, self.out)
         self.add_flow(selecting, reading, {("selection", "selection")})
         self.add_flow(selecting, writing, {("selection", "selection")})
-        self.add_flow(reading, writing, {("readings", "readings")})
+        self.add_flow(reading, writing, {("results", "results")})
 
 
 def run_application(argv: list[str], models: Path) -> None:

@@ -20,9 +20,9 @@ from demur.apps.label.studies import Studies
 from demur.apps.label.suggestions import Suggester
 from demur.apps.label.worklist import STRATEGIES, Worklist
 from demur.bundle import Bundle
-from demur.console import DRAWN_NOTICE, NOTICE
+from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.errors import DemurError
-from demur.report.answers import class_names, target_title
+from demur.results.wording import class_names, target_title
 
 
 class Suggest(InferTask):
@@ -102,7 +102,7 @@ class DemurLabelApp(MONAILabelApp):
 
     def info(self) -> dict[str, Any]:
         model = self.rounds.current()
-        drawn = [DRAWN_NOTICE] if model.bundle.drawn else []
+        drawn = [SYNTHETIC_NOTICE] if model.bundle.synthetic else []
         targets = [
             {"name": t.name, "title": target_title(t), "classes": class_names(t), "boxes": t.boxes == "own"}
             for t in self.bundle.trainable_targets

@@ -7,10 +7,10 @@ import pandas as pd
 
 from demur.apps.label.labels import LabelStore
 from demur.apps.label.studies import Studies
-from demur.data.cases import Case, Mark
+from demur.data.cases import Case, LabelledBox
 from demur.data.splits import write_label_table
-from demur.evaluation.results import write_table
 from demur.imaging.geometry import Box
+from demur.results.table import write_table
 
 TABLES = ("labels.csv", "labels.boxes.csv", "ungradable.csv")
 
@@ -28,7 +28,7 @@ def labelled_cases(studies: Studies, store: LabelStore) -> list[Case]:
     for entry in entries:
         assert entry.label is not None
         rows, lot = studies.rows(entry.image), studies.lot(entry.image)
-        boxes = tuple(Mark(box.label, Box(box.x1, box.y1, box.x2, box.y2)) for box in entry.label.boxes)
+        boxes = tuple(LabelledBox(box.label, Box(box.x1, box.y1, box.x2, box.y2)) for box in entry.label.boxes)
         for part in entry.label.sides:
             if part.labels:
                 split = splits.setdefault(lot, "val" if (len(splits) - len(influenced)) % 3 == 1 else "calibration")

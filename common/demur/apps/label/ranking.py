@@ -66,10 +66,10 @@ class Ranking:
         path, scores = self._of(model)
         waiting = [image for image in self.images if image not in scores][:_SAVE_EVERY]
         for image in waiting:
-            with self.suggester.reader() as (loaded, reader):
-                if loaded != model:
-                    break
-                table = reader.results(list(reader.predictor.readings(self.suggester.studies.rows(image)))).table
+            loaded, reader = self.suggester.reader()
+            if loaded != model:
+                break
+            table = reader.run(self.suggester.studies.rows(image)).table
             table = table[table.status != "refused"]
             scores[image] = {name: float(table[column].max()) for name, column in MEASURES.items() if len(table)}
             if self._stopping.wait(_PAUSE_SECONDS):

@@ -52,11 +52,11 @@ def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "au
         stack.callback(clear_cache)
         label = app_instance()
         label.server_mode(True)
-        with label.suggester.reader() as (model, _):
-            label.datastore().refresh()
-            status = label.datastore().status()
-            say(f"{status['completed']:,} of {count(status['total'], 'image')} labelled, with {model.name} suggesting.")
-            say(f"Labels are kept in {folder}")
+        model, _ = label.suggester.reader()
+        label.datastore().refresh()
+        status = label.datastore().status()
+        say(f"{status['completed']:,} of {count(status['total'], 'image')} labelled, with {model.name} suggesting.")
+        say(f"Labels are kept in {folder}")
 
         app = app_with_page("label.html")
         app.add_exception_handler(DemurError, _refusal)

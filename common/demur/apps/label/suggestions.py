@@ -1,8 +1,5 @@
 """What the current model says of an image."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,16 +8,14 @@ from typing import Any
 import demur
 from demur.apps.label.rounds import Model, Rounds
 from demur.apps.label.studies import Studies
-from demur.apps.uploads import read_uploads
 from demur.console import NOTICE
 from demur.data.cases import Case
-from demur.data.regions import match_cases
+from demur.data.matching import match_cases
 from demur.errors import DemurError
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader
-from demur.inference.predictor import Reading
-from demur.report.answers import ImageAnswers, by_image
+from demur.results.wording import ImageAnswers, by_image
 
 
 class Withheld(DemurError):
@@ -47,17 +42,12 @@ class Suggester:
 
     def __init__(self, studies: Studies, rounds: Rounds) -> None:
         self.studies, self.rounds = studies, rounds
-        self._lock = threading.Lock()
-        self._loaded: tuple[Model, Reader] | None = None
+        self._readers = lru_cache(1)(lambda model: demur.load(model.bundle.root, rounds.device))
         self._layouts = lru_cache(32)(self._layout)
 
-    @contextmanager
-    def reader(self) -> Iterator[tuple[Model, Reader]]:
-        with self._lock:
-            model = self.rounds.current()
-            if self._loaded is None or self._loaded[0] != model:
-                self._loaded = model, demur.load(model.bundle.root, self.rounds.device)
-            yield self._loaded
+    def reader(self) -> tuple[Model, Reader]:
+        model = self.rounds.current()
+        return model, self._readers(model)
 
     def layout(self, image: str) -> Layout:
         """Opening a case and saving it ask several times, so the last few are remembered."""
@@ -69,9 +59,11 @@ class Suggester:
             picture = read_image(self.studies.path(image))
         except UnreadableImage as error:
             return Layout(0, 0, {"": None}, str(error))
-        with self.reader() as (_, reader):
-            regions = reader.predictor.locator(picture)
-        sides = {case.side: region.box for case, region in match_cases(self.studies.rows(image), regions, picture.side)}
+        regions = self.reader()[1].predictor.locator(picture)
+        sides = {
+            case.side: region.box
+            for case, region in match_cases(self.studies.rows(image), regions, picture.header.side)
+        }
         height, width = picture.pixels.shape[:2]
         return Layout(width, height, {**sides} if len(sides) > 1 else dict.fromkeys(sides))
 
@@ -79,16 +71,14 @@ class Suggester:
         if self.studies.is_blind(image):
             raise Withheld(f"{image} is of the blind share, which is labelled without a suggestion")
         self.studies.path(image)
-        with self.reader() as (model, reader):
-            return _suggestion(model, reader, list(reader.predictor.readings(self.studies.rows(image))))
+        return _suggestion(*self.reader(), self.studies.rows(image))
 
     def for_upload(self, path: Path) -> dict[str, Any]:
-        with self.reader() as (model, reader):
-            return _suggestion(model, reader, read_uploads(reader.predictor, [Case("upload", path)]))
+        return _suggestion(*self.reader(), [Case("upload", path, uploaded=True)])
 
 
-def _suggestion(model: Model, reader: Reader, readings: list[Reading]) -> dict[str, Any]:
-    results = reader.results(readings)
+def _suggestion(model: Model, reader: Reader, cases: list[Case]) -> dict[str, Any]:
+    results = reader.run(cases)
     [image] = by_image(results.table, results.boxes, reader.calibration)
     if image.refusal:
         raise DemurError(image.refusal)

@@ -1,0 +1,70 @@
+"""The commands for training, and checking data for it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from demur import processes
+from demur.apps.cli.options import DATA_HELP, BundleName, Data, Epochs, Out, Preset, Seed, Settings, given, pairs
+from demur.bundle import Bundle
+from demur.console import count
+
+
+def train(
+    bundle: BundleName,
+    data: Annotated[Path | None, Option(help=f"{DATA_HELP} With none, the program draws images.")] = None,
+    out: Out = None,
+    preset: Preset = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    finetune_from: Annotated[str | None, Option(metavar="BUNDLE", help="Start from this trained bundle.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, or with the latest.")] = False,
+    settings: Settings = None,
+) -> None:
+    """Train, calibrate and score a bundle. The run's folder is itself a bundle."""
+    found = Bundle.find(bundle).trainable()
+    named = {"dataset_dir": data, "output_dir": out, "preset": preset, "epochs": epochs, "seed": seed}
+    overrides = pairs(settings) | given(**named, finetune_from=finetune_from, resume=resume or None)
+    from demur.workflows.configs import run_config
+
+    run_config(found, "train", overrides)
+
+
+def check(bundle: BundleName, data: Annotated[Path, Argument(help=DATA_HELP)]) -> None:
+    """Audit a data set before training."""
+    from demur.workflows import checking
+
+    result = checking.check(Bundle.find(bundle).trainable(), data)
+    for fault in result.faults:
+        print(fault.message)
+    print(f"{count(len(result.faults), 'fault')}. {result.sizes}")
+    raise typer.Exit(int(bool(result.faults)))
+
+
+def crossval(
+    bundle: BundleName,
+    data: Data,
+    out: Out = None,
+    folds: Annotated[int, Option(help="How many folds of patients.")] = 5,
+    leave_out: Annotated[str | None, Option(metavar="COLUMN", help="Instead, hold out each subgroup in turn.")] = None,
+    preset: Preset = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    settings: Settings = None,
+) -> None:
+    """Train and score on each fold. Repeat the command with the same --out to resume."""
+    found = Bundle.find(bundle).trainable()
+    overrides = pairs(settings) | given(preset=preset, epochs=epochs, seed=seed)
+    from demur.workflows.crossvalidation import cross_validate
+
+    processes.join(found, data, out, overrides)
+    cross_validate(found, data, out, overrides, folds, leave_out)
+
+
+COMMANDS = (
+    train,
+    check,
+    crossval,
+)

@@ -1,0 +1,125 @@
+"""From a spreadsheet to cases, with every faulty row named at once."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from demur.console import count, say
+from demur.data.cases import Case
+from demur.data.formats.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, known
+from demur.data.formats.spreadsheet import Sheet, read_sheet, tidy_name
+from demur.data.subgroups import is_subgroup
+from demur.errors import DemurError
+from demur.targets import Target
+
+_YES_OR_NO = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
+
+
+class FaultyRows(DemurError):
+    """Rows of a table that cannot be understood.
+
+    Args:
+        cases: the rows that can.
+    """
+
+    def __init__(self, path: Path, faults: list[str], cases: list[Case]) -> None:
+        listed = "".join(f"\n  {fault}" for fault in faults)
+        super().__init__(f"{path}, {faults[0]}" if len(faults) == 1 else f"{path} has {len(faults)} faults:{listed}")
+        self.faults = faults
+        self.cases = cases
+
+
+def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
+    """The cases of a table in any of the forms that `docs/data.md` lists.
+
+    Raises:
+        FaultyRows: if a cell is out of range or ambiguous.
+    """
+    sheet = read_sheet(path, lambda names: bool(IMAGE_NAMES & set(names)), 'an "image" column')
+    columns = _known_columns(sheet, targets, path)
+    subgroups = _subgroup_columns(sheet, set(columns.values()))
+
+    cases, faults = [], []
+    first: dict[tuple[Path, str], Case] = {}
+    for number, row in sheet.rows.items():
+        case, problems = _parse_row({name: known(row[index]) for name, index in columns.items()}, targets, path)
+        case = replace(case, row=number, extras={**case.extras, **{n: known(row[i]) for n, i in subgroups.items()}})
+        if any(row[len(sheet.header) :]):
+            problems.append("it has more cells than the header; put quotation marks around a cell with a separator")
+        if not problems and (earlier := first.setdefault((case.path, case.side), case)).labels != case.labels:
+            problems.append(f"row {earlier.row} gives this image other labels; keep one, or give each row its side")
+        faults += [f"row {number}: {problem}" for problem in problems]
+        if not problems:
+            cases.append(case)
+    if faults:
+        raise FaultyRows(path, faults, cases)
+    if not cases:
+        raise DemurError(f"{path} has a header but no rows")
+    return cases
+
+
+def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) -> tuple[Case, list[str]]:
+    problems, labels, raters = [], {}, {}
+    image = cells["image"].replace("\\", "/")
+    if not image or "\n" in image:
+        problems.append("image must name one file")
+    for target in targets:
+        for name, text in cells.items():
+            if not text or not (name == target.name or name.startswith(f"{target.name}_rater")):
+                continue
+            if (label := parse_label(text, target)) is None:
+                problems.append(f'{name} is "{text}", but {_expected(target)}')
+            elif name == target.name:
+                labels[name] = label
+            else:
+                raters[name] = str(label)
+    side, split = (cells.get(name, "").lower() for name in ("side", "split"))
+    if side and side not in SIDE_WORDS:
+        problems.append(f'side is "{cells["side"]}", but must be L, R or empty')
+    if split and split not in SPLIT_WORDS:
+        problems.append(f'split is "{cells["split"]}", but must be train, val, calibration, test or empty')
+    who = cells.get("patient", ""), cells.get("study", "")
+    return Case(
+        image, path.parent / image, labels, *who, SIDE_WORDS.get(side, ""), SPLIT_WORDS.get(split, ""), raters
+    ), problems
+
+
+def parse_label(text: str, target: Target) -> int | None:
+    """The class number in "2", "2.0", "2,0", "KL2", "grade 2", a class's name, or for two classes "yes"; else None."""
+    if (named := target.class_called(text)) is not None:
+        return named
+    text = text.lower()
+    if target.binary and text in _YES_OR_NO:
+        return _YES_OR_NO[text]
+    name = re.escape(target.name.lower())
+    match = re.fullmatch(rf"(?:(?:{name}|grade)[\s_]*|{name}-)?(\d\d?)([.,]0+)?", text)
+    return int(match[1]) if match and int(match[1]) < target.classes else None
+
+
+def _expected(target: Target) -> str:
+    if target.names:
+        return f"it must be {', '.join(target.names)}, or their number from 0 to {target.classes - 1}"
+    if target.binary:
+        return "it must be 0 or 1 (or no or yes)"
+    return f"{'grades' if target.graded else 'classes'} run from 0 to {target.classes - 1}"
+
+
+def _known_columns(sheet: Sheet, targets: Sequence[Target], path: Path) -> dict[str, int]:
+    alone = ("grade", "label", "class") if len(targets) == 1 else ()
+    endings = ("", "_grade", "_label", "_score")
+    names = {t.name: (*(tidy_name(t.name) + ending for ending in endings), *alone) for t in targets}
+    columns = find_columns(sheet, path, names)
+    for index, header in enumerate(sheet.header):
+        if match := re.fullmatch(r"(\w+)_rater_?(\d+)", header):
+            columns[f"{match[1]}_rater{match[2]}"] = index
+    return columns
+
+
+def _subgroup_columns(sheet: Sheet, taken: set[int]) -> dict[str, int]:
+    cells = {index: [known(row[index]) for row in sheet.rows.values()] for index in range(len(sheet.header))}
+    others = {name: index for index, name in enumerate(sheet.header) if name and index not in taken}
+    kept = {name: index for name, index in others.items() if is_subgroup(name, cells[index])}
+    if left := [name for name, index in others.items() if name not in kept and any(cells[index])]:
+        say(f"Left out {count(len(left), 'column')} that may identify a patient: {', '.join(left)}")
+    return kept

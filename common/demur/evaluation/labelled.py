@@ -1,0 +1,103 @@
+"""One target's labelled rows of a results table, as arrays."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from demur.results.table import answered, people, probability_columns, set_members
+from demur.targets import Target
+from demur.uncertainty import Promises
+from demur.uncertainty.scores import plain_scores
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """Whatever the table lacks is derived from the probabilities, or is None."""
+
+    target: Target
+    promises: Promises
+    rows: pd.DataFrame
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, target: Target, promises: Promises) -> "LabelledRows":
+        if "status" in table:  # over all of a patient's images and targets, refused ones too
+            table = table.assign(no_reader=(table.status == "accepted").groupby(people(table)).transform("all"))
+        rows = answered(table)
+        return cls(target, promises, rows[(rows.target == target.name) & rows.label.notna()])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, mask: np.ndarray) -> "LabelledRows":
+        return LabelledRows(self.target, self.promises, self.rows[mask])
+
+    def column(self, name: str) -> np.ndarray | None:
+        """A column of numbers, if every row has one."""
+        complete = name in self.rows and self.rows[name].notna().all()
+        return self.rows[name].to_numpy(float) if complete else None
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.rows.label.to_numpy(int)
+
+    @cached_property
+    def patients(self) -> np.ndarray:
+        """Numbered from 0, whatever the order of the rows."""
+        return np.unique(people(self.rows), return_inverse=True)[1]
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        values = self.rows[probability_columns(self.rows)].to_numpy(float)
+        return values / values.sum(1, keepdims=True)
+
+    @cached_property
+    def prediction(self) -> np.ndarray:
+        given = self.column("prediction")
+        return self.probabilities.argmax(1) if given is None else given.astype(int)
+
+    @cached_property
+    def wrong(self) -> np.ndarray:
+        """In the sense that the promise has."""
+        return self.promises.errors(self.target)[self.prediction, self.labels]
+
+    @cached_property
+    def ill(self) -> np.ndarray:
+        return self.labels >= (self.target.ill_from or 0)
+
+    @cached_property
+    def called_ill(self) -> np.ndarray:
+        return self.prediction >= (self.target.ill_from or 0)
+
+    @cached_property
+    def p_ill(self) -> np.ndarray:
+        """The probability of disease, rounded so that sums which are equal on paper stay tied."""
+        return self.probabilities[:, self.target.ill_from :].sum(1).round(12)
+
+    @cached_property
+    def scores(self) -> dict[str, np.ndarray]:
+        given = {name[2:]: self.column(name) for name in self.rows if name.startswith("u_")}
+        error = (self.probabilities * self.promises.errors(self.target)[self.prediction]).sum(1)
+        derived = {
+            name: score.round(12) for name, score in {"error": error, **plain_scores(self.probabilities)}.items()
+        }
+        return derived | {name: score for name, score in given.items() if score is not None}
+
+    @cached_property
+    def uncertainty(self) -> np.ndarray:
+        given = self.column("uncertainty")
+        return self.scores["error"] if given is None else given
+
+    @cached_property
+    def accepted(self) -> np.ndarray | None:
+        return (self.rows.status == "accepted").to_numpy() if "status" in self.rows else None
+
+    @cached_property
+    def sets(self) -> np.ndarray | None:
+        """A mask (N, K)."""
+        if "set" not in self.rows or (self.rows["set"] == "").any():
+            return None
+        codes, texts = pd.factorize(self.rows["set"])
+        classes = np.arange(self.target.classes)
+        return np.array([np.isin(classes, set_members(text)) for text in texts])[codes]

@@ -1,0 +1,30 @@
+"""The locator for radiographs that are read whole."""
+
+import numpy as np
+from scipy import ndimage
+
+from demur.imaging import Picture
+from demur.imaging.geometry import Box, resize
+from demur.imaging.picture import stretch
+from demur.preprocessing.regions import Region
+
+_THUMBNAIL = (96, 96)
+_INNER = (slice(10, -10),) * 2  # without the film's edges and the collimator's
+
+
+def whole_radiograph(picture: Picture) -> list[Region]:
+    """The whole picture, doubted if it is a negative: the network finds one familiar, and misses its fractures."""
+    doubt = "it looks like a negative, with dark bone; invert it" if _polarity(picture.grey) < 0 else ""
+    return [Region(Box.whole(picture.pixels), doubt=doubt)]
+
+
+def _polarity(grey: np.ndarray) -> float:
+    """Above 0 where the detailed parts are brighter than the flat ones, and most of the middle is dark.
+
+    Inverting the picture changes its sign, so of a picture and its negative only one can pass.
+    """
+    small = stretch(resize(grey, _THUMBNAIL))
+    detail = ndimage.uniform_filter(np.abs(small - ndimage.gaussian_filter(small, 1.5)), 7)
+    flat = small[detail <= np.quantile(detail, 0.3)]
+    busy = small[_INNER][detail[_INNER] >= np.quantile(detail[_INNER], 0.7)]
+    return float(np.median(busy) - np.median(flat) + 1 - np.quantile(small[_INNER], [0.25, 0.75]).sum())

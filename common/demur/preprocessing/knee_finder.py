@@ -1,0 +1,109 @@
+"""Find the knees on a crop, a single leg or a bilateral film."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import ndimage, special
+
+from demur.imaging import Picture
+from demur.imaging.geometry import Box, cut, resize
+from demur.imaging.picture import stretch
+from demur.preprocessing.knee_framing import is_negative
+from demur.preprocessing.knee_layout import interpret
+from demur.preprocessing.regions import Region, describe
+
+JOINT_PIXELS = 56
+"""The width and height of a knee's box that the detector is trained for."""
+STRIDE = 8
+PATCH_PIXELS = 88
+
+_LARGEST_SEARCH = 640  # pixels along the longer side: finds a knee down to about a fourteenth of it
+_WORKING_PIXELS = 1280
+_WORTH_A_LOOK = 0.2
+
+
+class KneeFinder:
+    """A locator that searches a pyramid of scales from coarse to fine, and then centres each joint.
+
+    Args:
+        detector: (B, 1, H, W) to the maps of `demur.networks.JointDetector`, on arrays.
+        threshold: the least score of a knee.
+    """
+
+    def __init__(self, detector: Callable[[np.ndarray], np.ndarray], threshold: float = 0.9) -> None:
+        self.detector = detector
+        self.threshold = threshold
+        self.settings = {"threshold": threshold, "detector": describe(detector)}
+
+    def __call__(self, picture: Picture) -> list[Region]:
+        grey = picture.grey
+        shrink = min(1.0, _WORKING_PIXELS / max(grey.shape))
+        working = stretch(resize(grey, _scaled_shape(grey, shrink)))
+        knees = self._search(working)
+        if knees and is_negative(cut(working, knees[0].box, (32, 32))):
+            # The detector finds a negative's joints a pixel or two off, which is enough to change a close grade.
+            knees = self._search(1 - working) or knees
+        knees = [replace(knee, box=Box(*(edge / shrink for edge in knee.box))) for knee in knees]
+        return interpret(knees, grey, picture.header.view)
+
+    def _search(self, grey: np.ndarray) -> list[Region]:
+        knees: list[Region] = []
+        scale = JOINT_PIXELS / min(grey.shape[1], 2 * grey.shape[0])
+        while scale * max(grey.shape) <= _LARGEST_SEARCH and scale <= 1.5:
+            for guess in self._candidates(grey, scale):
+                if any(_same_joint(guess, knee.box) for knee in knees):
+                    continue
+                found = self._centre(grey, guess)
+                if found.score >= self.threshold and not any(_same_joint(found.box, knee.box) for knee in knees):
+                    knees.append(found)
+            # A patient's knees are about equally large: a second one is not much smaller, and needs room.
+            width = max((knee.box.width for knee in knees), default=0)
+            if width > 0.6 * grey.shape[1] or width > 1.2 * JOINT_PIXELS / scale:
+                break
+            scale *= 2**0.5
+        if knees:
+            surest = max(knees, key=lambda knee: knee.score).box
+            knees = [knee for knee in knees if 0.65 < knee.box.width / surest.width < 1 / 0.65]
+        return sorted(knees, key=lambda knee: knee.box.x1)
+
+    def _candidates(self, grey: np.ndarray, scale: float) -> list[Box]:
+        pad = 2 * STRIDE
+        level = np.pad(resize(grey, _scaled_shape(grey, scale)), pad, mode="edge")
+        maps = self.detector(level[None, None])[0]
+        score = special.expit(maps[0])
+        peaks = np.argwhere((score == ndimage.maximum_filter(score, 5)) & (score > _WORTH_A_LOOK))
+        likeliest = sorted(peaks.tolist(), key=lambda cell: -score[cell[0], cell[1]])[:4]
+        return [Box(*((edge - pad) / scale for edge in _decode(maps, *cell))) for cell in likeliest]
+
+    def _centre(self, grey: np.ndarray, box: Box) -> Region:
+        """Look again at a patch in which the box has the trained size, which also undoes a stretched picture."""
+        middle = PATCH_PIXELS // STRIDE // 2
+        for _ in range(2):
+            area = box.scaled(PATCH_PIXELS / JOINT_PIXELS, PATCH_PIXELS / JOINT_PIXELS)
+            maps = self.detector(cut(grey, area, (PATCH_PIXELS, PATCH_PIXELS))[None, None])[0]
+            near = [(row, column) for row in range(middle - 1, middle + 2) for column in range(middle - 1, middle + 2)]
+            logits = np.array([maps[0][cell] for cell in near])
+            edges = np.average([_decode(maps, *cell) for cell in near], axis=0, weights=special.softmax(logits))
+            unit = np.array([area.width, area.height] * 2) / PATCH_PIXELS
+            box = Box(*(edges * unit + [area.x1, area.y1] * 2).tolist())
+        score = float(special.expit(logits.max()))
+        inside = box.intersection(Box.whole(grey))
+        if inside.area < 0.25 * box.area:
+            return Region(box, "knee", 0.0)
+        doubt = "the knee is cut off by the edge of the picture" if inside.width < 0.75 * box.width else ""
+        return Region(box, "knee", score, doubt=doubt)
+
+
+def _decode(maps: np.ndarray, row: int, column: int) -> Box:
+    _, across, down, log_width, log_height = maps[:, row, column].tolist()
+    width, height = JOINT_PIXELS * np.exp(np.clip([log_width, log_height], -0.7, 0.7))
+    return Box.around((column + 0.5 + across) * STRIDE, (row + 0.5 + down) * STRIDE, width, height)
+
+
+def _scaled_shape(grey: np.ndarray, scale: float) -> tuple[int, int]:
+    return max(1, round(grey.shape[0] * scale)), max(1, round(grey.shape[1] * scale))
+
+
+def _same_joint(a: Box, b: Box) -> bool:
+    return a.intersection(b).area > 0.4 * min(a.area, b.area)

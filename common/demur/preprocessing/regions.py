@@ -1,0 +1,80 @@
+"""The parts of a picture that each get an answer, and the two steps that a bundle uses to reach them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from demur.errors import DemurError
+from demur.imaging import Picture
+from demur.imaging.geometry import Box
+
+
+@dataclass(frozen=True)
+class Region:
+    """One instance on a picture, such as one of two knees.
+
+    Args:
+        label: what was found there; empty if nothing was, and the region is just the picture.
+        side: the patient's side, where the picture's layout tells it.
+        doubt: a reason to refer this instance whatever the network says.
+        gradable: false if the doubt is that the picture does not suit, or is too poor to read.
+        empty: true if there is nothing here to grade, such as no retina or a prosthesis, so that no answer is given.
+    """
+
+    box: Box
+    label: str = ""
+    score: float = 1.0
+    side: str = ""
+    doubt: str = ""
+    gradable: bool = True
+    empty: bool = False
+
+
+class Locator(Protocol):
+    """A plain function, or an object that has `settings` as a framing does."""
+
+    def __call__(self, picture: Picture) -> list[Region]:
+        """At least one region, from left to right."""
+
+
+class Framing(Protocol):
+    rows: int
+    columns: int
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """All that changes its frames, as JSON. Caches are named by it, and calibrations are tied to it."""
+
+    def window(self, box: Box) -> Box:
+        """The part of the picture that the network sees for this box."""
+
+    def __call__(self, picture: Picture, box: Box, margin: int = 0) -> np.ndarray:
+        """That part as (channels, rows, columns) in [0, 1], with `margin` more pixels on each side to augment into."""
+
+
+def frame_size(size: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(n, int) and n >= 16 for n in size):
+        raise DemurError(f"image_size is {size}, but must be [rows, columns], each at least 16")
+    return size[0], size[1]
+
+
+def describe(component: object) -> dict[str, Any]:
+    """A component's name, and whatever it lists under `settings` as changing its results."""
+    return {"name": getattr(component, "__name__", type(component).__name__), **getattr(component, "settings", {})}
+
+
+def require_settings(component: object) -> None:
+    """Stop for a locator or framing that does not say what it depends on, since its cached frames could be stale."""
+    if not inspect.isfunction(component) and not hasattr(component, "settings"):
+        raise DemurError(
+            f"{type(component).__name__} has no `settings`; give it a dictionary of all that changes its output, as in "
+            '`self.settings = {"size": size}`, so that frames made with other values are not taken for its own'
+        )
+
+
+def whole_picture(picture: Picture) -> list[Region]:
+    """The locator for pictures that are already framed."""
+    return [Region(Box.whole(picture.pixels))]

@@ -1,0 +1,107 @@
+"""Read and check a table of predictions, from Demur or from any other model."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, known
+from demur.data.formats.label_table import parse_label
+from demur.data.formats.spreadsheet import read_sheet
+from demur.data.subgroups import is_subgroup
+from demur.errors import DemurError
+from demur.results.table import (
+    NUMBERS,
+    STATUSES,
+    TEXT,
+    WHOLE_NUMBERS,
+    answered,
+    probability_columns,
+    restore_text,
+    tidy,
+)
+from demur.targets import Target
+
+_FAULTS_LISTED = 20
+
+
+def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
+    """Any model's results. Only the `p` columns are needed, and `label` if `labelled`; `p1` alone will do for two."""
+    needed = {"label", "p1"} if labelled else {"p1"}
+    expected = f"{'label, and ' if labelled else ''}p0, p1, ... for the probabilities"
+    sheet = read_sheet(path, lambda names: needed <= set(names), expected)
+    named = [name for name in sheet.header if name]
+    if len(set(named)) < len(named):
+        raise DemurError(f"{path} has two columns called {max(named, key=named.count)}; keep one")
+    if not sheet.rows:
+        raise DemurError(f"{path} has a header but no rows")
+    width = len(sheet.header)
+    faults = {n: "it has more cells than the header" for n, row in sheet.rows.items() if any(row[width:])}
+    renamed = {index: name for name, index in find_columns(sheet, path).items()}
+    header = [renamed.get(index, name) for index, name in enumerate(sheet.header)]
+    cells = pd.DataFrame([[*map(known, row[:width])] for row in sheet.rows.values()], list(sheet.rows), header, str)
+    for name, words in (("side", SIDE_WORDS), ("split", SPLIT_WORDS)):
+        if name in cells:
+            cells[name] = cells[name].str.lower().map(words).fillna(cells[name])
+
+    table = pd.DataFrame(index=cells.index)
+    for name in dict.fromkeys(cells.columns):
+        if NUMBERS.fullmatch(name) or WHOLE_NUMBERS.fullmatch(name):
+            table[name] = _parse_numbers(cells[name], whole=not NUMBERS.fullmatch(name))
+            for row in cells.index[table[name].isna() & (cells[name] != "")]:
+                faults[row] = f'{name} is "{cells.at[row, name]}", which is not a number of the right kind'
+        elif name and (name in TEXT or "_rater" in name or is_subgroup(name, cells[name].tolist())):
+            table[name] = cells[name].map(restore_text)
+    if "p0" not in table and "p2" not in table:
+        table.insert(table.columns.get_loc("p1"), "p0", 1 - table.p1)
+    defaults = {"image": [f"row {row}" for row in table.index], "instance": 0, "target": "label"}
+    table = table.assign(**{name: value for name, value in defaults.items() if name not in table})
+
+    faults = _inconsistent_rows(table, path) | faults
+    if faults:
+        listed = "; ".join(f"row {row}: {fault}" for row, fault in sorted(faults.items())[:_FAULTS_LISTED])
+        more = len(faults) - _FAULTS_LISTED
+        raise DemurError(f"{path}, {listed}{f'; and {more:,} more rows' if more > 0 else ''}")
+    return tidy(table)
+
+
+def guess_targets(table: pd.DataFrame, ill_from: int | None = None, unordered: bool = False) -> list[Target]:
+    """More than two classes are taken as grades, with disease from the middle one (2 of 0 to 4) unless told."""
+    targets = []
+    for name, rows in answered(table).groupby("target", sort=False):
+        classes = len(probability_columns(rows))
+        line = None if unordered or classes == 2 else classes // 2 if ill_from is None else ill_from
+        targets.append(Target(str(name), classes, line))
+    return targets
+
+
+def _parse_numbers(cells: pd.Series, whole: bool) -> pd.Series:
+    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+    if not whole:
+        return numbers.where(np.isfinite(numbers))
+    words = {text: parse_label(text, Target("kl", 100)) for text in cells[numbers.isna()].unique()}
+    words |= {text: parse_label(text, Target("any")) for text, number in words.items() if number is None}
+    numbers = numbers.fillna(cells.map(words).astype(float))
+    return numbers.where((numbers % 1 == 0) & numbers.between(0, 10**6))
+
+
+def _inconsistent_rows(table: pd.DataFrame, path: Path) -> dict[int, str]:
+    faults: dict[int, str] = {}
+    if "status" in table:
+        faults |= dict.fromkeys(table.index[~table.status.isin(STATUSES)], f"status must be {' or '.join(STATUSES)}")
+    if "set" in table:
+        malformed = ~table["set"].str.fullmatch(r"([{\[][\d, ]*[}\]])?")
+        faults |= dict.fromkeys(table.index[malformed], "set must be classes in braces, as in {1, 2}")
+    for _, rows in answered(table).groupby("target"):
+        names = probability_columns(rows)
+        if len(names) < 2 or names != [f"p{k}" for k in range(len(names))]:
+            raise DemurError(f"{path} has probabilities in {names}, but needs p0, p1, ... with none left out")
+        values = rows[names]
+        valid = values.notna().all(axis=1) & (values >= 0).all(axis=1) & ((values.sum(axis=1) - 1).abs() < 0.03)
+        faults |= dict.fromkeys(rows.index[~valid], "the probabilities must be from 0 to 1 and add up to 1")
+        for name in {"label", "prediction"} & set(rows):
+            beyond = rows[name][rows[name] >= len(names)]
+            faults |= {
+                row: f"{name} is {k:.0f}, but classes run from 0 to {len(names) - 1}" for row, k in beyond.items()
+            }
+    return faults

@@ -1,0 +1,52 @@
+"""What a results table cannot say of itself. It is kept beside the table, as `context.json`."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+
+from demur.errors import DemurError
+from demur.files import read_json, write_json
+from demur.results.any_model import guess_targets
+from demur.results.table import answered
+from demur.targets import Target
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.storage import from_json, to_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Context:
+    """The model's name, the promises that its answers were made under, and the warnings that go with them."""
+
+    model: str
+    calibration: Calibration | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def targets_of(self, table: pd.DataFrame, ill_from: int | None = None, unordered: bool = False) -> list[Target]:
+        """Those that the table has labels for: as they were calibrated, or else as its columns suggest."""
+        if self.calibration and ill_from is None and not unordered:
+            targets = [fitted.target for fitted in self.calibration.targets]
+        else:
+            targets = guess_targets(table, ill_from, unordered)
+        labelled = set(answered(table).dropna(subset="label").target)
+        return [target for target in targets if target.name in labelled]
+
+    def save(self, folder: Path) -> None:
+        calibration = self.calibration and to_json(replace(self.calibration, familiarity=None, seen={}))
+        content = {"model": self.model, "warnings": self.warnings, "calibration": calibration}
+        write_json(folder / "context.json", {"format_version": FORMAT_VERSION, **content})
+
+    @classmethod
+    def beside(cls, table: Path) -> "Context":
+        """The context of a table that Demur wrote; for any other, just its name."""
+        path = table.with_name("context.json")
+        if table.name != "predictions.csv" or not path.is_file():
+            return cls(table.name)
+        content = read_json(path)
+        if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
+            raise DemurError(f"{path} is not in a format that this Demur reads; upgrade Demur, or move the file away")
+        return cls(
+            content["model"], content["calibration"] and from_json(content["calibration"], path), content["warnings"]
+        )

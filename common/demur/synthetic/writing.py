@@ -1,0 +1,49 @@
+"""Write synthetic images with their label table. Several processes may do so at once, and write the same files."""
+
+import io
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from demur.console import track
+from demur.files import write_bytes, write_text
+from demur.imaging.geometry import Box, LabelledBox
+from demur.synthetic import SYNTHETIC_MARK
+
+
+class SyntheticImage(NamedTuple):
+    """A file's name, its pixels as uint8, and its row of the label table."""
+
+    name: str
+    pixels: np.ndarray
+    row: dict[str, object]
+    boxes: tuple[LabelledBox, ...] = ()
+
+
+def write_synthetic(
+    folder: str | Path, patients: int, seed: int, draw: Callable[[str, np.random.Generator], Iterable[SyntheticImage]]
+) -> Path:
+    """Write what `draw` gives for each patient, and the tables, unless they are there already; return the table."""
+    table = Path(folder) / "labels.csv"
+    if table.is_file():
+        return table
+    rng, rows, boxes = np.random.default_rng(seed), [], []
+    for patient in track(range(patients), "Drawing images"):
+        for drawing in draw(f"{patient:04}", rng):
+            buffer = io.BytesIO()
+            Image.fromarray(drawing.pixels).save(buffer, "PNG", compress_level=1)
+            write_bytes(table.parent / drawing.name, buffer.getbuffer())
+            rows.append({"image": drawing.name, **drawing.row})
+            boxes += [(drawing.name, label, *np.round(box, 1)) for label, box in drawing.boxes]
+    if boxes:
+        write_text(
+            table.with_name("boxes.csv"),
+            pd.DataFrame(boxes, columns=["image", "label", *Box._fields]).to_csv(index=False),
+        )
+    write_text(table.with_name(SYNTHETIC_MARK), "These images were drawn by a program. They show no patient.\n")
+    write_text(table, pd.DataFrame(rows).to_csv(index=False))
+    return table

@@ -1,0 +1,67 @@
+"""A trained fundus run under each uncertainty method, reading its images through the feature cache."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from demur.bundle import Bundle
+from demur.data import FeatureCache
+from demur.data.cases import Case
+from demur.evaluation.labelled import LabelledRows
+from demur.files import read_json, write_json
+from demur.inference import Predictor, Reader
+from demur.inference.calibrating import fit_calibration
+from demur.inference.loading import load_predictor
+from demur.inference.predictor import RawOutput
+from demur.uncertainty import Promises
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.storage import save_calibration
+
+CONFIG = read_json(Bundle.find("fundus_screening").config("train"))
+SCORES: dict[str, str] = CONFIG["scores_of_methods"]
+
+
+@dataclass
+class Variant:
+    """A bundle of its own, so that what is measured is what a user would get with that setting."""
+
+    bundle: Bundle
+    predictor: Predictor
+    promises: Promises
+
+    @classmethod
+    def of(
+        cls, run: Bundle, folder: Path, cache: str, like: "Variant | None", score: str, **settings: Any
+    ) -> "Variant":
+        """`like` has already hashed the images."""
+        shutil.rmtree(folder, ignore_errors=True)
+        bundle = run.copy_to(folder)
+        write_json(bundle.config("inference"), read_json(bundle.config("inference")) | {"batch_size": 128, **settings})
+        predictor = load_predictor(bundle)
+        predictor.features = FeatureCache(cache, predictor.locator, predictor.framing, predictor.network.encoder)
+        if like is not None:
+            for name in ("digests", "summaries", "regions"):
+                setattr(predictor.features, name, getattr(like.predictor.features, name))
+        return cls(bundle, predictor, Promises.from_settings({**CONFIG, "score": score}))
+
+    def read(self, cases: Sequence[Case], split: str = "") -> list[RawOutput]:
+        return self.predictor.run([case for case in cases if split in ("", case.split)])
+
+    def calibrate(self, cases: Sequence[Case]) -> Calibration:
+        parts = [self.read(cases, split) for split in ("train", "val", "calibration")]
+        return fit_calibration(self.predictor, *parts, self.promises, [])
+
+    def answer(self, calibration: Calibration, readings: Sequence[RawOutput]) -> tuple[pd.DataFrame, list[str]]:
+        """The results table, and the warnings that came with it."""
+        save_calibration(replace(calibration, settings=self.predictor.settings), self.bundle.calibration)
+        results = Reader(self.predictor, self.bundle.root).results(readings)
+        return results.table, results.context.warnings
+
+    def labelled(self, table: pd.DataFrame) -> dict[str, LabelledRows]:
+        """By disease, for those that the table has labels of."""
+        every = {target.name: LabelledRows.of(table, target, self.promises) for target in self.predictor.targets}
+        return {name: labelled for name, labelled in every.items() if len(labelled)}

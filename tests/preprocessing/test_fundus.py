@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+from demur.data import PaddedFraming, find_retina
+from demur.imaging import Picture
+from demur.imaging.geometry import Box, carry
+from demur.synthetic.retinas import draw_retina
+from samples import knee
+
+RETINA = draw_retina({"dr": 1}, "R", np.random.default_rng(0), 200).astype(np.float32) / 255
+FRAMING = PaddedFraming([64, 64], colour=True)
+NOISE = np.random.default_rng(0).random((200, 200, 3), np.float32)
+
+
+def framed(pixels):
+    (region,) = find_retina(Picture(pixels))
+    assert not region.doubt
+    return FRAMING(Picture(pixels), region.box)
+
+
+def test_wide_borders_and_burnt_in_text_do_not_change_the_crop():
+    bordered = np.pad(RETINA, ((30, 70), (250, 120), (0, 0)))
+    bordered[5:15, 5:60] = 1
+    np.testing.assert_allclose(framed(bordered), framed(RETINA), atol=1e-6)
+
+
+def test_a_photo_cut_off_above_and_below_keeps_its_scale_and_is_padded_with_zeros():
+    whole, cut = framed(RETINA), framed(RETINA[26:-26])
+    assert not cut[:, :8].any() and not cut[:, -8:].any()
+    assert np.abs(cut - whole)[:, 10:-10].mean() < 0.005
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        np.zeros_like(RETINA),
+        np.ones_like(RETINA) * np.float32([0.7, 0.3, 0.1]),
+        NOISE,
+        NOISE * np.float32([1, 0.5, 0.2]),
+        RETINA[..., ::-1],
+        RETINA[90:110],
+        knee().astype(np.float32) / 255,
+    ],
+    ids=["black", "flat red", "noise", "red noise", "blue", "a strip", "a knee"],
+)
+def test_a_picture_without_a_retina_gets_a_reason(pixels):
+    assert find_retina(Picture(pixels))[0].doubt.startswith("no retina was found: ")
+
+
+@pytest.mark.parametrize("shape", [(300, 91), (91, 300), (20, 20)])
+def test_a_box_carried_through_the_window_lands_on_its_pixels(shape):
+    pixels = np.zeros(shape, np.float32)
+    spot = np.array([[shape[1] // 5, shape[0] // 2, shape[1] // 2, shape[0] * 4 // 5]])
+    pixels[spot[0, 1] : spot[0, 3], spot[0, 0] : spot[0, 2]] = 1
+    framing = PaddedFraming([64, 48])
+    rows, columns = np.nonzero(framing(Picture(pixels), Box.whole(pixels))[0] > 0.5)
+    expected = carry(spot, framing.window(Box.whole(pixels)), Box(0, 0, 48, 64))[0]
+    np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], expected, atol=0.6)
