@@ -1,19 +1,49 @@
-"""What each release stored still opens, and gives the same numbers. scripts/store_bundle.py made tests/stored."""
+"""What each release stored still opens, and gives the same numbers.
+
+scripts/store_bundle.py and scripts/store_site_files.py made tests/stored. Later releases may add columns and keys, so
+only the stored ones are compared.
+"""
 
 import shutil
 
 import pandas as pd
 import pytest
+import requests
 
 import demur
+from clinic import label_server, run_app
 from demur.bundle import Bundle
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.files import read_json
 from demur.results.context import Context
 from demur.uncertainty.storage import FORMAT_VERSION
-from samples import STORED, run_cli
+from samples import ROOT, STORED, run_cli
 
 BUNDLES = sorted(path.parents[1].name for path in STORED.glob("*/configs/metadata.json"))
+
+
+def assert_same_table(now, then, tolerance=1e-3):
+    now, then = pd.read_csv(now), pd.read_csv(then)
+    pd.testing.assert_frame_equal(now[list(then)], then, atol=tolerance, rtol=1e-3)
+
+
+def assert_same_results(now, then):
+    assert_same_table(now / "predictions.csv", then / "predictions.csv")
+    assert_same_table(now / "boxes.csv", then / "boxes.csv", tolerance=0.11)
+
+
+def assert_holds(now, then, place=""):
+    """`now` has every key of `then` with its value. Sentences for people, and the names of new files, may differ."""
+    if place.endswith((".refusal", ".report", ".overlay", "passed_over.reason", ".words", ".warnings")):
+        assert bool(now) == bool(then), place
+    elif isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value, f"{place}.{key}")
+    elif isinstance(then, list):
+        for new, old in zip(now, then, strict=True):
+            assert_holds(new, old, place)
+    else:
+        assert now == pytest.approx(then, abs=0.11 if place[-2:] in ("x1", "y1", "x2", "y2") else 1e-3), place
 
 
 def test_there_is_a_bundle_of_every_format_version():
@@ -24,9 +54,7 @@ def test_there_is_a_bundle_of_every_format_version():
 @pytest.mark.parametrize("name", BUNDLES)
 def test_a_stored_bundle_gives_the_results_that_its_release_gave(name, tmp_path):
     assert run_cli("predict", STORED / name, STORED / name / "images", "--out", tmp_path) == 0
-    for table, tolerance in (("predictions.csv", 1e-3), ("boxes.csv", 0.11)):
-        now, then = (pd.read_csv(folder / table) for folder in (tmp_path, STORED / name / "results"))
-        pd.testing.assert_frame_equal(now[list(then)], then, atol=tolerance, rtol=1e-3)
+    assert_same_results(tmp_path, STORED / name / "results")
     assert Context.beside(STORED / name / "results/predictions.csv") == Context.beside(tmp_path / "predictions.csv")
 
 
@@ -46,3 +74,51 @@ def test_stored_annotations_open_whole(tmp_path):
 
     store = LabelStore(shutil.copytree(STORED / "labels_1", tmp_path / "labels"))
     assert store.entries["hand.png"].model_dump(mode="json") == read_json(STORED / "labels_1/000001.json")
+
+
+def test_stored_thresholds_give_a_table_the_results_that_their_release_gave(tmp_path):
+    stored = STORED / "thresholds_3"
+    assert run_cli("predict", stored / "thresholds", stored / "new.csv", "--out", tmp_path) == 0
+    assert_same_table(tmp_path / "predictions.csv", stored / "results/predictions.csv", tolerance=1e-6)
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_stored_results_still_make_a_report(tmp_path):
+    stored = STORED / "thresholds_3/results/predictions.csv"
+    assert run_cli("report", stored, "--out", tmp_path) == 0
+    rows = pd.read_csv(stored)
+    accuracy = read_json(tmp_path / "metrics.json")["label"]["accuracy"]["value"]
+    assert accuracy == pytest.approx((rows.label == rows.prediction).mean(), abs=1e-4)
+
+
+def test_a_stored_labelling_folder_opens_with_its_labels_its_splits_and_its_round(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    stored = STORED / "labelling_1"
+    out = shutil.copytree(stored / "out", tmp_path / "out")
+    tables = ("labels.csv", "labels.boxes.csv", "ungradable.csv")
+    for table in tables:  # the server makes them again from the labels
+        (out / table).unlink()
+    with label_server(STORED / "bone_3", stored / "studies", out) as address:
+        info = requests.get(f"{address}/info/").json()
+        label = requests.get(f"{address}/datastore/label", params={"label": "0059.png", "tag": "final"}).json()
+
+    assert (info["datastore"]["total"], info["datastore"]["completed"]) == (60, 59)  # one label was withdrawn
+    assert info["demur"]["model"] == "bone_findings, round 1"
+    assert info["train_stats"]["bone_findings"]["latest"]["error"] == ""
+    assert_holds(label, read_json(stored / "out/labels/000061.json"))
+    for table in tables:
+        (out / table).write_text((out / table).read_text().replace(stored.as_posix(), "/data"))
+        assert_same_table(out / table, stored / "out" / table)
+
+
+def test_a_stored_round_gives_the_results_that_its_release_gave(tmp_path):
+    stored = STORED / "labelling_1"
+    assert run_cli("predict", stored / "out/rounds/001", STORED / "bone_3/images", "--out", tmp_path) == 0
+    assert_same_results(tmp_path, stored / "results")
+
+
+def test_the_deploy_app_writes_all_that_the_stored_results_json_has(tmp_path):
+    places = ("--input", STORED / "deploy_1/study", "--output", tmp_path / "out", "--model", STORED / "bone_3")
+    ended = run_app("-m", "demur.apps.deploy", *places, home=tmp_path, PYTHONPATH=ROOT / "common")
+    assert ended.returncode == 0, ended.stderr
+    assert_holds(read_json(tmp_path / "out/results.json"), read_json(STORED / "deploy_1/results.json"))
