@@ -1,16 +1,20 @@
 """Files that are written whole or not at all."""
 
+import glob
 import hashlib
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from demur.errors import DemurError
+
+LOCK_FILE = ".demur.lock"
+_PARTIAL_ENDING = "[0-9a-f]" * 8 + ".partial"
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
@@ -53,10 +57,15 @@ def read_json(path: Path) -> Any:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which appears as `path` only once the block has ended well."""
-    partial = _partial_name(path.resolve())
+    path = path.resolve()
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.{_PARTIAL_ENDING}"):  # of a killed process
+        shutil.rmtree(stale, ignore_errors=True)
+    partial = _partial_name(path)
     partial.mkdir(parents=True)
     try:
         yield partial
+        with suppress(OSError):  # so that the folder stays locked, where an open file can be moved
+            (path / LOCK_FILE).rename(partial / LOCK_FILE)
         if path.exists():
             path.rmdir()
         partial.rename(path)
@@ -64,16 +73,19 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """What a killed process left half written. Nothing ever reads such files; they only take up room."""
-    for path in folder.rglob(".*.partial"):
-        if path.is_file():
-            path.unlink()
+def remove_partial_files(folder: Path, recursive: bool = True) -> None:
+    """Remove the files and folders that a killed process left half written. Nothing ever reads them."""
+    search = folder.rglob if recursive else folder.glob
+    for path in list(search(f".*.{_PARTIAL_ENDING}")):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def is_occupied(path: Path) -> bool:
-    """Whether something is at `path`, other than an empty folder."""
-    return path.is_file() or (path.is_dir() and any(path.iterdir()))
+    """Whether something is at `path`, other than a folder that is empty but for its lock."""
+    return path.is_file() or (path.is_dir() and any(entry.name != LOCK_FILE for entry in path.iterdir()))
 
 
 def sha256(path: Path) -> str:

@@ -18,15 +18,17 @@ from demur.extras import require
 from demur.files import sha256, write_bytes
 from demur.inference.overlay import Overlays, overlay_names
 from demur.inference.reader import Reader, Results
+from demur.locks import job
 from demur.processes import first_only
 from demur.results.studies import by_study
 from demur.results.table import tally, write_table
 from demur.workflows.monai_command import end_with
-from demur.workflows.outputs import REPORT_FILES, RESULT_FILES, Out, output_folder, remove_derived
+from demur.workflows.outputs import REPORT_FILES, RESULT_FILES, Out, output_folder, protect_user_files, remove_derived
 from demur.workflows.parts import FILES_IN_A_PART, UNFINISHED, Part, plan_parts
 from demur.workflows.sharing import shared_results
 
 
+@job
 def predict(
     reader: Reader,
     paths: Sequence[str | os.PathLike[str]],
@@ -75,7 +77,8 @@ def _plan(
     reader: Reader, paths: Sequence[str | os.PathLike[str]], out: Out, overwrite: bool
 ) -> tuple[Path, list[Case]]:
     stopped = out is not None and Path(out, UNFINISHED).is_dir()
-    folder = output_folder(out, "predict", REPORT_FILES if stopped else RESULT_FILES, overwrite)
+    folder = output_folder(out, "predict", REPORT_FILES if stopped else RESULT_FILES, overwrite, paths)
+    protect_user_files(folder, RESULT_FILES, paths)
     cases = load_inputs(paths, reader.targets)
     if stopped:  # the results may lie in the folder that is read
         own = {(folder / name).resolve() for name in ("overlays", "dicom", f"{UNFINISHED}/overlays")}

@@ -1,0 +1,42 @@
+"""Tell the files that Demur wrote from the user's, which may have the same names.
+
+They are known by their content, since results are copied and moved, and a release before this one marked none.
+"""
+
+import re
+from pathlib import Path
+
+_PAGE = rb"(?s)\s*<!doctype html>.*Research software, not a medical device"
+_BEGINNINGS = {
+    "predictions.csv": rb"image,instance,.*\bstatus\b",
+    "boxes.csv": rb"image,instance,label,score,x1,y1,x2,y2",
+    "true_boxes.csv": rb"image,label,x1,y1,x2,y2",
+    "studies.csv": rb".*\btarget,views\b",
+    "outcomes.csv": rb"(?=.*\boutcome\b).*\bpriority\b",
+    "context.json": rb'\{\s*"format_version": \d+,\s*"model":',
+    "metrics.json": rb"\{",
+    "summary.json": rb'(?s)\{.*"decision":',
+    "comparison.json": rb"\{",
+    "monitor.json": rb'(?s)\{.*"alarm_row":',
+    "report.html": _PAGE,
+    "comparison.html": _PAGE,
+    "monitor.html": _PAGE,
+}
+# These could begin in the same way if they were the user's, so the file that is written before them must be there.
+_COMPANIONS = {
+    "predictions.csv": "context.json",
+    "true_boxes.csv": "context.json",
+    "metrics.json": "report.html",
+    "comparison.json": "comparison.html",
+}
+_BYTES_READ = 100_000
+
+
+def is_own_file(path: Path) -> bool:
+    """Whether `path` is a table, page or JSON file of results that Demur wrote."""
+    if path.name not in _BEGINNINGS or not path.is_file():
+        return False
+    if path.name in _COMPANIONS and not is_own_file(path.with_name(_COMPANIONS[path.name])):
+        return False
+    with path.open("rb") as file:
+        return re.match(_BEGINNINGS[path.name], file.read(_BYTES_READ)) is not None

@@ -1,0 +1,88 @@
+"""One command at a time writes to a folder, and none replaces what is the user's."""
+
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from demur import DemurError
+from demur.files import new_folder
+from demur.locks import job
+from demur.workflows.outputs import RESULT_FILES, empty_folder, output_folder
+from samples import STORED, run_cli
+
+BUNDLE = STORED / "bone_exported_3"
+HOLD = """
+import pathlib, sys
+from demur.locks import lock_folder
+
+lock_folder(pathlib.Path(sys.argv[1]))
+print("locked", flush=True)
+sys.stdin.read()
+"""
+USERS_BOXES = "image,label,x1,y1,x2,y2\n0010.png,fracture,1,2,30,40\n"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return shutil.copytree(BUNDLE / "images", tmp_path / "data")
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_second_command_is_refused_until_the_first_is_killed(data, tmp_path, capsys):
+    command = ("predict", BUNDLE, data, "--out", tmp_path / "out")
+    holder = [sys.executable, "-c", HOLD, tmp_path / "out"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        assert first.stdout.readline().strip() == b"locked"
+        assert run_cli(*command) == 2
+        assert f"another command is writing to {tmp_path / 'out'}" in capsys.readouterr().err
+        first.kill()
+    assert run_cli(*command) == 0
+    assert run_cli(*command, "--overwrite") == 0
+    assert not list((tmp_path / "out").glob(".*"))
+
+
+def test_a_folder_stays_locked_while_it_is_replaced_by_its_finished_copy(tmp_path):
+    @job
+    def copy():
+        with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")) as partial:
+            (partial / "weights").touch()
+        with ThreadPoolExecutor() as other, pytest.raises(DemurError, match="another command"):
+            other.submit(output_folder, tmp_path / "new", "predict", ()).result()
+
+    copy()
+    assert [path.name for path in tmp_path.rglob("*")] == ["new", "weights"]
+
+
+def test_a_command_that_fails_leaves_no_folder(tmp_path):
+    assert run_cli("predict", BUNDLE, tmp_path, "--out", tmp_path / "a" / "b") == 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", RESULT_FILES)
+def test_a_file_of_the_user_is_not_overwritten(name, data, capsys):
+    (data / name).write_text(USERS_BOXES if name.endswith(".csv") else "{}")
+    before = contents(data)
+    assert run_cli("predict", BUNDLE, data, "--out", data, "--overwrite") == 2
+    assert f"{name}, which Demur did not write" in capsys.readouterr().err
+    assert contents(data) == before
+
+
+def test_released_results_may_be_overwritten_unless_they_are_the_input(tmp_path):
+    results = shutil.copytree(BUNDLE / "results", tmp_path / "results")
+    assert output_folder(results, "predict", RESULT_FILES, overwrite=True) == results
+    with pytest.raises(DemurError, match="is an input"):
+        output_folder(results, "predict", RESULT_FILES, True, [tmp_path / "results/../results/predictions.csv"])
+
+
+def test_what_a_killed_command_left_half_written_is_removed(tmp_path):
+    for name in (".new.0123abcd.partial/models", "new/.report.html.0123abcd.partial", ".notes.partial"):
+        (tmp_path / name).mkdir(parents=True)
+    with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")):
+        pass
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [".notes.partial", "new"]
