@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The programs that the tests of the apps drive, from Debian or Ubuntu: a browser, a DICOM validator and a PACS.
+# The programs that the tests drive, from Debian or Ubuntu: a browser, a DICOM validator, a PACS and a DICOM toolkit.
 set -euo pipefail
 
 missing=()
-for pair in chromium:chromium dciodvfy:dicom3tools Orthanc:orthanc ip:iproute2; do
+for pair in chromium:chromium dciodvfy:dicom3tools Orthanc:orthanc ip:iproute2 dcmj2pnm:dcmtk; do
   PATH="$PATH:/usr/sbin" command -v "${pair%:*}" > /dev/null || missing+=("${pair#*:}")
 done
 [ "${#missing[@]}" -gt 0 ] || exit 0

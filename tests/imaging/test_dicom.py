@@ -53,7 +53,7 @@ def test_the_header_gives_patient_study_and_side_but_no_name(tmp_path):
 
 
 def test_an_anonymisers_placeholder_is_no_patient(tmp_path):
-    assert read_image(save_dicom(tmp_path / "a.dcm", RAMP, PatientID="Anonymous")).patient == ""
+    assert read_image(save_dicom(tmp_path / "a.dcm", RAMP, PatientID="Anonymous")).header.patient == ""
 
 
 def test_an_old_file_with_no_preamble_is_read(tmp_path):

@@ -12,10 +12,11 @@ import numpy as np
 from demur.files import sha256, write_bytes
 from demur.imaging import Header, Picture, read_image
 from demur.imaging.geometry import Box
+from demur.imaging.placement import Placement
 from demur.imaging.summary import ImageSummary
 from demur.preprocessing.regions import Framing, Locator, Region, describe, require_settings
 
-_LAYOUT = 3
+_LAYOUT = 4
 
 
 class FrameCache:
@@ -55,15 +56,22 @@ class FrameCache:
 
     def _load(self, path: Path) -> ImageSummary:
         with np.load(self._entry(path)) as entry:
-            header, size, regions = json.loads(str(entry["facts"]))
-            self.summaries[path] = ImageSummary(Header(**header), tuple(size), entry["signature"])
+            header, size, placement, regions = json.loads(str(entry["facts"]))
+            self.summaries[path] = ImageSummary(
+                Header(**header), tuple(size), entry["signature"], Placement(**placement)
+            )
         self.regions[path] = [Region(Box(*box), *rest) for box, *rest in regions]
         return self.summaries[path]
 
     def _store(self, path: Path) -> None:
         picture = read_image(path)
         regions, summary = self.locator(picture), ImageSummary.of(picture)
-        facts = [asdict(summary.header), summary.size, [astuple(region) for region in regions]]
+        facts = [
+            asdict(summary.header),
+            summary.size,
+            asdict(summary.placement),
+            [astuple(region) for region in regions],
+        ]
         arrays = {"signature": summary.signature, "facts": np.array(json.dumps(facts))}
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **arrays, **self._frames(picture, regions))

@@ -34,7 +34,7 @@ class PictureReader(ImageReader):
             MetaKeys.SPATIAL_SHAPE: np.array(img.pixels.shape[:2]),
             MetaKeys.ORIGINAL_CHANNEL_DIM: -1 if img.pixels.ndim == 3 else float("nan"),
             MetaKeys.SPACE: SpaceKeys.RAS,
-            "patient": img.patient,
-            "study": img.study,
-            "side": img.side,
+            "patient": img.header.patient,
+            "study": img.header.study,
+            "side": img.header.side,
         }

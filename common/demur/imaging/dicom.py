@@ -1,6 +1,5 @@
 """DICOM, through pydicom."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import pydicom
 from pydicom import pixels, uid
 
 from demur.imaging.decoder import decode_apart
+from demur.imaging.dicom_header import header_of
 from demur.imaging.header import Header
 from demur.imaging.picture import Picture, UnreadableImage, check_extent, to_unit_range
 
@@ -22,24 +22,11 @@ def read_dicom(path: Path) -> Picture:
         explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
 
-    return Picture(to_unit_range(_as_displayed(_decode(dataset, path), dataset)), _header(dataset))
+    return Picture(to_unit_range(_as_displayed(_decode(dataset, path), dataset)), header_of(dataset))
 
 
 def read_dicom_header(path: Path) -> Header:
-    return _header(pydicom.dcmread(path, force=True, stop_before_pixels=True))
-
-
-def _header(dataset: pydicom.Dataset) -> Header:
-    """An anonymiser's placeholder is left out, since it would make everyone one patient."""
-    patient = _text(dataset, "PatientID")
-    placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
-    side = _text(dataset, "ImageLaterality") or _text(dataset, "Laterality")
-    return Header(
-        patient="" if placeholder else patient,
-        study=_text(dataset, "StudyInstanceUID"),
-        side=side if side in ("L", "R") else "",
-        view=_text(dataset, "ViewPosition").upper(),
-    )
+    return header_of(pydicom.dcmread(path, force=True, stop_before_pixels=True))
 
 
 def _decode(dataset: pydicom.Dataset, path: Path) -> np.ndarray:

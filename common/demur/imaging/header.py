@@ -1,11 +1,15 @@
 """What a file's header says of its picture. One record travels from the file to its row of the results."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+MANUFACTURER = "Demur"
+"""What Demur's own DICOM objects give as their manufacturer."""
 
 
 @dataclass(frozen=True)
 class Header:
-    """Each field is empty where the file does not say. Names and birth dates are never read.
+    """Each field is empty where the file does not say. Names and birth dates are never kept.
 
     Args:
         patient, study: their identifiers.
@@ -15,6 +19,9 @@ class Header:
         date: of the study, as YYYY-MM-DD.
         age: in years.
         sex: "F", "M" or "O".
+        oriented: whether the file says on which side of the picture the patient's left is.
+        attributes: the DICOM attributes that describe the image, as text by keyword. Several values are joined by a
+            backslash, and a code sequence gives the meanings of its codes.
     """
 
     patient: str = ""
@@ -25,3 +32,13 @@ class Header:
     date: str = ""
     age: float | None = None
     sex: str = ""
+    oriented: bool = False
+    attributes: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+
+    def text(self, keyword: str) -> str:
+        """A DICOM attribute in capitals."""
+        return self.attributes.get(keyword, "").upper()
+
+    @property
+    def is_own_result(self) -> bool:
+        return self.text("Manufacturer") == MANUFACTURER.upper()

@@ -6,6 +6,7 @@ import numpy as np
 
 from demur.errors import DemurError
 from demur.imaging.header import Header
+from demur.imaging.placement import Placement
 
 MAX_PIXELS = 200_000_000
 
@@ -20,10 +21,17 @@ class Picture:
 
     Args:
         pixels: float32 in [0, 1], (rows, columns) if grey and (rows, columns, 3) if in colour.
+        placement: how the file's stored pixels were turned, mirrored or stretched to give these.
     """
 
     pixels: np.ndarray
     header: Header = field(default_factory=Header)
+    placement: Placement = field(default_factory=Placement)
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        """The rows and columns that boxes in tables and results refer to."""
+        return self.placement.stored_size(self.pixels.shape)
 
     @property
     def grey(self) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The header of a source image, and what a new object takes from it."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from pydicom import Dataset, dcmread
@@ -16,19 +15,19 @@ _IF_PRESENT = (
     *("IssuerOfPatientID", "StudyDescription", "PatientAge"),
     *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
 )
-_DESCRIBING = ("Rows", "Manufacturer", "PresentationIntentType", "BurnedInAnnotation")
+_DESCRIBING = ("Rows", "BurnedInAnnotation")
 
 
 class NotAnImage(Exception):
     """A file that no object can be filed beside. The message says why."""
 
 
-def read_header(path: Path, also: Iterable[str] = ()) -> Dataset:
-    """The header of a DICOM image that belongs to a study. What this package reads of it, and `also`, is parsed."""
+def read_header(path: Path) -> Dataset:
+    """The header of a DICOM image that belongs to a study. What this package reads of it is parsed."""
     try:
         with discreetly():
             header = dcmread(path, force=True, stop_before_pixels=True)
-            for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING, *also):
+            for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING):
                 header.get(keyword)  # an element is parsed when it is first used
     except Exception as error:  # a parser raises every kind of error on a damaged file
         raise NotAnImage("it is damaged, or not a DICOM file") from error

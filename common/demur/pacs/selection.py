@@ -1,22 +1,20 @@
 """Which files of a study suit a bundle."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from pydicom import Dataset
-from pydicom.datadict import dictionary_description, tag_for_keyword
 
 from demur.bundle import Bundle
 from demur.console import printable
 from demur.data.cases import Case
-from demur.errors import DemurError
+from demur.imaging.dicom_header import header_of
+from demur.imaging.discretion import discreetly
+from demur.imaging.header import MANUFACTURER
 from demur.pacs.headers import NotAnImage, read_header
+from demur.preprocessing.suitability import Suitability
 
-MANUFACTURER = "Demur"
+__all__ = ["MANUFACTURER", "Rules", "Selection", "rules_of", "select"]
 
-Rules = Mapping[str, Sequence[str]]
-"""For a DICOM keyword, the values that suit. An image that leaves the attribute empty is not held to it."""
+Rules = Suitability
 
 
 @dataclass(frozen=True)
@@ -27,47 +25,27 @@ class Selection:
     passed_over: dict[str, str] = field(default_factory=dict)
 
 
-def rules_of(bundle: Bundle) -> Rules:
-    """`dicom_images` in the bundle's metadata. Without it, every image suits."""
-    rules = bundle.metadata.get("dicom_images", {})
-    if not isinstance(rules, dict) or not all(tag_for_keyword(k) and isinstance(v, list) for k, v in rules.items()):
-        raise DemurError(
-            f"{bundle.config('metadata')}: dicom_images must give a list of values for each DICOM keyword, as in "
-            '{"Modality": ["CR", "DX"]}'
-        )
-    return {keyword: [str(value).strip().upper() for value in values] for keyword, values in rules.items()}
+def rules_of(bundle: Bundle) -> Suitability:
+    return Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))
 
 
-def select(folder: Path, rules: Rules) -> Selection:
+def select(folder: Path, suitability: Suitability) -> Selection:
     """Every file under `folder` is either selected or passed over. Each image is judged alone, whatever its series."""
     selection = Selection()
     first: dict[str, str] = {}
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         name = printable(path.relative_to(folder).as_posix())
         try:
-            header = read_header(path, rules)
+            header = read_header(path)
         except NotAnImage as error:
             selection.passed_over[name] = str(error)
             continue
-        if objection := _objection(header, rules):
+        with discreetly():
+            objection = suitability.objection(header_of(header, also=suitability.values))
+        if objection:
             selection.passed_over[name] = objection
         elif (original := first.setdefault(header.SOPInstanceUID, name)) != name:
             selection.passed_over[name] = f"it has the same SOP Instance UID as {original}"
         else:
             selection.cases.append(Case(name, path))
     return selection
-
-
-def _objection(header: Dataset, rules: Rules) -> str:
-    if _text(header, "Manufacturer") == MANUFACTURER.upper():
-        return "it is one of Demur's own results"
-    if _text(header, "PresentationIntentType") == "FOR PROCESSING":
-        return "it is raw detector data, not meant for display"
-    for keyword, suitable in rules.items():
-        if (value := _text(header, keyword)) and value not in suitable:
-            return f"its {dictionary_description(keyword)} is {value}, but this bundle reads {', '.join(suitable)}"
-    return ""
-
-
-def _text(header: Dataset, keyword: str) -> str:
-    return str(header.get(keyword) or "").strip().upper()

@@ -1,0 +1,116 @@
+"""From a DICOM data set to a `Header`. An attribute that is empty or malformed counts as absent."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date
+from functools import cache
+from typing import Any
+
+from pydicom import Dataset
+from pydicom.datadict import dictionary_VR, keyword_for_tag
+from pydicom.multival import MultiValue
+
+from demur.imaging.header import Header
+
+# Codes, numbers and short texts are kept; names, dates, long texts and binary data are not.
+_KEPT_VRS = {"AS", "CS", "DS", "FD", "FL", "IS", "LO", "SH", "SL", "SS", "UI", "UL", "US"}
+_PATIENT_GROUP, _KEPT_PATIENT_VRS = 0x0010, {"AS", "CS"}
+_CONTEXT_GROUPS = {  # of DICOM PS3.16, which list the standard codes of each sequence
+    "AnatomicRegionSequence": ("CID4009", "CID4209"),
+    "ViewCodeSequence": ("CID4010",),
+}
+_UNITS_IN_A_YEAR = {"Y": 1, "": 1, "M": 12, "W": 52, "D": 365}
+_OLDEST = 115  # years: an older patient was born on an anonymiser's date, such as 1 January 1900
+
+
+def header_of(dataset: Dataset, also: Iterable[str] = ()) -> Header:
+    """What a data set says of its image. `also` names attributes to keep whatever they hold."""
+    patient = text(dataset, "PatientID")
+    # An anonymiser's placeholder would make everyone one patient.
+    placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
+    side = (text(dataset, "ImageLaterality") or text(dataset, "Laterality")).upper()
+    sex = text(dataset, "PatientSex").upper()[:1]
+    taken = _date(dataset, "StudyDate") or _date(dataset, "AcquisitionDate") or _date(dataset, "ContentDate")
+    return Header(
+        patient="" if placeholder else patient,
+        study=text(dataset, "StudyInstanceUID"),
+        side={"L": "L", "LEFT": "L", "R": "R", "RIGHT": "R"}.get(side, ""),
+        view=text(dataset, "ViewPosition").upper(),
+        device=f"{text(dataset, 'Manufacturer')} {text(dataset, 'ManufacturerModelName')}".strip(),
+        date=taken.isoformat() if taken else "",
+        age=_stated_age(dataset) or _age_on(taken, dataset),
+        sex=sex if sex in ("F", "M", "O") else "",
+        attributes=_attributes(dataset, also),
+    )
+
+
+def value(dataset: Dataset, keyword: str) -> Any:
+    """An attribute's value, or None if it is absent or cannot be parsed."""
+    with suppress(Exception):  # a parser raises every kind of error on a damaged value
+        return dataset.get(keyword)
+    return None
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    """An attribute as DICOM writes it, with a backslash between its values."""
+    found = value(dataset, keyword)
+    parts = found if isinstance(found, MultiValue | list) else [found]
+    return "\\".join("" if part is None else str(part).strip(" \0") for part in parts).strip("\\")
+
+
+def _attributes(dataset: Dataset, also: Iterable[str]) -> dict[str, str]:
+    keywords = [
+        keyword
+        for tag in dataset.keys()  # noqa: SIM118, since iterating a data set would parse every element
+        if (keyword := keyword_for_tag(tag))
+        and dictionary_VR(tag) in (_KEPT_PATIENT_VRS if tag.group == _PATIENT_GROUP else _KEPT_VRS)
+    ]
+    attributes = {keyword: text(dataset, keyword) for keyword in (*keywords, *also)}
+    for keyword, groups in _CONTEXT_GROUPS.items():
+        attributes[keyword] = "\\".join(filter(None, (_meaning(item, groups) for item in _items(dataset, keyword))))
+    sources = _items(dataset, "SourceImageSequence")
+    attributes["SourceImageSequence"] = "\\".join(text(source, "ReferencedSOPInstanceUID") for source in sources)
+    return {keyword: found for keyword, found in attributes.items() if found}
+
+
+def _items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    return [item for item in value(dataset, keyword) or () if isinstance(item, Dataset)]
+
+
+def _meaning(item: Dataset, groups: tuple[str, ...]) -> str:
+    """The standard's English words for a code, since the file's own may be in any language, or missing."""
+    return _standard_meanings(groups).get(text(item, "CodeValue")) or text(item, "CodeMeaning")
+
+
+@cache
+def _standard_meanings(groups: tuple[str, ...]) -> dict[str, str]:
+    """By SNOMED CT's code, and by the older SNOMED RT code that most machines still write."""
+    from pydicom.sr.codedict import codes  # which takes a moment, and most files have no codes
+    from pydicom.sr.coding import snomed_mapping
+
+    meanings = {code.value: code.meaning for group in groups for code in getattr(codes, group).concepts.values()}
+    older = snomed_mapping["SCT"]
+    return meanings | {older[code]: meaning for code, meaning in meanings.items() if code in older}
+
+
+def _date(dataset: Dataset, keyword: str) -> date | None:
+    with suppress(ValueError):
+        return date.fromisoformat(text(dataset, keyword).replace(".", ""))
+    return None
+
+
+def _stated_age(dataset: Dataset) -> float | None:
+    """Anonymisers write an age of 000Y, which is none."""
+    stated = re.fullmatch(r"(\d{1,3}) ?([YMWD]?)", text(dataset, "PatientAge").upper())
+    years = round(int(stated[1]) / _UNITS_IN_A_YEAR[stated[2]], 3) if stated else 0
+    return years if 0 < years <= _OLDEST else None
+
+
+def _age_on(day: date | None, dataset: Dataset) -> float | None:
+    """In whole years, so that the birth date cannot be worked out from it."""
+    born = _date(dataset, "PatientBirthDate")
+    if day is None or born is None or born >= day or born == date(1900, 1, 1):
+        return None
+    years = day.year - born.year - ((day.month, day.day) < (born.month, born.day))
+    return float(years) if years <= _OLDEST else None
