@@ -5,18 +5,21 @@ from dataclasses import replace
 import numpy as np
 
 from demur.imaging.geometry import Box, cut
+from demur.imaging.header import Header
+from demur.preprocessing.header_terms import LATERAL_VIEWS, VIEWS
 from demur.preprocessing.knee_framing import is_negative
 from demur.preprocessing.regions import Region
 
 _FEWEST_PIXELS = 80  # at which a pixel is over a millimetre, and a healthy joint space about four
-_LATERAL_VIEWS = ("LL", "RL", "LAT", "LATERAL", "ML", "LM")
 
 
-def interpret(knees: list[Region], grey: np.ndarray, view: str) -> list[Region]:
-    """At least one region for these knees, from left to right, on a picture whose header names this view."""
+def interpret(knees: list[Region], grey: np.ndarray, header: Header | str) -> list[Region]:
+    """At least one region for these knees, from left to right, on a picture with this header."""
+    header = Header(view=header) if isinstance(header, str) else header
     whole = Box.whole(grey)
     if not knees:
-        return [Region(whole, doubt="no knee joint was found; a frontal view of the knee is needed")]
+        doubt = "no knee joint was found; a frontal view of the knee is needed"
+        return [Region(whole, doubt=doubt, gradable=False, empty=True)]
 
     if len(knees) == 1 and _is_crop(knees[0].box, whole):
         knees = [replace(knees[0], box=whole)]
@@ -29,9 +32,10 @@ def interpret(knees: list[Region], grey: np.ndarray, view: str) -> list[Region]:
         doubt = f"{len(knees)} joints were found that are not one pair of knees side by side"
         knees = [replace(knee, doubt=doubt) for knee in knees]
     small = f"the knee is under {_FEWEST_PIXELS} pixels wide, too coarse to grade"
-    knees = [replace(knee, doubt=small) if knee.box.width < _FEWEST_PIXELS else knee for knee in knees]
-    if view in _LATERAL_VIEWS:
-        knees = [replace(knee, doubt="the header says that this is a lateral view") for knee in knees]
+    knees = [replace(knee, doubt=small, gradable=False) if knee.box.width < _FEWEST_PIXELS else knee for knee in knees]
+    if LATERAL_VIEWS.intersection(VIEWS.terms_in(header.view)):  # also for a bundle whose metadata names no views
+        doubt = "the header says that this is a lateral view"
+        knees = [replace(knee, doubt=doubt, gradable=False, empty=True) for knee in knees]
     return knees
 
 
