@@ -18,17 +18,17 @@ from demur.errors import DemurError, explain
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PATIENCE = timedelta(days=1)  # the others wait while the first fills a cache or writes a report
+_TIMEOUT = timedelta(days=1)  # the others wait while the first fills a cache or writes a report
 
 
 @dataclass
-class _Place:
+class _ProcessGroup:
     rank: int = 0
     count: int = 1
-    settled: bool = False
+    joined: bool = False
 
 
-_place = _Place()
+_group = _ProcessGroup()
 
 
 def join(*job: object) -> None:
@@ -36,27 +36,27 @@ def join(*job: object) -> None:
 
     `job` is what this one was asked to do. If they were asked different things, as with a shard each, each works alone.
     """
-    if _place.settled or int(os.environ.get("WORLD_SIZE", "1")) < 2 or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if _group.joined or int(os.environ.get("WORLD_SIZE", "1")) < 2 or "TORCHELASTIC_RUN_ID" not in os.environ:
         return
     import torch
     from torch import distributed
 
-    _place.settled = True
+    _group.joined = True
     if distributed.is_initialized():  # by a program of the user's, whose processes are its own affair
         return
     if gpus := torch.cuda.device_count():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
-    atexit.register(_leave)
-    _place.rank, _place.count = distributed.get_rank(), distributed.get_world_size()
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_TIMEOUT)
+    atexit.register(_destroy_group)
+    _group.rank, _group.count = distributed.get_rank(), distributed.get_world_size()
     if len(set(gather(repr(job)))) > 1:
-        _leave()
-        _place.rank, _place.count = 0, 1
-    if _place.rank:  # the first speaks for all
+        _destroy_group()
+        _group.rank, _group.count = 0, 1
+    if _group.rank:  # the first speaks for all
         logging.getLogger("demur").setLevel(logging.ERROR)
 
 
-def _leave() -> None:
+def _destroy_group() -> None:
     from torch import distributed
 
     # Gloo's threads need Python's lock to let go of the last tensors, and abort the process if Python has ended.
@@ -66,11 +66,11 @@ def _leave() -> None:
 
 
 def rank() -> int:
-    return _place.rank
+    return _group.rank
 
 
 def count() -> int:
-    return _place.count
+    return _group.count
 
 
 def own_share(items: Sequence[T]) -> Sequence[T]:
@@ -102,11 +102,11 @@ def first_only(function: Callable[P, T]) -> Callable[P, T]:
                 raise DemurError(fault)
             return cast(T, theirs)
         try:
-            _place.count = 1
+            _group.count = 1
             try:
                 result = function(*args, **kwargs)
             finally:
-                _place.count = processes
+                _group.count = processes
         except Exception as error:
             gather((None, explain(error) or f"the first process failed with {type(error).__name__}"))
             raise

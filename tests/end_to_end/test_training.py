@@ -6,11 +6,12 @@ import sys
 import pandas as pd
 import pytest
 import torch
+from filelock import FileLock
 from mlflow import MlflowClient
 
 import demur
 from demur.bundle import SHIPPED
-from demur.files import read_json
+from demur.files import LOCK_FILE, read_json
 from samples import TINY, film, knee, run_cli, save_png
 
 FAST = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", 1)
@@ -102,6 +103,26 @@ def test_a_bad_setting_stops_in_one_line_and_leaves_no_run(tmp_path, capsys, arg
 def test_a_finished_run_is_not_overwritten(run_copy, capsys):
     assert run_cli("train", "knee_kl", "--out", run_copy) == 2
     assert "already holds a run" in capsys.readouterr().err
+
+
+def test_a_second_training_on_one_folder_is_refused_before_it_writes(tmp_path, capsys):
+    with FileLock(tmp_path / LOCK_FILE):
+        assert run_cli("train", "knee_kl", "--out", tmp_path, *FAST) == 2
+    assert "another command is writing" in capsys.readouterr().err
+    assert {path.name for path in tmp_path.iterdir()} <= {LOCK_FILE}
+
+
+def test_a_value_written_into_train_json_wins_over_the_preset_by_both_ways_to_train(tmp_path):
+    from monai.bundle import run
+
+    bundle = shutil.copytree(SHIPPED / "knee_kl", tmp_path / "mine", ignore=shutil.ignore_patterns("model.pt"))
+    config = bundle / "configs/train.json"
+    small = {"backbone": "test_resnet", "image_size": [32, 64], "drawn_patients": 20, "score_test": False}
+    config.write_text(json.dumps(read_json(config) | small | {"epochs": 2}))
+    assert run_cli("train", bundle, "--out", tmp_path / "demur") == 0
+    run(config_file=str(config), output_dir=str(tmp_path / "monai"))
+    for name in ("demur", "monai"):
+        assert read_json(tmp_path / name / "configs/metadata.json")["training"]["epochs"] == 2
 
 
 def test_overrides_travel_with_the_softmax_baselines_weights(tmp_path):

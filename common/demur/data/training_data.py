@@ -4,15 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from demur.console import count, say, warn
-from demur.data.audit import audit, require_sound
+from demur.data.audit import require_sound
 from demur.data.cache import FrameCache
 from demur.data.cases import SPLITS, Case
+from demur.data.data_sets import DataSets, Source, audit_and_split
 from demur.data.frame_dataset import FrameDataset
 from demur.data.seen import KEY_LENGTH
-from demur.data.sources import load_labelled
 from demur.data.splits import calibration_from_test
 from demur.errors import DemurError
 from demur.targets import Target
@@ -22,6 +21,7 @@ class TrainingData:
     """A data set that has passed the audit, split by patient.
 
     Args:
+        source: a label table or a folder, or a list of them, each of which is then a site.
         shares: of the patients for val, calibration and test, where the table does not have them.
         skip_faulty: leave out the rows that the audit faults, instead of stopping.
         calibrate_on_test: take this share of the test patients for calibration, instead of training patients.
@@ -29,7 +29,7 @@ class TrainingData:
 
     def __init__(
         self,
-        source: str | Path,
+        source: Source | DataSets,
         targets: Sequence[Target],
         cache: FrameCache,
         shares: Mapping[str, float],
@@ -40,8 +40,8 @@ class TrainingData:
         self.targets = targets
         self.cache = cache
         shares = {**shares, "calibration": 0} if calibrate_on_test else shares
-        cases = load_labelled(source, targets)
-        result = audit(cases, targets, shares, seed, cache.summarise)
+        source = source if isinstance(source, DataSets) else DataSets.load(source, targets)
+        result = audit_and_split(source, targets, shares, seed, cache.summarise)
         require_sound(result, source, skip_faulty)
         if calibrate_on_test:
             result = replace(result, cases=calibration_from_test(result.cases, result.groups, calibrate_on_test, seed))

@@ -8,29 +8,18 @@ import numpy as np
 import torch
 
 from demur.bundle import Bundle
+from demur.config import Config
+from demur.config.stored import stored_inference, stored_training
 from demur.files import read_json, write_bytes, write_json
 from demur.inference import Predictor
 from demur.network_outputs import NetworkOutputs
-from demur.workflows.configs import Config, references
 from demur.workflows.run_folder import RunFolder
-from demur.workflows.settings import OF_ONE_CALL, OF_ONE_CONFIG
 
 
 def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
     """Copy `source` without what is about to be trained, with every setting and override of `config` written in."""
-    stock = read_json(source.config("train"))
-    train = {key: value for key, value in config.items() if key != "_meta_"}
-    train |= {key: stock[key] for key in OF_ONE_CALL if key in stock}
-
-    # What the two configs share is taken from training, with whatever it refers to, so they cannot disagree.
-    inference = read_json(source.config("inference"))
-    wanted = (inference.keys() & train.keys()) - set(OF_ONE_CONFIG)
-    while wanted:
-        inference |= {key: train[key] for key in wanted}
-        inference["network_def"] = _without_origin(inference["network_def"])
-        wanted = (references(inference.values()) & train.keys()) - inference.keys()
-    inference["imports"] = train["imports"]
-
+    train = stored_training(config, read_json(source.config("train")))
+    inference = stored_inference(train, read_json(source.config("inference")))
     replaced = (source.weights, source.calibration, source.config("train"), source.config("inference"))
     for path in source.contents():
         copy = run.root / path.relative_to(source.root)
@@ -41,14 +30,7 @@ def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
     write_json(run.config("train"), train)  # last: from here on the folder is a run that can be resumed
 
 
-def _without_origin(component: Any) -> Any:
-    """Where the first weights came from is of no use to a bundle that has its own."""
-    if not isinstance(component, dict):
-        return component
-    return {key: _without_origin(value) for key, value in component.items() if key not in ("pretrained", "file")}
-
-
-def write_metadata(bundle: Bundle, predictor: Predictor, drawn: bool, training: Mapping[str, Any]) -> None:
+def write_metadata(bundle: Bundle, predictor: Predictor, synthetic: bool, training: Mapping[str, Any]) -> None:
     metadata = {key: value for key, value in bundle.metadata.items() if key != "recalibrated"}
     formats = metadata["network_data_format"]
     image = formats["inputs"]["image"]
@@ -60,8 +42,8 @@ def write_metadata(bundle: Bundle, predictor: Predictor, drawn: bool, training: 
         "monai_version": monai.__version__,
         "pytorch_version": torch.__version__.partition("+")[0],
         "numpy_version": np.__version__,
-        "data_source": "images drawn by a program" if drawn else "the images of whoever trained this bundle",
-        "trained_on_drawn_images": drawn,
+        "data_source": "images drawn by a program" if synthetic else "the images of whoever trained this bundle",
+        "trained_on_drawn_images": synthetic,
         "training": training,
     }
     write_json(bundle.config("metadata"), metadata)

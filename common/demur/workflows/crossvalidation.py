@@ -10,15 +10,17 @@ import numpy as np
 import pandas as pd
 
 from demur.bundle import Bundle
+from demur.config import with_overrides
 from demur.console import NOTICE, count, say
 from demur.data.audit import audit, require_sound
 from demur.data.cases import Case
-from demur.data.sources import load_labelled
+from demur.data.data_sets import DataSets, Source
 from demur.data.splits import deal, worst_labels, write_label_table
 from demur.errors import DemurError
 from demur.evaluation.located import Located
 from demur.evaluation.subgroups import to_levels
 from demur.files import read_json
+from demur.locks import job
 from demur.processes import first_only
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
@@ -29,9 +31,10 @@ from demur.workflows.summary import headline, log_evaluation
 from demur.workflows.training import train_or_resume
 
 
+@job
 def cross_validate(
     bundle: Bundle,
-    data: str | os.PathLike[str],
+    data: Source,
     out: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
     folds: int = 5,
@@ -41,15 +44,18 @@ def cross_validate(
     folder = output_folder(out, "crossval", ())
     if (folder / "predictions.csv").exists():  # the last file to be written
         raise DemurError(f"{folder} already holds finished results; choose another folder")
-    if not (folder / "fold1").is_dir() and (taken := [name for name in RESULT_FILES if (folder / name).exists()]):
-        raise DemurError(f"{folder} already holds {taken[0]}; choose another folder")
-    config = read_json(bundle.config("train")) | dict(settings)
-    cases = load_labelled(data, bundle.trainable_targets)
+    taken = [*(folder / name for name in RESULT_FILES if (folder / name).exists()), *folder.glob("fold*.csv")]
+    if taken and not (folder / "fold1").is_dir():
+        raise DemurError(f"{folder} already holds {taken[0].name}; choose another folder")
+    top_level = {key: value for key, value in settings.items() if key in ("seed", "skip_faulty")}
+    config = with_overrides(read_json(bundle.config("train")), top_level)
+    sets = DataSets.load(data, bundle.trainable_targets)
+    cases = sets.cases
     if tests := sum(case.split == "test" for case in cases):
         say(f"Left out the table's {count(tests, 'test row')}, which stay unseen for the model that you choose")
     pool = [replace(case, split="") for case in cases if case.split != "test"]
     result = audit(pool, bundle.trainable_targets, None, config["seed"])
-    require_sound(result, data, str(config["skip_faulty"]).lower() == "true")
+    require_sound(result, sets, config["skip_faulty"])
     cases, groups = result.cases, result.groups
     parts = _by_subgroup(cases, leave_out) if leave_out else _at_random(cases, groups, folds, config["seed"])
 
@@ -66,6 +72,7 @@ def cross_validate(
             if part == name or group not in held
         ]
         table = folder / f"fold{number}.csv"
+        (folder / f"fold{number}").mkdir(exist_ok=True)  # from here on, the tables beside it count as this command's
         first_only(write_label_table)(rows, table)
         run = train_or_resume(bundle, table, folder / f"fold{number}", {**settings, "score_test": True})
         tables.append(read_results(run.test / "predictions.csv").assign(fold=name))

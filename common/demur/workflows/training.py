@@ -9,6 +9,9 @@ from monai.engines import SupervisedTrainer
 from torch import nn
 
 from demur.bundle import Bundle
+from demur.config import plain_settings
+from demur.config.entries import PER_CALL
+from demur.config.shim import running_config
 from demur.console import say, warn
 from demur.data import FeatureCache, TrainingData
 from demur.data.cases import SPLITS, any_synthetic
@@ -20,6 +23,7 @@ from demur.handlers import CheckpointHandler, TrackingHandler
 from demur.inference import Reader
 from demur.inference.calibrating import calibrate_trained
 from demur.inference.loading import load_predictor
+from demur.locks import job
 from demur.networks.weights import save_tensors
 from demur.processes import first_only
 from demur.tracking import Tracker, code_version
@@ -28,11 +32,10 @@ from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.bundle_writing import write_configs, write_metadata
 from demur.workflows.checking import too_few
-from demur.workflows.configs import Config, active_workflow, plain_settings, run_config
+from demur.workflows.configs import run_config
 from demur.workflows.evaluation import score
 from demur.workflows.model_card import write_trained_card
 from demur.workflows.run_folder import RunFolder
-from demur.workflows.settings import OF_ONE_CALL
 from demur.workflows.summary import Metrics, log_report
 
 
@@ -57,12 +60,12 @@ class TrainingRun:
         self, output_dir: str, data: TrainingData, promises: Promises, network: nn.Module | None = None
     ) -> None:
         self.network = network
-        self.config: Config = active_workflow().parser.get()
+        self.config = running_config().config
         self.source = Bundle(Path(self.config["bundle_root"]))
         self.folder = RunFolder(Path(output_dir))
         self.data = data
         self.promises = promises
-        self.settings = {k: v for k, v in plain_settings(self.config).items() if k not in (*OF_ONE_CALL, "dataset_dir")}
+        self.settings = {k: v for k, v in plain_settings(self.config).items() if k not in (*PER_CALL, "dataset_dir")}
         self.state = read_json(self.folder.state) if self.folder.state.is_file() else self._first_state()
         if self.state["data"] != data.fingerprint:
             raise DemurError(
@@ -71,6 +74,7 @@ class TrainingRun:
             )
         self.tracker = Tracker(self.source.name, self.folder.root.resolve().name, self.state.get("mlflow_run"))
 
+    @job
     def run(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler, curves: TrackingHandler) -> Path:
         if self.config["resume"]:
             checkpoints.restore(trainer)

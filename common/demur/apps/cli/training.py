@@ -7,14 +7,16 @@ import typer
 from typer import Argument, Option
 
 from demur import processes
-from demur.apps.cli.options import DATA_HELP, BundleName, Data, Epochs, Out, Preset, Seed, Settings, given, pairs
+from demur.apps.cli.options import DATA_HELP, BundleName, Epochs, Out, Preset, Seed, Settings, given, pairs
 from demur.bundle import Bundle
 from demur.console import count
+
+_DATA_HELP = f"{DATA_HELP} Repeat it for several sites."
 
 
 def train(
     bundle: BundleName,
-    data: Annotated[Path | None, Option(help=f"{DATA_HELP} With none, the program draws images.")] = None,
+    data: Annotated[list[Path] | None, Option(help=f"{_DATA_HELP} With none, the program draws images.")] = None,
     out: Out = None,
     preset: Preset = None,
     epochs: Epochs = None,
@@ -25,7 +27,7 @@ def train(
 ) -> None:
     """Train, calibrate and score a bundle. The run's folder is itself a bundle."""
     found = Bundle.find(bundle).trainable()
-    named = {"dataset_dir": data, "output_dir": out, "preset": preset, "epochs": epochs, "seed": seed}
+    named = {"dataset_dir": _texts(data), "output_dir": out, "preset": preset, "epochs": epochs, "seed": seed}
     overrides = pairs(settings) | given(**named, finetune_from=finetune_from, resume=resume or None)
     from demur.workflows.configs import run_config
 
@@ -45,7 +47,7 @@ def check(bundle: BundleName, data: Annotated[Path, Argument(help=DATA_HELP)]) -
 
 def crossval(
     bundle: BundleName,
-    data: Data,
+    data: Annotated[list[Path], Option(help=_DATA_HELP)],
     out: Out = None,
     folds: Annotated[int, Option(help="How many folds of patients.")] = 5,
     leave_out: Annotated[str | None, Option(metavar="COLUMN", help="Instead, hold out each subgroup in turn.")] = None,
@@ -61,6 +63,10 @@ def crossval(
 
     processes.join(found, data, out, overrides)
     cross_validate(found, data, out, overrides, folds, leave_out)
+
+
+def _texts(paths: list[Path] | None) -> list[str] | None:
+    return [str(path) for path in paths] if paths else None
 
 
 COMMANDS = (

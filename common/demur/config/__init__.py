@@ -1,0 +1,15 @@
+"""From a config file and what the user asked for to the settings of a job. Only `shim` touches MONAI or torch."""
+
+from demur.config.entries import Config, plain_settings, references, with_overrides
+from demur.config.training import Parent, Resolved, resolve, resolve_resumed
+
+__all__ = [
+    "Config",
+    "Parent",
+    "Resolved",
+    "plain_settings",
+    "references",
+    "resolve",
+    "resolve_resumed",
+    "with_overrides",
+]

@@ -1,0 +1,61 @@
+"""The one place that reaches into MONAI's ConfigWorkflow.
+
+MONAI gives a config no way to ask for its own folder or for the overrides that it got. So the steps that a config
+names look up the call stack for the workflow that runs them.
+"""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from monai.bundle import ConfigWorkflow
+
+from demur.config.entries import Config
+
+_NAMED: WeakKeyDictionary[ConfigWorkflow, set[str]] = WeakKeyDictionary()
+
+
+class RunningConfig:
+    """The config that a workflow is running, and the folder of the bundle that it lies in."""
+
+    def __init__(self, workflow: ConfigWorkflow) -> None:
+        self._parser, self._named = workflow.parser, _NAMED.get(workflow, set())
+        self.folder = Path(workflow.config_root_path).resolve().parent
+
+    @property
+    def config(self) -> Config:
+        return self._parser.get()
+
+    @config.setter
+    def config(self, config: Config) -> None:
+        self._parser[""] = config
+
+    def overrides(self, file: Mapping[str, Any]) -> Config:
+        """The top-level entries that were given by name, or that differ from those of the bundle's own `file`."""
+        return {
+            key: value
+            for key, value in self.config.items()
+            if key not in file or value != file[key] or (key in self._named and value is not None)
+        }
+
+    def replace(self, entry: str, old: Any, new: Any) -> None:
+        """If the expression at `entry` gives `old`, let it give `new`, with no change to the config's text."""
+        if entry in self._parser and self._parser.get_parsed_content(entry) == old:
+            self._parser.ref_resolver.resolved_content[entry] = new
+
+
+def override(workflow: ConfigWorkflow, overrides: Mapping[str, Any]) -> None:
+    """Apply overrides, and remember their keys. Of MONAI's own command, only values that differ can be told."""
+    workflow.parser.update(dict(overrides))
+    _NAMED[workflow] = set(overrides)
+
+
+def running_config() -> RunningConfig:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
+            return RunningConfig(workflow)
+        frame = frame.f_back
+    raise RuntimeError("only a config that MONAI's ConfigWorkflow is running can call this")
