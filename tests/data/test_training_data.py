@@ -6,11 +6,12 @@ import pytest
 import torch
 from sklearn.utils.class_weight import compute_class_weight
 
+from demur.bundle import SHIPPED
 from demur.data import FeatureCache, FeatureDataset, FrameCache, PaddedFraming, TrainingData, find_retina, whole_picture
 from demur.engines import Augmentation
 from demur.networks import FrozenEncoder
 from demur.targets import Target
-from samples import save_png
+from samples import save_dicom, save_png
 
 TARGETS = [Target("dr"), Target("amd")]
 SHARES = {"val": 0.1625, "calibration": 0.35, "test": 0.15}
@@ -89,3 +90,19 @@ def test_features_are_cached_apart_by_size_weights_augmentation_framing_and_view
 
     others = [entry(size=48), entry(weights=1), entry(zoom=1.2), entry(framing=PaddedFraming([32, 32])), entry(view=1)]
     assert len({entry(), *others}) == 6 and entry(pooling=["max"]) == entry()
+
+
+def test_with_cross_fitting_no_patient_is_set_aside_for_calibration(folder):
+    cases = load(folder / "split.csv", SHARES | {"val": 0.25}, cross_fit=5).cases
+    assert Counter({case.patient: case.split for case in cases}.values()) == {"train": 60, "val": 20, "test": 20}
+
+
+def test_an_image_that_prediction_would_find_unsuitable_is_not_trained_on(tmp_path):
+    rng, rows = np.random.default_rng(0), ["image,dr,split"]
+    for number, split in enumerate(["train", "train", "train", "val", "calibration"]):
+        tags = [{"Modality": "CT"}, {"PatientAge": "008Y"}, {}, {}, {}][number]
+        save_dicom(tmp_path / f"{number}.dcm", rng.integers(256, size=(32, 32), dtype=np.uint8), **tags)
+        rows.append(f"{number}.dcm,{number % 2},{split}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    dataset = load(tmp_path / "labels.csv", bundle=SHIPPED / "knee_kl").dataset("train")
+    assert [case.image for case, _ in dataset.items] == ["2.dcm"]

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 import demur
 from demur.bundle import SHIPPED
 from demur.files import LOCK_FILE, read_json
-from samples import TINY, film, knee, run_cli, save_png
+from samples import STORED, TINY, film, knee, run_cli, save_png
 
 FAST = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", 1)
 
@@ -68,6 +68,18 @@ def test_monais_commands_run_a_moved_bundle_and_give_the_readers_numbers(trained
     result = monai("run", "--config_file", config, "--dataset_dir", tmp_path / "in", "--output_dir", tmp_path / "i")
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert pd.read_csv(tmp_path / "i" / "predictions.csv").p2[0] == pytest.approx(scored.p2.iloc[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("bundle", [SHIPPED / "knee_kl", STORED / "fundus_3"], ids=lambda path: path.name)
+def test_monais_load_returns_the_trained_network_whole_and_starts_no_run(bundle, tmp_path, monkeypatch):
+    from monai.bundle import load
+
+    monkeypatch.chdir(tmp_path)
+    network, ours = load(bundle.name, bundle_dir=bundle.parent, device="cpu"), demur.load(bundle, "cpu").predictor
+    frames = torch.rand(2, *ours.frame)
+    with torch.no_grad():
+        torch.testing.assert_close(network(frames), ours.network(frames), atol=1e-4, rtol=1e-4)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_monais_command_gives_one_line_for_a_misspelt_setting():
@@ -152,6 +164,21 @@ def test_fine_tuning_refuses_to_calibrate_on_what_the_weights_were_trained_on(tr
     command = ("train", "knee_kl", "--finetune-from", trained, "--data", trained / "drawn", "--out", tmp_path)
     assert run_cli(*command, "--seed", 1) == 2
     assert "of the calibration and test images" in capsys.readouterr().err
+
+
+def test_a_student_takes_on_the_grades_of_its_teacher_and_inherits_what_that_has_seen(trained, tmp_path):
+    """The student's own labels are all wrong, so what it gets right it has from the teacher."""
+    table = pd.read_csv(trained / "splits.csv", dtype={"patient": str})
+    table = pd.concat(
+        [table.query("split == 'train'").head(160), table.query("split != 'train'").groupby("split").head(20)]
+    )
+    table.assign(kl=table.kl.where(table.split != "train", 4 - table.kl)).to_csv(tmp_path / "labels.csv", index=False)
+    teaching = (f"--set=distil_from={trained}", "--set=distil_weight=50", "--preset=demo", "--epochs=3")
+    assert run_cli("train", "knee_kl", "--data", tmp_path, "--out", tmp_path / "run", *FAST, *teaching) == 0
+    test = table.query("split == 'test'")
+    assert demur.load(tmp_path / "run").read(*test.image).severity.corr(test.kl.reset_index(drop=True)) > 0.5
+    seen = [read_json(run / "models/calibration.json")["seen"]["trained"] for run in (trained, tmp_path / "run")]
+    assert seen[0] == seen[1]
 
 
 def test_the_paper_preset_runs_on_a_small_convnext(trained, tmp_path):

@@ -1,7 +1,7 @@
 """From a config file and what the user asked for to the settings of a job. Only `shim` touches MONAI or torch."""
 
 from demur.config.entries import Config, plain_settings, references, with_overrides
-from demur.config.training import Parent, Resolved, resolve, resolve_resumed
+from demur.config.training import Parent, Resolved, resolve, resolve_resumed, upgraded
 
 __all__ = [
     "Config",
@@ -11,5 +11,6 @@ __all__ = [
     "references",
     "resolve",
     "resolve_resumed",
+    "upgraded",
     "with_overrides",
 ]

@@ -5,12 +5,13 @@ names look up the call stack for the workflow that runs them.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from monai.bundle import ConfigWorkflow
+from monai.bundle import ConfigWorkflow, load
 
 from demur.config.entries import Config
 
@@ -40,9 +41,13 @@ class RunningConfig:
             if key not in file or value != file[key] or (key in self._named and value is not None)
         }
 
+    def build(self, entry: str) -> Any:
+        """The object of an entry, which every later use of the config gets too."""
+        return self._parser.get_parsed_content(entry)
+
     def replace(self, entry: str, old: Any, new: Any) -> None:
         """If the expression at `entry` gives `old`, let it give `new`, with no change to the config's text."""
-        if entry in self._parser and self._parser.get_parsed_content(entry) == old:
+        if entry in self._parser and self.build(entry) == old:
             self._parser.ref_resolver.resolved_content[entry] = new
 
 
@@ -53,9 +58,18 @@ def override(workflow: ConfigWorkflow, overrides: Mapping[str, Any]) -> None:
 
 
 def running_config() -> RunningConfig:
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _callers():
         if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
             return RunningConfig(workflow)
-        frame = frame.f_back
     raise RuntimeError("only a config that MONAI's ConfigWorkflow is running can call this")
+
+
+def only_loading() -> bool:
+    """Whether the caller is `monai.bundle.load`, which initialises train.json just to take its `network_def`."""
+    return any(frame.f_code is inspect.unwrap(load).__code__ for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame

@@ -10,6 +10,8 @@ from demur.config.entries import PER_CALL, PER_FILE, Config, checked, plain_sett
 from demur.errors import DemurError
 
 _MAY_CHANGE_ON_RESUMING = (*PER_CALL, "_meta_", "dataset_dir", "epochs", "score_test")
+_LATER_SETTINGS = {"cross_fit": 0, "distil_from": None, "distil_weight": 1.0}
+_LATER_DATA_ARGUMENTS = {"cross_fit": "@cross_fit", "bundle": "@bundle_root"}
 _SHARES_OF_RELEASE_0_1 = (
     {"val": 0.08, "calibration": 0.35, "test": 0.15},
     {"val": 0.1, "calibration": 0.15, "test": 0.15},
@@ -39,6 +41,14 @@ class Resolved:
     notes: tuple[str, ...]
 
 
+def upgraded(file: Mapping[str, Any]) -> Config:
+    """A train.json with the defaults of what a file may leave out, as one of release 0.1 does."""
+    config = {**file, **{key: value for key, value in _LATER_SETTINGS.items() if key not in file}}
+    if isinstance(data := file.get("data"), dict) and data.get("_target_") == "demur.data.TrainingData":
+        config["data"] = data | {key: value for key, value in _LATER_DATA_ARGUMENTS.items() if key not in data}
+    return config
+
+
 def resolve(
     file: Mapping[str, Any],
     preset: str | None = None,
@@ -59,7 +69,7 @@ def resolve(
         gpu: whether the run has one, which "auto" goes by.
     """
     overrides = {**(overrides or {}), **({"preset": preset} if preset else {})}
-    config = with_overrides(file, overrides)
+    config = with_overrides(upgraded(file), overrides)
     name, reason = _choose_preset(config, parent, gpu)
     if config["dataset_dir"] is None and name != "demo":
         raise DemurError(f"the {name} preset needs labelled images; give them as dataset_dir (--data)")
@@ -92,6 +102,7 @@ def resolve(
 
 def resolve_resumed(stored: Mapping[str, Any], overrides: Mapping[str, Any], run: str) -> Config:
     """The settings of the `run` whose train.json is `stored`. Overrides may say where and how long it goes on."""
+    stored = upgraded(stored)
     overrides = {key: checked(key, value, like=stored.get(key)) for key, value in overrides.items()}
     for key, value in overrides.items():
         if key not in _MAY_CHANGE_ON_RESUMING and value != stored.get(key) and (key, value) != ("preset", "auto"):
@@ -137,7 +148,7 @@ def _inherited(config: Config, parent: Parent) -> Config:
 
 def _misspelt_keys(file: Mapping[str, Any], config: Config) -> list[str]:
     used = references(config.values())
-    unused = plain_settings(file).keys() - used - {*PER_FILE, "preset", "score_test", "distil_from", "distil_weight"}
+    unused = plain_settings(file).keys() - used - {*PER_FILE, *_LATER_SETTINGS, "preset", "score_test"}
     return [
         f'nothing uses "{key}" in train.json; did you mean "{near[0]}"?'
         for key in sorted(unused)
@@ -151,6 +162,10 @@ def _within_limits(config: Config) -> Config:
             raise DemurError(f"{key} is {config[key]}, but must be above 0")
     if not 0 <= config["seed"] < 2**32:
         raise DemurError(f"seed is {config['seed']}, but must be from 0 to {2**32 - 1}")
+    if config["cross_fit"] < 0 or config["cross_fit"] == 1:
+        raise DemurError(f"cross_fit is {config['cross_fit']}, but must be 0, or a number of folds such as 5")
+    if config["distil_weight"] < 0:
+        raise DemurError(f"distil_weight is {config['distil_weight']}, but must be 0 or more")
     return config
 
 

@@ -4,16 +4,19 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from demur.bundle import Bundle
 from demur.console import count, say, warn
 from demur.data.audit import require_sound
 from demur.data.cache import FrameCache
-from demur.data.cases import SPLITS, Case
+from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source, audit_and_split
 from demur.data.frame_dataset import FrameDataset
 from demur.data.seen import KEY_LENGTH
 from demur.data.splits import calibration_from_test
 from demur.errors import DemurError
+from demur.preprocessing.suitability import Suitability
 from demur.targets import Target
 
 
@@ -25,6 +28,11 @@ class TrainingData:
         shares: of the patients for val, calibration and test, where the table does not have them.
         skip_faulty: leave out the rows that the audit faults, instead of stopping.
         calibrate_on_test: take this share of the test patients for calibration, instead of training patients.
+        cross_fit: the number of folds of cross-fitting. If there are any, no patient is set aside for calibration.
+        bundle: the folder of the bundle whose metadata says which images suit. No other image is trained on.
+
+    Attributes:
+        groups: for each case, a number that it shares with its patient's other cases and with its near-duplicates.
     """
 
     def __init__(
@@ -36,17 +44,24 @@ class TrainingData:
         seed: int = 0,
         skip_faulty: bool = False,
         calibrate_on_test: float = 0.0,
+        cross_fit: int = 0,
+        bundle: str | Path | None = None,
     ) -> None:
         self.targets = targets
         self.cache = cache
-        shares = {**shares, "calibration": 0} if calibrate_on_test else shares
+        self.suitability = _suitability_of(Bundle(Path(bundle))) if bundle else None
+        if calibrate_on_test and cross_fit:
+            raise DemurError("calibrate_on_test and cross_fit each choose the calibration's patients; set one to 0")
+        shares = {**shares, "calibration": 0} if calibrate_on_test or cross_fit else shares
         source = source if isinstance(source, DataSets) else DataSets.load(source, targets)
         result = audit_and_split(source, targets, shares, seed, cache.summarise)
         require_sound(result, source, skip_faulty)
         if calibrate_on_test:
             result = replace(result, cases=calibration_from_test(result.cases, result.groups, calibrate_on_test, seed))
-        self.cases = result.cases
-        for split in SPLITS[:3]:
+        if cross_fit:
+            result = replace(result, cases=moved(result.cases, "calibration", "train"))
+        self.cases, self.groups = result.cases, result.groups
+        for split in ("train", "val") if cross_fit else ("train", "val", "calibration"):
             if not any(case.labels for case in self.split(split)):
                 patients = count(len({case.person for case in self.cases}), "patient")
                 raise DemurError(f"{source} has {patients}, and no labelled one is left for {split}; add patients")
@@ -62,11 +77,19 @@ class TrainingData:
         return self.cache.digests[case.path][:KEY_LENGTH]
 
     def dataset(self, split: str) -> FrameDataset:
-        dataset = FrameDataset(self.split(split), self.targets, self.cache)
+        """The labelled regions of a split, without those that prediction would not answer for."""
+        suitable, left_out = [], []
+        for case in self.split(split):
+            if objection := self.suitability and self.suitability.objection(self.cache.summaries[case.path].header):
+                left_out.append(f"{case.place}: {objection}")
+            else:
+                suitable.append(case)
+        dataset = FrameDataset(suitable, self.targets, self.cache)
+        left_out += dataset.doubted
         if not dataset.items:
-            raise DemurError(f"no image of the {split} split can be used; the first is {dataset.doubted[0]}")
-        if dataset.doubted:
-            warn(f"left {count(len(dataset.doubted), 'image')} out of {split}; the first is {dataset.doubted[0]}")
+            raise DemurError(f"no image of the {split} split can be used; the first is {left_out[0]}")
+        if left_out:
+            warn(f"left {count(len(left_out), 'image')} out of {split}; the first is {left_out[0]}")
         return dataset
 
     @property
@@ -77,3 +100,12 @@ class TrainingData:
             for case in self.cases
         ]
         return hashlib.sha256(json.dumps(sorted(rows)).encode()).hexdigest()
+
+
+def moved(cases: Sequence[Case], source: str, destination: str) -> list[Case]:
+    """The cases, with those of one split in another."""
+    return [replace(case, split=destination) if case.split == source else case for case in cases]
+
+
+def _suitability_of(bundle: Bundle) -> Suitability:
+    return Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))

@@ -5,8 +5,8 @@ from pathlib import Path
 from monai.utils import set_determinism
 
 from demur.bundle import Bundle, targets_of
-from demur.config import Config, Parent, resolve, resolve_resumed, with_overrides
-from demur.config.shim import RunningConfig, running_config
+from demur.config import Config, Parent, resolve, resolve_resumed, upgraded, with_overrides
+from demur.config.shim import RunningConfig, only_loading, running_config
 from demur.console import say
 from demur.data.data_sets import DataSets
 from demur.errors import DemurError
@@ -23,7 +23,10 @@ def prepare_training() -> None:
     """The `initialize` step of train.json."""
     running = running_config()
     bundle = begin(running)
-    file = read_json(bundle.config("train"))
+    file, running.config = upgraded(read_json(bundle.config("train"))), upgraded(running.config)
+    if only_loading():
+        _describe_trained_network(running, bundle, file)
+        return
     overrides = running.overrides(file)
     asked = with_overrides(file, overrides)
     overrides = {key: asked[key] for key in overrides}
@@ -33,6 +36,16 @@ def prepare_training() -> None:
     if config["dataset_dir"] and not asked["resume"] and len(config["targets"]) > 1:
         _keep_learnable_targets(running)
     set_determinism(config["seed"])
+
+
+def _describe_trained_network(running: RunningConfig, bundle: Bundle, file: Config) -> None:
+    """The bundle's weights fit the network of inference.json, and not that of whichever preset "auto" would take."""
+    inference = read_json(bundle.config("inference")) | {"bundle_root": str(bundle.root)}
+    if inference.get("network_def") is None:
+        raise DemurError(f"{bundle.root} has no trained network; train it first")
+    changed = {k: v for k, v in running.config["network_def"].items() if v != file["network_def"].get(k)}
+    running.config = running.config | inference | {"network_def": inference["network_def"] | changed}
+    running.build("network_def").eval()
 
 
 @first_only
@@ -75,6 +88,8 @@ def _resumed_run(asked: Config, overrides: Config, bundle: Bundle) -> Config:
 
 def _parent(name: str) -> Parent:
     bundle = Bundle.find(name).trainable()
+    if "ensemble" in bundle.metadata:
+        raise DemurError(f"{name} is an ensemble; fine-tune one of its runs, or let it teach this one (distil_from)")
     return Parent(bundle.metadata.get("training", {}).get("preset"), read_json(bundle.config("inference")))
 
 

@@ -14,8 +14,9 @@ from demur.config.entries import PER_CALL
 from demur.config.shim import running_config
 from demur.console import say, warn
 from demur.data import FeatureCache, TrainingData
-from demur.data.cases import SPLITS, any_synthetic
+from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.splits import write_label_table
+from demur.data.training_data import moved
 from demur.engines.distributed import distribute
 from demur.errors import DemurError
 from demur.files import read_json, remove_partial_files, write_json
@@ -33,6 +34,7 @@ from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.bundle_writing import write_configs, write_metadata
 from demur.workflows.checking import too_few
 from demur.workflows.configs import run_config
+from demur.workflows.distillation import Distillation
 from demur.workflows.evaluation import score
 from demur.workflows.model_card import write_trained_card
 from demur.workflows.run_folder import RunFolder
@@ -65,6 +67,7 @@ class TrainingRun:
         self.folder = RunFolder(Path(output_dir))
         self.data = data
         self.promises = promises
+        self.folds: int = self.config.get("cross_fit", 0)
         self.settings = {k: v for k, v in plain_settings(self.config).items() if k not in (*PER_CALL, "dataset_dir")}
         self.state = read_json(self.folder.state) if self.folder.state.is_file() else self._first_state()
         if self.state["data"] != data.fingerprint:
@@ -87,8 +90,11 @@ class TrainingRun:
         if done:
             say(f"Resuming {self.folder.root} after epoch {done}")
 
-        for fault in too_few(self.data.cases, self.data.targets, self.promises):
+        for fault in too_few(self._as_calibrated(), self.data.targets, self.promises):
             warn(fault.message)
+        if (teacher := self.config.get("distil_from")) and done < limit:
+            weight = self.config["distil_weight"]
+            Distillation(Bundle.find(teacher), self.data, weight, self.config["device"]).attach(trainer)
         distribute(trainer, checkpoints.evaluator)
         self._begin()
         self.tracker.log_settings(
@@ -124,23 +130,24 @@ class TrainingRun:
         first_only(write_json)(self.folder.state, self.state)
 
     def _first_state(self) -> dict[str, Any]:
-        """A fine-tuned bundle inherits what its weights have already seen."""
-        state: dict[str, Any] = {
-            "data": self.data.fingerprint,
-            "drawn": any_synthetic(self.data.cases),
-            "trained_before": [],
-        }
-        if self.config["finetune_from"]:
-            parent = Bundle.find(self.config["finetune_from"])
-            state["drawn"] = state["drawn"] or parent.synthetic
-            state["trained_before"] = load_calibration(parent.calibration).seen["trained"]
-            held_out = {self.data.key(case) for name in ("calibration", "test") for case in self.data.split(name)}
-            if seen := held_out.intersection(state["trained_before"]):
+        """A bundle inherits what its parent and its teacher have already seen."""
+        synthetic, trained_before = any_synthetic(self.data.cases), set[str]()
+        held_out = {self.data.key(case) for case in self._as_calibrated() if case.split in ("calibration", "test")}
+        for name in filter(None, (self.config["finetune_from"], self.config.get("distil_from"))):
+            origin = Bundle.find(name)
+            trained = load_calibration(origin.calibration).seen["trained"]
+            if seen := held_out.intersection(trained):
+                way_out = "give those rows the split train" + ", and set cross_fit to 0" * bool(self.folds)
                 raise DemurError(
-                    f"{self.config['finetune_from']} was trained on {len(seen):,} of the calibration and test images, "
-                    "so no promise or figure would hold; give those rows the split train"
+                    f"{name} was trained on {len(seen):,} of the calibration and test images, so no promise or figure "
+                    f"would hold; {way_out}"
                 )
-        return state
+            synthetic, trained_before = synthetic or origin.synthetic, trained_before.union(trained)
+        return {"data": self.data.fingerprint, "drawn": synthetic, "trained_before": sorted(trained_before)}
+
+    def _as_calibrated(self) -> list[Case]:
+        """With cross-fitting, the training patients are also those who set the thresholds."""
+        return moved(self.data.cases, "train", "calibration") if self.folds else self.data.cases
 
     def _finish(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler) -> None:
         """Each step can be done again from the checkpoint, so a run that is killed here resumes like any other."""

@@ -1,0 +1,77 @@
+"""Let a trained bundle, such as an ensemble, teach the network that is being trained."""
+
+import math
+
+import torch
+from monai.engines import IterationEvents, SupervisedTrainer
+from torch import Tensor, nn
+
+from demur.bundle import Bundle
+from demur.data import FeatureCache, TrainingData
+from demur.errors import DemurError
+from demur.inference.loading import load_predictor
+from demur.losses.distillation import distillation_loss
+from demur.network_outputs import NetworkOutputs
+from demur.preprocessing.regions import Framing, describe
+
+
+class Distillation:
+    """Adds `distillation_loss` to each training step. The teacher sees the very frames that the student does.
+
+    It teaches every target that both have, also on rows where that target's label is unknown.
+    """
+
+    def __init__(self, teacher: Bundle, data: TrainingData, weight: float, device: str) -> None:
+        if isinstance(data.cache, FeatureCache):
+            raise DemurError(
+                "this preset trains on a frozen backbone's features, so a teacher has no image to see; choose a preset "
+                "that trains the whole network, or leave distil_from out"
+            )
+        predictor = load_predictor(teacher.trainable(), device)
+        assert predictor.network is not None
+        self.network, self.weight = predictor.network, weight
+
+        theirs, ours = ([(t.name, t.classes) for t in targets] for targets in (predictor.targets, data.targets))
+        shared = [target for target in ours if target in theirs]
+        if not shared:
+            raise DemurError(
+                f"{teacher.root} has none of this run's targets, so it cannot teach them; check distil_from"
+            )
+        self.teachers_targets, self.students_targets = ([each.index(t) for t in shared] for each in (theirs, ours))
+
+        framing = data.cache.framing
+        if not _same_view(predictor.framing, framing):
+            raise DemurError(
+                f"{teacher.root} frames its images as {describe(predictor.framing)}, and this run as "
+                f"{describe(framing)}; they may differ in resolution only"
+            )
+        self.size = predictor.framing.rows, predictor.framing.columns
+        self.scale = predictor.framing.rows / framing.rows
+        self.takes_crops = any(target.boxes for target in predictor.targets)
+
+    def attach(self, trainer: SupervisedTrainer) -> None:
+        trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, self)
+
+    def __call__(self, trainer: SupervisedTrainer) -> None:
+        step = trainer.state.output
+        with torch.no_grad():
+            taught = _answers(self.network(self._resized(step["image"])), self.teachers_targets)
+        loss = distillation_loss(_answers(step["pred"], self.students_targets), taught)
+        step["loss"] = step["loss"] + self.weight * loss
+
+    def _resized(self, frames: Tensor) -> Tensor:
+        """At the teacher's resolution. A network that finds boxes also trains on crops, which keep their scale."""
+        size = tuple(round(side * self.scale) for side in frames.shape[-2:]) if self.takes_crops else self.size
+        if size == frames.shape[-2:]:
+            return frames
+        return nn.functional.interpolate(frames.float(), size, mode="bilinear", antialias=True)
+
+
+def _answers(named: dict[str, Tensor], targets: list[int]) -> NetworkOutputs[Tensor]:
+    outputs = NetworkOutputs.of(named)
+    return NetworkOutputs(outputs.head, outputs.answer[:, targets])
+
+
+def _same_view(one: Framing, other: Framing) -> bool:
+    alike = describe(one) | {"size": None} == describe(other) | {"size": None}
+    return alike and math.isclose(one.rows / one.columns, other.rows / other.columns, rel_tol=0.02)
