@@ -46,8 +46,28 @@ class Bundle:
         return self.metadata["name"]
 
     @property
+    def version(self) -> str:
+        """That of its metadata. A recalibrated copy adds its calibration, so that the two are never taken for one."""
+        local = self.metadata.get("recalibrated", {}).get("calibration")
+        return f"{self.metadata['version']}+{local}" if local else self.metadata["version"]
+
+    @property
+    def as_typed(self) -> str:
+        """How to name it in a command: a shipped name, or a folder."""
+        if self.root.parent == SHIPPED:
+            return self.root.name
+        return str(self.root.relative_to(Path.cwd()) if self.root.is_relative_to(Path.cwd()) else self.root)
+
+    @property
+    def calibrated_here(self) -> bool:
+        """Whether a user trained or calibrated it. A copy or an export of a shipped bundle was neither."""
+        metadata = self.metadata
+        by_a_user = "recalibrated" in metadata or "data_fingerprint" in metadata.get("training", {})
+        return by_a_user and self.root.parent != SHIPPED
+
+    @property
     def synthetic(self) -> bool:
-        """Whether it was trained or calibrated on images that a program drew."""
+        """Whether it was trained or calibrated on synthetic images."""
         return bool(self.metadata.get("trained_on_drawn_images"))
 
     @property

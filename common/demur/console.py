@@ -1,5 +1,6 @@
 """What the user sees while work goes on, through the logger "demur". By default it goes to standard error."""
 
+import itertools
 import logging
 import sys
 import threading
@@ -17,6 +18,9 @@ NOTICE = "Research software, not a medical device. Not for diagnosis or treatmen
 SYNTHETIC_NOTICE = "Trained on drawn images: this shows that the software runs, and says nothing about real patients."
 
 _SECONDS_BETWEEN_LINES = 30
+
+Watcher = Callable[[str, int, int], None]
+_watchers: list[Watcher] = []
 
 
 class _Terminal(logging.Handler):
@@ -65,8 +69,33 @@ def stop(message: str) -> NoReturn:
 
 
 @contextmanager
+def watching_progress(watcher: Watcher) -> Iterator[None]:
+    """Tell `watcher` the description, the steps done and the total, after each step of any `progress`."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+@contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[str], None]]:
-    """A bar on a terminal, and a line now and then in a log file. Call the result after each step, with a note."""
+    """Show how far some work has got. Call the result after each step, with a note."""
+    steps = itertools.count(1)
+    with _display(description, total) as show:
+
+        def advance(note: str) -> None:
+            done = next(steps)
+            show(done, note)
+            for watcher in _watchers:
+                watcher(description, done, total)
+
+        yield advance
+
+
+@contextmanager
+def _display(description: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """A bar on a terminal, and a line now and then in a log file."""
     watched = sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
     if watched and threading.current_thread() is threading.main_thread():
         from rich.console import Console
@@ -75,19 +104,18 @@ def progress(description: str, total: int) -> Iterator[Callable[[str], None]]:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}"))
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(description, total=total, note="")
-            yield lambda note: bar.update(task, advance=1, note=note)
+            yield lambda done, note: bar.update(task, completed=done, note=note)
         return
 
-    done, last_line = 0, time.monotonic()
+    last_line = time.monotonic()
 
-    def advance(note: str) -> None:
-        nonlocal done, last_line
-        done += 1
+    def show(done: int, note: str) -> None:
+        nonlocal last_line
         if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             say(f"{description}: {done}/{total} {note}".rstrip())
 
-    yield advance
+    yield show
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

@@ -9,6 +9,10 @@ _EXTRAS = {
     "web": (["fastapi", "uvicorn", "python_multipart"], 'the web extra: `pip install ".[web]"`'),
     "onnx": (["onnxruntime"], 'the onnx extra: `pip install ".[onnx]"`'),
     "export": (["onnx", "onnxruntime", "onnxscript"], 'the export extra: `pip install ".[export]"`'),
+    "site": (
+        ["pynetdicom", "highdicom", "fastapi", "uvicorn", "sqlalchemy", "alembic", "argon2", "itsdangerous"],
+        'the site extra: `pip install ".[site]"`',
+    ),
     "label": (["monailabel", "pydicom_seg"], "MONAI Label: `make label`, or `scripts/install_label.sh`"),
 }
 

@@ -23,6 +23,7 @@ class Target:
             target that every box counts towards and teaches; "" for one without boxes.
         names: of the classes, for label tables, folders and whatever a person reads. Results keep the numbers.
         shown_score: the least score of a box that is shown, and that counts for its precision and recall.
+        in_clear: whether a clear study must be free of it. A finding of it is reported either way.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Target:
     boxes: str = ""
     names: Sequence[str] = ()
     shown_score: float = 0.6  # where the shipped bone_findings' precision and recall met on validation
+    in_clear: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(self.names))
@@ -49,6 +51,11 @@ class Target:
 
     def is_shown_by(self, box_label: str) -> bool:
         return self.boxes == "any" or (self.boxes == "own" and box_label == self.name)
+
+    @property
+    def disease(self) -> str:
+        """What a person calls it: its `condition`, or its name if it was given none."""
+        return self.name if self.condition == "disease" else self.condition
 
     @property
     def binary(self) -> bool:

@@ -24,6 +24,8 @@ class Case:
         extras: raters and subgroups, by column.
         row: its row in the table, if it came from one.
         uploaded: whether it came over the network, and so may not name other files of this machine as its pixels.
+        possible_patient: where the table names no patients, the title of a column that may do so, and a number for
+            this row's value in it.
     """
 
     image: str
@@ -37,6 +39,7 @@ class Case:
     row: int | None = None
     boxes: tuple[LabelledBox, ...] = ()
     uploaded: bool = False
+    possible_patient: tuple[str, int] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image", printable(self.image))

@@ -15,8 +15,6 @@ from demur.errors import DemurError
 from demur.files import write_text
 from demur.targets import UNKNOWN
 
-_FITTING_SHARE = 0.3
-
 
 def group_cases(cases: Sequence[Case], near_duplicates: Iterable[tuple[int, int]] = ()) -> np.ndarray:
     """A number for each case, shared by those that must not be parted: one patient, one file, or twin pictures."""
@@ -79,12 +77,6 @@ def calibration_from_test(cases: Sequence[Case], groups: np.ndarray, share: floa
     strata = {group: labels for group, labels in worst_labels(cases, groups).items() if group in tested}
     parts = deal(strata, {"test": 1 - share, "calibration": share}, seed)
     return [replace(c, split=parts.get(group, c.split)) for c, group in zip(cases, groups.tolist(), strict=True)]
-
-
-def fitting_rows(strata: Mapping[int, object], groups: np.ndarray, seed: int) -> np.ndarray:
-    """Which rows of a calibration sample settle its choices. Most are kept for the thresholds, which need more."""
-    parts = deal(strata, {"fitting": _FITTING_SHARE, "thresholds": 1 - _FITTING_SHARE}, seed)
-    return np.array([parts[group] == "fitting" for group in groups.tolist()])
 
 
 def write_label_table(cases: Sequence[Case], path: Path) -> None:

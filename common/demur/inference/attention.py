@@ -1,4 +1,7 @@
-"""What results and overlays make of a network's "attention" output. Two maps are a medial and a lateral branch."""
+"""What results and overlays make of a network's "attention" output. Two maps are a medial and a lateral branch.
+
+A branch is only trained to keep to its side, and on some knees it does not. So pictures do not name them.
+"""
 
 import numpy as np
 
@@ -9,7 +12,7 @@ def attention_maps(maps: np.ndarray | None) -> dict[str, np.ndarray]:
     """The maps (layers, h, w) by their title, if there are any."""
     if maps is None:
         return {}
-    return {"Attention: orange medial, blue lateral" if len(maps) == len(_BRANCHES) else "Strong features": maps}
+    return {"Attention of the two branches" if len(maps) == len(_BRANCHES) else "Strong features": maps}
 
 
 def attention_columns(maps: np.ndarray | None) -> dict[str, float]:

@@ -29,8 +29,8 @@ def boxes_of(output: RawOutput, targets: Sequence[Target], framing: Framing) -> 
     """An output's own region, if it has a name, and then its findings, the surest of each first, on the picture."""
     region = output.region
     if region.label:
-        yield region.label, region.score, region.box
-    if output.network.candidates is None:
+        yield region.label, region.score, output.image.placement.to_stored(region.box)
+    if output.network.candidates is None or region.empty:
         return
     picture = Box(0, 0, *output.image.size[::-1])
     for target, candidates in zip(targets, output.network.candidates, strict=False):
@@ -38,4 +38,4 @@ def boxes_of(output: RawOutput, targets: Sequence[Target], framing: Framing) -> 
         corners = carry(found[:, :4], Box(0, 0, framing.columns, framing.rows), framing.window(region.box))
         for score, box in zip(found[:, 4], corners, strict=True):
             if min((inside := Box(*box).intersection(picture)).width, inside.height) >= 1:  # else on the padding
-                yield target.name, round(float(score), 4), inside
+                yield target.name, round(float(score), 4), output.image.placement.to_stored(inside)

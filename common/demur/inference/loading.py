@@ -10,6 +10,7 @@ from demur.files import read_json
 from demur.inference.light_parser import LightParser
 from demur.inference.predictor import Predictor
 from demur.inference.reader import Reader
+from demur.preprocessing.suitability import Suitability
 
 
 def load_reader(bundle: str | os.PathLike[str], device: str = "auto") -> Reader:
@@ -18,7 +19,9 @@ def load_reader(bundle: str | os.PathLike[str], device: str = "auto") -> Reader:
 
 def load_predictor(bundle: Bundle, device: str = "auto") -> Predictor:
     """The bundle without its calibration, which may not exist yet."""
-    return builder(bundle, device)("predictor")
+    predictor = builder(bundle, device)("predictor")
+    predictor.suitability = Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))
+    return predictor
 
 
 def builder(bundle: Bundle, device: str) -> Callable[[str], Any]:

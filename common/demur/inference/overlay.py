@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -10,10 +11,12 @@ from PIL import Image, ImageDraw, ImageFont
 from demur.console import NOTICE
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, resize
+from demur.imaging.own_results import overlay_mark
 from demur.inference.attention import attention_maps
-from demur.inference.predictor import RawOutput
+from demur.inference.predictor import Predictor, RawOutput
 from demur.inference.reader import Reader, Results
-from demur.results.wording import Answer, by_image
+from demur.results.wording import VALIDATION, Answer, ImageAnswers, by_image
+from demur.uncertainty.decision import ACCEPTED
 
 _NO_MAP = "Grad-CAM and other maps need the original bundle"
 
@@ -36,6 +39,18 @@ def overlay_names(images: Iterable[str]) -> dict[str, str]:
     return names
 
 
+def maps_of(predictor: Predictor, picture: Picture, output: RawOutput) -> dict[str, np.ndarray]:
+    """By title, maps (layers, h, w) over the region's window: the network's own, or else its attention."""
+    own = predictor.explain(picture, output.region)
+    maps = {title: weights[None] for title, weights in own.items()} or attention_maps(output.network.attention)
+    return {title: weights * (not output.region.empty) for title, weights in maps.items()}
+
+
+def map_colours(picture: Picture) -> list[tuple[int, int, int]]:
+    """For each layer of a map. Orange would not show on a retina."""
+    return [_SKY] if picture.pixels.ndim == 3 else [_ORANGE, _SKY]
+
+
 class Overlays:
     """The overlay of any image that was read, as a PNG: a panel for each of the network's maps, and captions."""
 
@@ -47,36 +62,38 @@ class Overlays:
         for output in results.outputs:
             self.outputs.setdefault(output.case.image, []).append(output)
 
+    @cached_property
+    def _images(self) -> dict[str, ImageAnswers]:
+        return {each.image: each for each in by_image(self.results.table, self.results.boxes, self.reader.calibration)}
+
     def __call__(self, image: str) -> bytes:
-        outputs, table, boxes = self.outputs[image], self.results.table, self.results.boxes
-        answers = by_image(table[table.image == image], boxes[boxes.image == image], self.reader.calibration)[0].answers
+        outputs, answers = self.outputs[image], self._images[image].answers
         picture, predictor = read_image(outputs[0].case.path), self.reader.predictor
         no_map = {"" if predictor.runtime.has_maps else _NO_MAP: np.zeros((0, 1, 1))}
-        maps = [self._maps(picture, output) or no_map for output in outputs]
+        maps = [maps_of(predictor, picture, output) or no_map for output in outputs]
         windows = [predictor.framing.window(output.region.box) for output in outputs]
         scale = (_WIDTH if len(maps[0]) == 1 else 448) / max(picture.pixels.shape[:2])
         panels = []
         for title in maps[0]:
             panel = _scaled(picture, scale)
             for own, window in zip(maps, windows, strict=True):
-                _tint(panel, own[title], window, scale, [_SKY] if picture.pixels.ndim == 3 else [_ORANGE, _SKY])
+                _tint(panel, own[title], window, scale, map_colours(picture))
             for output, window in zip(outputs, windows, strict=True):
                 if output.region.label:
                     name = (output.case.side or str(output.instance)) if len(outputs) > 1 else ""
                     self._outline(panel, window, scale, name, (255, 255, 255), inside=True)
             for found in (found for answer in answers for found in answer.boxes):
-                box = Box(found.x1, found.y1, found.x2, found.y2)
+                box = picture.placement.to_picture(Box(found.x1, found.y1, found.x2, found.y2))
                 self._outline(panel, box, scale, f"{found.label} {found.score:.2f}", _YELLOW)
             panels.append((title, panel))
         captions = [
             line for answer in answers for line in (f"{answer.words.title}: {answer.words.result}", _verdict(answer))
         ]
+        captions += [
+            VALIDATION[answers[0].validated],
+            f"{self.results.context.model}, calibration {answers[0].calibration}",
+        ]
         return self._page(panels, captions + ["This model was trained on drawn images."] * self.reader.synthetic)
-
-    def _maps(self, picture: Picture, output: RawOutput) -> dict[str, np.ndarray]:
-        """By title, maps (layers, h, w) over the region's window: the network's own, or else its attention."""
-        own = self.reader.predictor.explain(picture, output.region)
-        return {title: weights[None] for title, weights in own.items()} or attention_maps(output.network.attention)
 
     def _outline(
         self, panel: Image.Image, box: Box, scale: float, text: str, colour: tuple[int, ...], inside: bool = False
@@ -99,13 +116,14 @@ class Overlays:
         for number, line in enumerate(lines):
             pen.text((6, height + 5 + _LINE * number), line, "silver" if line == NOTICE else "white", self.font)
         buffer = io.BytesIO()
-        page.save(buffer, "PNG")
+        page.save(buffer, "PNG", pnginfo=overlay_mark())
         return buffer.getvalue()
 
 
 def _verdict(answer: Answer) -> str:
-    members = ", ".join(answer.words.classes[number].lower() for number in answer.set)
-    return f"    Plausible: {members}. {answer.status.capitalize()}{f': {answer.reason}' if answer.reason else ''}."
+    if answer.status == ACCEPTED or answer.tone in ("clear", "quiet"):
+        return f"    {answer.words.verdict}."
+    return f"    {answer.words.decision}"
 
 
 def _scaled(picture: Picture, scale: float) -> Image.Image:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,15 @@ from demur.data.cases import Case, by_file, with_header
 from demur.data.feature_cache import FeatureCache
 from demur.data.matching import match_cases
 from demur.files import sha256
-from demur.imaging import Picture, UnreadableImage, read_image
+from demur.imaging import Header, Picture, UnreadableImage, read_image
 from demur.imaging.geometry import Box
+from demur.imaging.reading import read_header
 from demur.imaging.summary import ImageSummary
 from demur.inference.runtimes import open_runtime
 from demur.network_outputs import NetworkOutputs
 from demur.prefetch import prefetch
 from demur.preprocessing.regions import Framing, Locator, Region, describe
+from demur.preprocessing.suitability import Suitability
 from demur.targets import Target
 
 if TYPE_CHECKING:
@@ -39,13 +41,19 @@ class RawOutput:
     image: ImageSummary
     network: NetworkOutputs[np.ndarray]
 
+    @property
+    def header(self) -> Header:
+        return self.image.header
+
 
 @dataclass(frozen=True)
 class Refusal:
-    """A file that could not be read, and why."""
+    """A file that could not be read, and why. Its header, if that can be read, still says whose study is incomplete."""
 
     case: Case
     reason: str
+    header: Header = field(default_factory=Header)
+    suits: bool = True
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,7 @@ class Predictor:
         self.batch_size = max(batch_size, 1)
         self.runtime = open_runtime(network, self.weights, device)
         self.features: FeatureCache | None = None  # to read instead of the images; training sets it
+        self.suitability = Suitability()  # the bundle's rules, once it has been loaded as part of one
         self.weights_sha256 = sha256(self.weights)
         self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
@@ -141,7 +150,11 @@ class Predictor:
                 image, regions = ImageSummary.of(picture), self.locator(picture)
                 frames = [self.framing(picture, region.box) for region in regions]
         except UnreadableImage as error:
-            return Refusal(rows[0], str(error))
+            header = read_header(path)
+            case = replace(with_header(rows[0], header), side=rows[0].side or header.side)
+            return Refusal(case, str(error), header, suits=not self.suitability.objection(header))
+        if objection := self.suitability.objection(image.header):
+            regions = [replace(each, doubt=objection, gradable=False, empty=True, suits=False) for each in regions]
         frame_of = {region.box: frame for region, frame in zip(regions, frames, strict=True)}
         return [
             _Framed(with_header(case, image.header), instance, region, image, frame_of[region.box])

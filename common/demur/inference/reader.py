@@ -1,12 +1,13 @@
 """The one way from files to results."""
 
+import datetime
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from demur.bundle import Bundle
@@ -15,18 +16,16 @@ from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
-from demur.inference.attention import attention_columns
-from demur.inference.findings import boxes_of
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
+from demur.inference.rows import box_rows, results_table
+from demur.preprocessing.suitability import Suitability
 from demur.results.context import Context
-from demur.results.table import answer_columns, answered, is_own_column, people, tidy
-from demur.uncertainty.familiarity import Familiarity
-from demur.uncertainty.sample import one_per_patient
-from demur.uncertainty.statement import ANOTHER_SITE
+from demur.results.outcomes import outcomes_of
+from demur.results.rows import with_validity
+from demur.results.table import tidy
 from demur.uncertainty.storage import load_calibration
 
-UNFAMILIAR = "the image is unlike those that the model was trained and calibrated on"
-_BOX_COLUMNS = ["image", "instance", "label", "score", "x1", "y1", "x2", "y2"]
+_ONLY_IF_KNOWN = ("patient", "study", "age", "sex")
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,12 @@ class Results:
     context: Context
     outputs: Sequence[RawOutput] = ()
 
+    @cached_property
+    def outcomes(self) -> pd.DataFrame:
+        """`outcomes.csv`."""
+        assert self.context.calibration is not None
+        return outcomes_of(self.table, self.context.calibration, self.boxes)
+
 
 class Reader:
     """A trained bundle with its calibration. Get one from `demur.load`."""
@@ -52,17 +57,13 @@ class Reader:
         self.targets = predictor.targets
         self.bundle = Bundle.find(bundle)
         self.synthetic = self.bundle.synthetic
-        path, way_out = self.bundle.calibration, "`demur calibrate` makes a bundle with a calibration that fits"
-        if not path.is_file():
-            raise DemurError(f"{path} is missing; if its training was stopped, finish it with --resume")
-        self.calibration = load_calibration(path)
-        if self.calibration.weights != predictor.weights_sha256 or self.calibration.familiarity is None:
-            raise DemurError(f"{self.bundle.weights} is not the file that {path.name} was fitted to; {way_out}")
-        if changed := _first_change(self.calibration.settings, predictor.settings):
-            raise DemurError(f"{path} was fitted with {changed}; {way_out}")
-        if [fitted.target.name for fitted in self.calibration.targets] != [target.name for target in self.targets]:
-            raise DemurError(f"{path} was fitted for other targets than the config has; {way_out}")
-        self.familiarity: Familiarity = self.calibration.familiarity
+        predictor.suitability = Suitability.from_metadata(self.bundle.metadata, self.bundle.config("metadata"))
+        if not self.bundle.calibration.is_file():
+            raise DemurError(
+                f"{self.bundle.calibration} is missing; if its training was stopped, finish it with --resume"
+            )
+        self.calibration = load_calibration(self.bundle.calibration)
+        self._require_fitting_calibration()
 
     def read(self, *paths: str | os.PathLike[str]) -> pd.DataFrame:
         """The results table for image files, folders or tables of images. A bad file gets a refused row."""
@@ -77,91 +78,56 @@ class Reader:
         """The one call from cases to results. Several threads may make it at once."""
         return self.results(self.predictor.run(cases, description, alter))
 
-    def results(self, readings: Sequence[RawOutput | Refusal]) -> Results:
-        """The second half of `run`, for outputs that several processes have made."""
-        read = {index: reading for index, reading in enumerate(readings) if isinstance(reading, RawOutput)}
-        distances = self.familiarity.model.distance(features_of(list(read.values()))) if read else np.empty(0)
-        doubts = reasons_to_refer(list(read.values()), self.familiarity.is_unfamiliar(distances))
-        identity = pd.DataFrame([_identity(reading) for reading in readings])
-        given = pd.DataFrame([_given(reading) for reading in readings])
-        parts = []
-        for position, fitted in enumerate(self.calibration.targets):
-            raw = np.array([reading.network.answer[position] for reading in read.values()], float)
-            raw = raw if read else fitted.no_rows()
-            answers = answer_columns(fitted, self.calibration.promises, raw, doubts)
-            answers = answers.assign(u_distance=distances, familiar=[int(not doubt) for doubt in doubts])
-            answers = answers.join(
-                pd.DataFrame([attention_columns(reading.network.attention) for reading in read.values()])
-            )
-            answers = answers.set_axis(list(read)).reindex(identity.index)
-            answers["status"] = answers.status.fillna("refused")
-            answers["reason"] = answers.reason.fillna(
-                pd.Series([getattr(reading, "reason", "") for reading in readings])
-            )
-            labels = [reading.case.labels.get(fitted.target.name) for reading in readings]
-            parts.append(identity.assign(target=fitted.target.name).join(answers).assign(label=labels).join(given))
-        boxes = [
-            (reading.case.image, reading.instance, label, score, *np.round(box, 1))
-            for reading in read.values()
-            for label, score, box in boxes_of(reading, self.targets, self.predictor.framing)
-        ]
-        locates = any(t.boxes == "own" for t in self.targets) and any(
-            r.network.candidates is not None for r in read.values()
+    def results(self, entries: Sequence[RawOutput | Refusal]) -> Results:
+        """The second half of `run`, for outputs that were made in several processes, or stored."""
+        outputs = [entry for entry in entries if isinstance(entry, RawOutput)]
+        locates = any(t.boxes == "own" for t in self.targets) and any(o.network.candidates is not None for o in outputs)
+        table, boxes = results_table(entries, self.calibration), box_rows(outputs, self.targets, self.predictor.framing)
+        return self._as_one_batch(
+            table, boxes, box_table(entry.case for entry in entries) if locates else None, outputs
         )
-        own = Results(
-            tidy(pd.concat(parts).sort_index(kind="stable")),
-            pd.DataFrame(boxes, columns=_BOX_COLUMNS),
-            box_table(reading.case for reading in readings) if locates else None,
-            Context(""),
-            list(read.values()),
-        )
-        return self.joined([own])
 
     def joined(self, parts: Sequence[Results]) -> Results:
-        """With what can be said only of a whole batch: which columns are empty, and whether it is another site's."""
+        """The results of several runs, as if they had been one."""
         widest_first = sorted((part.table.columns for part in parts), key=len, reverse=True)
         columns = list(dict.fromkeys(name for names in widest_first for name in names))
-        table = tidy(pd.concat([part.table for part in parts])[columns])
-        table = table.drop(columns=[n for n in ("patient", "study") if n in table and (table[n] == "").all()])
-        table = table.drop(columns="label") if "label" in table and table.label.isna().all() else table
-        true = [part.true_boxes for part in parts if part.true_boxes is not None and "label" in table]
-
-        warnings = [SYNTHETIC_NOTICE] if self.synthetic else []
-        read = answered(table[table.target == self.targets[0].name])
-        if self.familiarity.is_another_site(read.u_distance.to_numpy()[one_per_patient(people(read))]):
-            warnings.append(ANOTHER_SITE)
-        return Results(
-            table.assign(trained_on="drawn images") if self.synthetic else table,
-            _stacked([part.boxes for part in parts]),
-            _stacked(true) if true else None,
-            Context(f"{self.bundle.name} {self.bundle.metadata['version']}", self.calibration, warnings),
+        true = [part.true_boxes for part in parts if part.true_boxes is not None]
+        return self._as_one_batch(
+            tidy(pd.concat([part.table for part in parts])[columns]),
+            _concatenated([part.boxes for part in parts]),
+            _concatenated(true) if true else None,
             [output for part in parts for output in part.outputs],
         )
 
+    def _as_one_batch(
+        self, table: pd.DataFrame, boxes: pd.DataFrame, true_boxes: pd.DataFrame | None, outputs: Sequence[RawOutput]
+    ) -> Results:
+        """Add what can be said only of a whole batch: which columns are empty, and whether it is another site's."""
+        unknown = [name for name in _ONLY_IF_KNOWN if name in table and (table[name] == "").all()]
+        unlabelled = "label" not in table or table.label.isna().all()
+        table = table.drop(columns=[*unknown, *["label"] * int(unlabelled)], errors="ignore")
+        table, warnings = with_validity(table, self.calibration, self.bundle.calibrated_here)
+        if self.synthetic:
+            table, warnings = table.assign(trained_on="drawn images"), [SYNTHETIC_NOTICE, *warnings]
+        model, today = f"{self.bundle.name} {self.bundle.version}", datetime.date.today().isoformat()
+        context = Context(model, self.calibration, warnings, bundle=self.bundle.as_typed, date=today)
+        return Results(table, boxes, None if unlabelled else true_boxes, context, outputs)
 
-def features_of(outputs: Sequence[RawOutput]) -> np.ndarray:
-    return np.array([output.network.features for output in outputs], float)
+    def _require_fitting_calibration(self) -> None:
+        path, weights = self.bundle.calibration, self.bundle.weights
+        way_out = f"`demur calibrate {self.bundle.as_typed} --data LABELLED --out NEW` makes a calibration that fits"
+        if self.calibration.weights != self.predictor.weights_sha256 or self.calibration.detector is None:
+            raise DemurError(
+                f"{weights} is not the file that {path.name} was fitted to. If it is damaged, restore it from a copy. "
+                f"If you replaced it on purpose, {way_out}"
+            )
+        if changed := _first_change(self.calibration.settings, self.predictor.settings):
+            raise DemurError(f"{path} was fitted with {changed}; {way_out}")
+        if [fitted.target.name for fitted in self.calibration.targets] != [target.name for target in self.targets]:
+            raise DemurError(f"{path} was fitted for other targets than the config has; {way_out}")
 
 
-def reasons_to_refer(readings: Sequence[RawOutput], unfamiliar: np.ndarray) -> list[str]:
-    """For each reading, why no promise covers it; "" if they do."""
-    return [
-        reading.region.doubt or (UNFAMILIAR if strange else "")
-        for reading, strange in zip(readings, unfamiliar, strict=True)
-    ]
-
-
-def _identity(reading: RawOutput | Refusal) -> dict[str, Any]:
-    return {"image": reading.case.image, "instance": getattr(reading, "instance", 0), "side": reading.case.side}
-
-
-def _given(reading: RawOutput | Refusal) -> dict[str, str]:
-    case = reading.case
-    extras = {f"given_{name}" if is_own_column(name) else name: value for name, value in case.extras.items()}
-    return {"patient": case.patient, "study": case.study, **extras}
-
-
-def _stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def _concatenated(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """An empty table has no types, and would take them from the others too."""
     return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
 

@@ -22,6 +22,7 @@ class Region:
         doubt: a reason to refer this instance whatever the network says.
         gradable: false if the doubt is that the picture does not suit, or is too poor to read.
         empty: true if there is nothing here to grade, such as no retina or a prosthesis, so that no answer is given.
+        suits: false for an image of something else, such as a lateral view, which is then left out of its study.
     """
 
     box: Box
@@ -31,6 +32,7 @@ class Region:
     doubt: str = ""
     gradable: bool = True
     empty: bool = False
+    suits: bool = True
 
 
 class Locator(Protocol):

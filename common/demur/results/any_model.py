@@ -12,7 +12,6 @@ from demur.data.subgroups import is_subgroup
 from demur.errors import DemurError
 from demur.results.table import (
     NUMBERS,
-    STATUSES,
     TEXT,
     WHOLE_NUMBERS,
     answered,
@@ -21,6 +20,7 @@ from demur.results.table import (
     tidy,
 )
 from demur.targets import Target
+from demur.uncertainty.decision import STATUSES
 
 _FAULTS_LISTED = 20
 

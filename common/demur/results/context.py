@@ -14,15 +14,26 @@ from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.storage import from_json, to_json
 
 FORMAT_VERSION = 1
+_OF_ONE_RUN = ("bundle", "data", "date", "seen")  # the first release wrote none of these
 
 
 @dataclass(frozen=True)
 class Context:
-    """The model's name, the promises that its answers were made under, and the warnings that go with them."""
+    """The model's name, the promises that its answers were made under, and the warnings that go with them.
+
+    Args:
+        bundle, data: as the user typed them.
+        date: on which the images were read, as YYYY-MM-DD.
+        seen: how many of the images the model was trained or calibrated on.
+    """
 
     model: str
     calibration: Calibration | None = None
     warnings: list[str] = field(default_factory=list)
+    bundle: str = field(default="", compare=False)
+    data: str = field(default="", compare=False)
+    date: str = field(default="", compare=False)
+    seen: int = field(default=0, compare=False)
 
     def targets_of(self, table: pd.DataFrame, ill_from: int | None = None, unordered: bool = False) -> list[Target]:
         """Those that the table has labels for: as they were calibrated, or else as its columns suggest."""
@@ -34,8 +45,9 @@ class Context:
         return [target for target in targets if target.name in labelled]
 
     def save(self, folder: Path) -> None:
-        calibration = self.calibration and to_json(replace(self.calibration, familiarity=None, seen={}))
+        calibration = self.calibration and to_json(replace(self.calibration, detector=None, seen={}, corrections={}))
         content = {"model": self.model, "warnings": self.warnings, "calibration": calibration}
+        content |= {name: getattr(self, name) for name in _OF_ONE_RUN}
         write_json(folder / "context.json", {"format_version": FORMAT_VERSION, **content})
 
     @classmethod
@@ -47,6 +59,6 @@ class Context:
         content = read_json(path)
         if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
             raise DemurError(f"{path} is not in a format that this Demur reads; upgrade Demur, or move the file away")
-        return cls(
-            content["model"], content["calibration"] and from_json(content["calibration"], path), content["warnings"]
-        )
+        calibration = content["calibration"] and from_json(content["calibration"], path)
+        run = {name: content[name] for name in _OF_ONE_RUN if name in content}
+        return cls(content["model"], calibration, content["warnings"], **run)

@@ -1,22 +1,30 @@
 """The results table: one row for each image, instance and target."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from demur.files import write_text
-from demur.uncertainty import Promises
-from demur.uncertainty.calibration import TargetCalibration
-from demur.uncertainty.scaling import CutPoints
+from demur.uncertainty.decision import REFUSED, STATUSES
 
-STATUSES = ("accepted", "referred", "refused")
 KEYS = ["image", "instance", "target"]
 
-TEXT = ("image", "side", "target", "status", "reason", "set", "patient", "study", "split", "trained_on")
-WHOLE_NUMBERS = re.compile(r"instance|prediction|label|familiar")
+TEXT: tuple[str, ...] = (
+    "image",
+    "side",
+    "target",
+    "status",
+    "reason",
+    "set",
+    "patient",
+    "study",
+    "split",
+    "trained_on",
+)
+TEXT += ("validated", "calibration", "warning", "date")
+WHOLE_NUMBERS = re.compile(r"instance|prediction|label|familiar|gradable|suits")
 NUMBERS = re.compile(r"p\d+|u_\w+|attention_\w+|uncertainty|severity")
 _BOX_NUMBERS = re.compile(r"instance|score|[xy][12]")
 _FORMULA_START = r"^(?='*[=+\-@\t\r])(?!-?[\d.]+$)"
@@ -25,32 +33,6 @@ _FORMULA_START = r"^(?='*[=+\-@\t\r])(?!-?[\d.]+$)"
 def is_own_column(name: str) -> bool:
     """Whether the table defines this column; any other is a rater or a subgroup."""
     return name in TEXT or bool(WHOLE_NUMBERS.fullmatch(name) or NUMBERS.fullmatch(name))
-
-
-def answer_columns(
-    fitted: TargetCalibration, promises: Promises, raw: np.ndarray, doubts: Sequence[str] | None = None
-) -> pd.DataFrame:
-    """The columns from `status` to `severity`. A row with a reason in `doubts` is referred whatever its score."""
-    answers, target = fitted.answer(raw, promises), fitted.target
-    scored = answers.scored
-    closed = np.any([g.covers(scored.prediction) & (g.threshold is None) for g in fitted.gates], axis=0)
-    reasons = np.where(closed, "no error rate could be certified for this answer", "the model is not sure enough")
-    reasons = np.where(answers.sure, "", reasons)
-    if doubts is not None:
-        reasons = np.where(np.array(doubts, str) != "", np.array(doubts, str), reasons)
-    columns = {
-        "status": np.where(reasons == "", "accepted", "referred"),
-        "reason": reasons,
-        "prediction": scored.prediction,
-        **{f"p{k}": column for k, column in enumerate(scored.probabilities.T)},
-        "set": ["{" + ", ".join(map(str, np.flatnonzero(members))) + "}" for members in answers.sets],
-        "uncertainty": answers.uncertainty,
-        **{f"u_{name}": score for name, score in scored.scores.items()},
-    }
-    if target.graded:
-        evidential = isinstance(fitted.scaling, CutPoints)
-        columns["severity"] = raw[:, 0] if evidential else scored.probabilities @ np.arange(target.classes)
-    return pd.DataFrame(columns)
 
 
 def set_members(text: str) -> list[int]:
@@ -97,7 +79,11 @@ def probability_columns(rows: pd.DataFrame) -> list[str]:
 
 
 def answered(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table.status != "refused"] if "status" in table else table
+    """The rows that have probabilities: all but the refused, and those with nothing to grade."""
+    if "status" not in table:
+        return table
+    nothing_to_grade = (table.status != "accepted") & table[probability_columns(table)].isna().all(axis=1)
+    return table[(table.status != REFUSED) & ~nothing_to_grade]
 
 
 def tally(table: pd.DataFrame) -> str:

@@ -1,4 +1,4 @@
-"""Step 2: split conformal sets (Vovk and others, Algorithmic Learning in a Random World)."""
+"""Split conformal sets (Vovk and others, Algorithmic Learning in a Random World)."""
 
 import math
 

@@ -19,12 +19,12 @@ class Promises:
     Args:
         alpha: at most this share of sets miss the truth.
         max_error: at most this share of accepted answers are wrong.
-        max_missed: for binary targets, at most this share of the ill are accepted as healthy.
+        max_missed: where there is a disease line, at most this share of the ill are accepted as healthy.
         delta: the chance that an unlucky calibration sample breaks one of the last two.
         wrong: for grades, what counts: the other "side" of the disease line, another "grade", or two "far" apart.
         decision: for grades, the prediction is the "likeliest" one, the "median", or that nearest the "mean".
         per_class: for targets that are not grades, whether sets keep `alpha` within each class.
-        score: the score of doubt that referral uses. "auto" chooses on the validation rows.
+        score: the uncertainty score that acceptance uses. "auto" chooses on the tuning rows.
     """
 
     alpha: float = 0.1

@@ -4,13 +4,13 @@ import numpy as np
 
 
 class RiskCoverage:
-    """The error rate among the least doubtful cases, as more and more are accepted.
+    """The error rate among the least uncertain cases, as more and more are accepted.
 
     Cases with one score enter together, so nothing depends on their order. Weights say how often each case counts.
     """
 
-    def __init__(self, doubt: np.ndarray, wrong: np.ndarray) -> None:
-        self.levels = np.unique(doubt, return_inverse=True)[1]
+    def __init__(self, uncertainty: np.ndarray, wrong: np.ndarray) -> None:
+        self.levels = np.unique(uncertainty, return_inverse=True)[1]
         self.wrong = wrong
 
     def __call__(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

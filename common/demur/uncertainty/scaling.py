@@ -1,4 +1,4 @@
-"""Step 1: from raw outputs to probabilities that mean what they say."""
+"""From raw outputs to probabilities that mean what they say."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,9 @@ class LogitScaling:
     temperature: float
     bias: list[float]
 
-    @property
-    def inputs(self) -> int:
-        return len(self.bias)
+    @classmethod
+    def unchanged(cls, classes: int) -> "LogitScaling":
+        return cls(1.0, [0.0] * classes)
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
         return self.each(logits).mean(1) if logits.ndim == 3 else self.each(logits)
@@ -49,7 +49,10 @@ class CutPoints:
 
     cuts: list[float]
     scale: float
-    inputs = 4
+
+    @classmethod
+    def unchanged(cls, classes: int) -> "CutPoints":
+        return cls([grade + 0.5 for grade in range(classes - 1)], 1.0)
 
     def __call__(self, nig: np.ndarray) -> np.ndarray:
         gamma, nu, alpha, beta = nig.T[..., None]
@@ -68,8 +71,9 @@ class CutPoints:
         return unpack(best.x)
 
 
+Scaling = LogitScaling | CutPoints
 SCALINGS: dict[str, type[LogitScaling] | type[CutPoints]] = {"logits": LogitScaling, "nig": CutPoints}
-"""By the name of the network's output."""
+"""By the kind of the network's head."""
 
 
 def _log_loss(probabilities: np.ndarray, labels: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Ways to say how doubtful an answer is. Higher is always more doubtful."""
+"""Ways to say how uncertain an answer is. Higher is always more uncertain."""
 
 import numpy as np
 from scipy import special

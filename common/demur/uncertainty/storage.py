@@ -1,6 +1,7 @@
 """The format of `calibration.json`."""
 
 import base64
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from demur.errors import DemurError
-from demur.files import read_json, write_json
+from demur.files import write_json
 from demur.targets import Target
+from demur.uncertainty.acceptance import AcceptanceRule
+from demur.uncertainty.adaptation import Correction
 from demur.uncertainty.calibration import Calibration, CoveragePoint, RiskPoint, TargetCalibration
-from demur.uncertainty.familiarity import Familiarity, FeatureModel
+from demur.uncertainty.clearing import ClearRule
+from demur.uncertainty.out_of_distribution import FeatureModel, OodDetector
+from demur.uncertainty.planning import Shortfall
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.referral import Gate
 from demur.uncertainty.scaling import CutPoints, LogitScaling
 
-FORMAT_VERSION = 3
-"""An earlier one lacks keys whose defaults say what it meant: 2 a target's "names" and "shown_score", and 1 also its
-"boxes" and the promises' "score"."""
+FORMAT_VERSION = 4
+"""An earlier one lacks keys whose defaults say what it meant. It also has "gates", which `_rule_of_gate` reads."""
+WAY_OUT = "restore it from a copy, or make a new bundle with `demur calibrate BUNDLE --data LABELLED --out NEW`"
 
 
 def save_calibration(calibration: Calibration, path: Path) -> None:
@@ -26,21 +30,34 @@ def save_calibration(calibration: Calibration, path: Path) -> None:
 
 
 def load_calibration(path: Path) -> Calibration:
-    return from_json(read_json(path), path)
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", "it is not valid JSON")
+        raise DemurError(f"{path} could not be read ({cause}); {WAY_OUT}") from error
+    return from_json(content, path)
 
 
 def to_json(calibration: Calibration) -> dict[str, Any]:
     content = {
         "format_version": FORMAT_VERSION,
+        "identifier": calibration.identifier,
         "weights_sha256": calibration.weights,
         "settings": calibration.settings,
         "promises": asdict(calibration.promises),
         "targets": [asdict(target) for target in calibration.targets],
+        "clear": calibration.clear and asdict(calibration.clear),
+        "cross_fitted": calibration.cross_fitted,
+        "devices": list(calibration.devices),
+        "corrections": {
+            name: {"gain": each.gain, "weights": _pack(each.weights), "offset": _pack(each.offset)}
+            for name, each in calibration.corrections.items()
+        },
         "familiarity": None,
         "seen": {use: " ".join(digests) for use, digests in calibration.seen.items()},
     }
-    if (familiarity := calibration.familiarity) is not None:
-        arrays = {**asdict(familiarity.model), "reference": familiarity.reference}
+    if (detector := calibration.detector) is not None:
+        arrays = {**asdict(detector.model), "reference": detector.reference}
         content["familiarity"] = {name: _pack(array) for name, array in arrays.items()}
     return content
 
@@ -52,36 +69,59 @@ def from_json(content: Any, path: Path) -> Calibration:
                 f"{path} has format version {content['format_version']}, and this Demur reads up to {FORMAT_VERSION}; "
                 "upgrade Demur"
             )
-        familiarity = None
+        detector = None
         if content["familiarity"]:
             arrays = {name: _unpack(**packed) for name, packed in content["familiarity"].items()}
             reference = arrays.pop("reference")
-            familiarity = Familiarity(FeatureModel(**arrays), reference)
+            detector = OodDetector(FeatureModel(**arrays), reference)
         return Calibration(
             Promises(**content["promises"]),
             [_target(entry) for entry in content["targets"]],
-            familiarity,
+            detector,
             content["weights_sha256"],
             content["settings"],
             {use: digests.split() for use, digests in content["seen"].items()},
+            clear=ClearRule(**_with_shortfall(content["clear"])) if content.get("clear") else None,
+            corrections={
+                name: Correction(each["gain"], _unpack(**each["weights"]), _unpack(**each["offset"]))
+                for name, each in content.get("corrections", {}).items()
+            },
+            cross_fitted=content.get("cross_fitted", False),
+            devices=tuple(content.get("devices", ())),
         )
-    except (KeyError, TypeError, ValueError) as error:
-        raise DemurError(f"{path} is not a whole calibration ({error!r}); restore it, or calibrate again") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise DemurError(f"{path} is not a whole calibration ({error!r}); {WAY_OUT}") from error
 
 
 def _target(entry: dict[str, Any]) -> TargetCalibration:
-    def gates(entries: list[dict[str, Any]]) -> list[Gate]:
-        return [Gate(**gate) for gate in entries]
+    target, scaling = Target(**entry["target"]), entry["scaling"]
 
-    scaling = entry["scaling"]
+    def rules(entries: list[dict[str, Any]]) -> list[AcceptanceRule]:
+        if "gates" in entry:
+            return [_rule_of_gate(gate, target) for gate in entries]
+        return [AcceptanceRule(**_with_shortfall(rule)) for rule in entries]
+
     records: dict[str, Any] = {
-        "target": Target(**entry["target"]),
+        "target": target,
         "scaling": CutPoints(**scaling) if "cuts" in scaling else LogitScaling(**scaling),
-        "gates": gates(entry["gates"]),
-        "risk_sweep": [RiskPoint(p["risk"], gates(p["certified"]), gates(p["plain"])) for p in entry["risk_sweep"]],
+        "rules": rules(entry["gates"] if "gates" in entry else entry["rules"]),
+        "risk_sweep": [RiskPoint(p["risk"], rules(p["certified"]), rules(p["plain"])) for p in entry["risk_sweep"]],
         "coverage_sweep": [CoveragePoint(**point) for point in entry["coverage_sweep"]],
     }
-    return TargetCalibration(**entry | records)
+    return TargetCalibration(**{key: value for key, value in entry.items() if key != "gates"} | records)
+
+
+def _rule_of_gate(gate: dict[str, Any], target: Target) -> AcceptanceRule:
+    """A gate of formats 1 to 3 was for one answer of a binary target, or else for all answers alike.
+
+    Its "more_patients" is not carried over: it counted calibration patients alone, and promised them to any model.
+    """
+    side = gate["prediction"]
+    return AcceptanceRule(side, list(range(target.classes)) if side is None else [side], gate["threshold"])
+
+
+def _with_shortfall(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry | {"shortfall": entry["shortfall"] and Shortfall(**entry["shortfall"])}
 
 
 def _pack(array: np.ndarray) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from demur.bundle import Bundle
+from demur.config import resolve
 from demur.data.audit import Audit, Fault, audit
 from demur.data.cases import Case
 from demur.data.formats.label_table import FaultyRows
@@ -19,7 +20,8 @@ from demur.uncertainty.statement import percent
 
 def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
     """All that training on `data` with the bundle's own settings would find, the table's faulty rows included."""
-    config, targets = read_json(bundle.config("train")), bundle.trainable_targets
+    config = resolve(read_json(bundle.config("train")), overrides={"dataset_dir": str(data)}).config
+    targets = bundle.trainable_targets
     try:
         cases, rows = load_labelled(data, targets), []
     except FaultyRows as error:
@@ -33,18 +35,18 @@ def too_few(cases: Sequence[Case], targets: Sequence[Target], promises: Promises
     """Promises that not even a perfect model could be certified for, with so few calibration patients."""
     for target in targets:
         known = [case for case in cases if target.name in case.labels]
-        holdout = [case for case in known if case.split == "calibration"]
+        calibration = [case for case in known if case.split == "calibration"]
         needs = [
-            ("patients", holdout, math.ceil(1 / promises.alpha) - 1, f"sets at alpha {promises.alpha}"),
+            ("patients", calibration, math.ceil(1 / promises.alpha) - 1, f"sets at alpha {promises.alpha}"),
             (
                 "patients",
-                holdout,
+                calibration,
                 fewest_cases(promises.max_error, promises.delta),
                 f"an error of {percent(promises.max_error)}",
             ),
         ]
-        if target.binary:
-            ill = [case for case in holdout if case.labels[target.name] == 1]
+        if target.ill_from is not None:
+            ill = [case for case in calibration if case.labels[target.name] >= target.ill_from]
             needs.append(
                 ("ill patients", ill, fewest_cases(promises.max_missed, promises.delta), "the bound on misses")
             )

@@ -18,6 +18,7 @@ from demur.evaluation.located import Located
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.inference.robustness import robustness_study
+from demur.locks import job
 from demur.processes import first_only
 from demur.report.evaluation import Metrics, write_report
 from demur.results.table import tally
@@ -28,6 +29,7 @@ from demur.workflows.sharing import shared_results
 from demur.workflows.summary import headline, log_evaluation
 
 
+@job
 def evaluate(
     reader: Reader,
     data: str | os.PathLike[str],
@@ -38,18 +40,14 @@ def evaluate(
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """With no `split`: the table's test rows, or if it has no splits, the images that the bundle has not seen."""
-    folder = output_folder(out, "evaluate", RESULT_FILES, overwrite)
+    folder = output_folder(out, "evaluate", RESULT_FILES, overwrite, [data])
     cases = load_labelled(data, reader.targets)
     seen = {key for used in reader.calibration.seen.values() for key in used}
     cases = _chosen(cases, split, seen, data)
     keys = [image_key(case.path) for case in cases]
-    warnings = []
-    if known := sum(key in seen for key in keys):
-        warnings.append(
-            f"The model was trained or calibrated on {known:,} of these images, so these figures flatter it."
-        )
+    known = sum(key in seen for key in keys)
 
-    table, metrics = score(reader, cases, folder, robustness, costs, warnings)
+    table, metrics = score(reader, cases, folder, robustness, costs, str(data), known)
     fingerprint = hashlib.sha256(" ".join(sorted(keys)).encode()).hexdigest()
     settings = {"weights_sha256": reader.calibration.weights, "split": split, "data.fingerprint": fingerprint}
     log_evaluation(metrics, folder, reader.bundle.name, settings | vars(reader.calibration.promises))
@@ -77,13 +75,19 @@ def score(
     folder: Path,
     robustness: bool = False,
     costs: Costs | None = None,
-    warnings: Sequence[str] = (),
+    data: str = "",
+    seen: int = 0,
 ) -> tuple[pd.DataFrame, Metrics]:
-    """Write the results and the report for these cases."""
+    """Write the results and the report for these cases of `data`, of which the model has `seen` so many."""
     results = shared_results(reader, cases, "Scoring")
+    warnings = list(results.context.warnings)
+    if seen:
+        warnings.append(
+            f"The model was trained or calibrated on {seen:,} of these images, so these figures flatter it."
+        )
     if any_synthetic(cases) and not reader.synthetic:
-        warnings = [*warnings, "These images were drawn by a program, so the figures say nothing about real patients."]
-    results = replace(results, context=replace(results.context, warnings=[*results.context.warnings, *warnings]))
+        warnings.append("These images were drawn by a program, so the figures say nothing about real patients.")
+    results = replace(results, context=replace(results.context, warnings=warnings, data=data, seen=seen))
     first_only(write_results)(results, folder)
     study = robustness_study(reader, cases) if robustness else None
     overlays, located = Overlays(reader, results), Located(results.boxes, results.true_boxes)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from demur.bundle import EXPORT_FORMAT, Bundle
+from demur.config import Config, references
 from demur.console import say
 from demur.errors import DemurError
 from demur.extras import require
@@ -19,9 +20,9 @@ from demur.imaging.geometry import resize
 from demur.inference import ArrayNetwork, Predictor, Reader
 from demur.inference.loading import builder, load_predictor
 from demur.inference.runtimes import open_runtime
+from demur.locks import job
 from demur.networks.onnx_graph import to_onnx
 from demur.uncertainty.storage import save_calibration
-from demur.workflows.configs import Config, references
 from demur.workflows.model_card import write_exported_card
 from demur.workflows.outputs import empty_folder
 
@@ -29,6 +30,7 @@ _TOLERANCE = 1e-3  # of an output's largest value, where rounding makes about 1e
 _ANY_SIZE = ((1, 88, 96), (1, 131, 75))  # for a locator's network: one to trace with, and one to check with
 
 
+@job
 def export(bundle: Bundle, out: str | os.PathLike[str]) -> Path:
     """The graphs compute in float32 and are checked against torch, so the calibration carries over."""
     if bundle.exported:

@@ -6,10 +6,12 @@ from pathlib import Path
 from demur.bundle import Bundle
 from demur.files import new_folder, write_bytes
 from demur.inference.loading import load_predictor
+from demur.locks import job
 from demur.networks import FrozenEncoder
 from demur.workflows.outputs import empty_folder
 
 
+@job
 def copy_for_offline(bundle: Bundle, out: str | os.PathLike[str]) -> Path:
     """Write the bundle to `out`, with whatever it would download on first use inside it."""
     folder = empty_folder(out, "offline", "the copy")

@@ -1,35 +1,33 @@
 """A bundle for the user's own hospital, without retraining."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from demur.bundle import Bundle
-from demur.console import count, say
+from demur.console import count, say, warn
 from demur.data.cases import Case, any_synthetic
-from demur.data.duplicates import find_near_duplicates
 from demur.data.seen import of_seen_patients
 from demur.data.sources import load_labelled
-from demur.data.splits import fitting_rows, group_cases, worst_labels
 from demur.errors import DemurError
 from demur.files import new_folder, write_json
-from demur.inference import Predictor
-from demur.inference.calibrating import fit_calibration, usable
+from demur.inference.calibrating import fit_outputs, tied_to, usable
 from demur.inference.loading import load_predictor
-from demur.inference.predictor import RawOutput
+from demur.locks import job
 from demur.processes import first_only
+from demur.tracking import Tracker
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration, TargetCalibration
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.decision import HERE
 from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.model_card import write_recalibrated_card
 from demur.workflows.outputs import empty_folder
 from demur.workflows.sharing import shared_outputs
 
 
+@job
 def recalibrate(
     bundle: Bundle,
     data: str | os.PathLike[str],
@@ -37,63 +35,88 @@ def recalibrate(
     changes: Mapping[str, Any],
     seed: int = 0,
     device: str = "auto",
+    adapt: bool = False,
+    cross_fitted: bool | None = None,
 ) -> tuple[Calibration, int]:
-    """Write a copy of `bundle` calibrated on `data`; `changes` replace its promises. Also counts the refused files."""
-    folder = empty_folder(out, "calibrate", "the new bundle")
-    old = load_calibration(bundle.calibration) if bundle.calibration.is_file() else Calibration(Promises(), [])
-    promises = replace(old.promises, **changes)
-    predictor = load_predictor(bundle, device)
-    trained = old.seen.get("trained", [])
-    cases = _fair_cases(load_labelled(data, predictor.targets), set(trained), data)
-    every = shared_outputs(predictor, cases, "Calibrating")
-    readings = usable(every)
-    calibration = calibrate_locally(predictor, readings, promises, trained, seed, old.targets)
+    """Write a copy of `bundle` calibrated on `data`; `changes` replace its promises. Also counts the refused files.
 
-    drawn = {"trained_on_drawn_images": True} if any_synthetic(cases) else {}
-    _write_copy(bundle, folder, calibration, {"recalibrated": {"images": len(readings), "seed": seed}, **drawn})
-    return calibration, len(every) - len(readings)
+    The last two arguments are those of `uncertainty.fit`.
+    """
+    folder = empty_folder(out, "calibrate", "the new bundle")
+    earlier = _earlier_calibration(bundle)
+    promises = replace(earlier.promises, **changes)
+    predictor = load_predictor(bundle, device)
+    if earlier.weights not in (None, predictor.weights_sha256):
+        warn(
+            f"{bundle.weights} is not the file that its calibration was fitted to. If it is damaged, restore it instead"
+        )
+    if earlier.corrections and not adapt:
+        warn(f"{bundle.as_typed} was adapted to a site, and the new bundle will not be; add --adapt to adapt it again")
+    trained = earlier.seen.get("trained", [])
+    cases = _fair_cases(load_labelled(data, predictor.targets), set(trained), data)
+
+    entries = shared_outputs(predictor, cases, "Calibrating")
+    outputs = usable(entries)
+    calibration = fit_outputs(
+        outputs, predictor.targets, promises, seed, adapt=adapt, cross_fitted=cross_fitted, earlier=earlier
+    )
+    calibration = tied_to(predictor, calibration, trained, cases)
+    write_recalibrated(bundle, folder, calibration, len(outputs), seed, any_synthetic(cases))
+    log_calibration(calibration, folder, bundle.name, {"images": len(outputs), "seed": seed, "adapt": adapt})
+    return calibration, len(entries) - len(outputs)
 
 
 @first_only
-def _write_copy(bundle: Bundle, folder: Path, calibration: Calibration, facts: Mapping[str, Any]) -> None:
+def write_recalibrated(
+    bundle: Bundle, folder: Path, calibration: Calibration, images: int, seed: int, synthetic: bool = False
+) -> None:
+    """Write `folder`, whole or not at all, as a copy of `bundle` with a calibration on that many local images."""
+    facts = {"images": images, "seed": seed, "adapted": bool(calibration.corrections)}
+    metadata = bundle.metadata | {"recalibrated": facts | {"calibration": calibration.identifier}}
     with new_folder(folder) as partial:
         copy = bundle.copy_to(partial)
         save_calibration(calibration, copy.calibration)
-        write_json(copy.config("metadata"), bundle.metadata | dict(facts))
+        write_json(copy.config("metadata"), metadata | ({"trained_on_drawn_images": True} if synthetic else {}))
         write_recalibrated_card(copy, calibration)
 
 
-def calibrate_locally(
-    predictor: Predictor,
-    readings: Sequence[RawOutput],
-    promises: Promises,
-    trained: Sequence[str],
-    seed: int = 0,
-    before: Sequence[TargetCalibration] = (),
-) -> Calibration:
-    """Some patients settle the choices and what is familiar, and the others set the thresholds."""
-    cases = [reading.case for reading in readings]
-    if len({case.person for case in cases}) < 10:
-        raise DemurError(f"{count(len(cases), 'image')} cannot calibrate anything; a few hundred patients are needed")
-    # Copies of one picture would count as several patients, and make the sample look larger than it is.
-    groups = group_cases(cases, find_near_duplicates(np.stack([reading.image.signature for reading in readings])))
-    readings = [replace(r, case=replace(r.case, patient=str(group))) for r, group in zip(readings, groups, strict=True)]
-    if {case.split for case in cases} == {"val", "calibration"}:
-        fits = np.isin(groups, groups[[case.split == "val" for case in cases]])
-    else:
-        fits = fitting_rows(worst_labels(cases, groups), groups, seed)
-    fitting, holdout = ([r for r, fit in zip(readings, fits, strict=True) if fit == wanted] for wanted in (True, False))
-    return fit_calibration(predictor, fitting, fitting, holdout, promises, trained, seed, before)
+def log_calibration(calibration: Calibration, folder: Path, experiment: str, settings: Mapping[str, object]) -> None:
+    """A calibration is an MLflow run of its own: what was promised, how much it accepts, and its file."""
+    tracker = Tracker(experiment, folder.resolve().name)
+    identity = {"calibration": calibration.identifier, "validated": HERE}
+    tracker.log_settings(
+        {**vars(calibration.promises), "weights_sha256": calibration.weights, **settings, **identity}, identity
+    )
+    for fitted in calibration.targets:
+        name = fitted.target.name
+        tracker.log_metrics({f"{name}/accepted_share": fitted.accepted_share, f"{name}/patients": fitted.patients})
+    if calibration.clear:
+        tracker.log_metrics({"healthy_cleared_share": calibration.clear.cleared_share})
+    tracker.log_file(next(folder.rglob("calibration.json")), "calibration")
+    tracker.end()
+
+
+def _earlier_calibration(bundle: Bundle) -> Calibration:
+    """The bundle's own. Calibrating is the way out for one that is missing or damaged, so that is no error here."""
+    try:
+        return load_calibration(bundle.calibration)
+    except DemurError:
+        warn(
+            f"{bundle.calibration} cannot be used, so the default promises apply, and images that the model was "
+            "trained on cannot be recognised; make sure that there are none among these"
+        )
+        return Calibration(Promises(), [])
 
 
 def _fair_cases(cases: list[Case], trained: set[str], data: object) -> list[Case]:
-    """No test row, and no patient on whom the weights were trained. Val rows only help the calibration rows."""
+    """No test row, and no patient on whom the weights were trained. Val rows tune, and never set a threshold."""
     fresh = [case for case, known in zip(cases, of_seen_patients(cases, trained), strict=True) if not known]
-    if any(case.split == "calibration" for case in fresh) and any(case.split == "val" for case in cases):
-        chosen = [case for case in cases if case.split == "val"] + [c for c in fresh if c.split == "calibration"]
+    tuning = [case for case in cases if case.split == "val" and case.labels]
+    others = [replace(case, split="calibration") for case in fresh if case.split not in ("val", "test") and case.labels]
+    if others:
+        chosen = tuning + others
     else:
-        chosen = [replace(case, split="") for case in fresh if case.split != "test"]
-    chosen = [case for case in chosen if case.labels]
+        chosen = [replace(case, split="calibration") for case in fresh if case.split == "val" and case.labels]
     if not chosen:
         raise DemurError(f"{data} holds only test rows and images that the model was trained on; give other cases")
     if len(chosen) < len(cases):

@@ -58,6 +58,7 @@ def calibrate(
     seed: Annotated[int, Option(min=0, help="For dividing the patients.")] = 0,
     ill_from: IllFrom = None,
     unordered: Unordered = False,
+    adapt: Annotated[bool, Option("--adapt", help="Also refit the model's last layer to this site.")] = False,
     device: Device = "auto",
 ) -> None:
     """Set thresholds on your own labelled cases, without retraining. Rates default to the bundle's, or to 0.1."""
@@ -68,6 +69,8 @@ def calibrate(
     if Path(source).is_file():
         if data is not None:
             raise DemurError(f"{source} is a table of predictions, which brings its own labels; leave --data out")
+        if adapt:
+            raise DemurError(f"{source} is a table, which has no features to adapt with; adapt a bundle instead")
         from demur.workflows.thresholds import calibrate_table
 
         calibration = calibrate_table(Path(source), out, changes, seed, ill_from, unordered)
@@ -79,8 +82,8 @@ def calibrate(
         from demur.workflows.recalibration import recalibrate
 
         processes.join(found, data, out, changes)
-        calibration, refused = recalibrate(found, data, out, changes, seed, device)
-        next_step = f"Use the new bundle with: demur predict {out} IMAGES"
+        calibration, refused = recalibrate(found, data, out, changes, seed, device, adapt)
+        next_step = f"Check the new bundle on later cases with: demur evaluate {out} --data LATER"
     if processes.rank() == 0:
         print("\n".join(statement(calibration)))
     say(f"{next_step}\n{NOTICE}")

@@ -22,7 +22,7 @@ from demur.apps.label.worklist import STRATEGIES, Worklist
 from demur.bundle import Bundle
 from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.errors import DemurError
-from demur.results.wording import class_names, target_title
+from demur.results.naming import class_names, target_title
 
 
 class Suggest(InferTask):

@@ -90,7 +90,7 @@ class Rounds:
             f"Uncalibrated for {fitted.target.name}: the labels given blind certify no error rate yet, so every "
             "answer is referred."
             for fitted in calibration.targets
-            if all(gate.threshold is None for gate in fitted.gates)
+            if all(rule.threshold is None for rule in fitted.rules)
         ]
         offered = {fitted.target.name for fitted in calibration.targets}
         warnings += [

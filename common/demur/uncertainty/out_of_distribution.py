@@ -1,4 +1,4 @@
-"""Step 4: is this image, or this batch, like those that the promises were made on?"""
+"""Is this image, or this batch, like those that the promises were made on?"""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ import numpy as np
 import scipy
 
 _MOST_COMPONENTS = 64
-_UNFAMILIAR_P = 0.01
+_OUTLIER_P = 0.01
 _SHIFT_P = 0.01
 _SHIFT_EFFECT = 0.15  # of the area under the ROC curve, away from 0.5
-_FEWEST_FOR_SHIFT = 10
+FEWEST_FOR_SHIFT = 10
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class FeatureModel:
 
 
 @dataclass(frozen=True)
-class Familiarity:
+class OodDetector:
     """Distances from the training features, judged against `reference`: those of the calibration patients, sorted."""
 
     model: FeatureModel
     reference: np.ndarray
 
     @classmethod
-    def fit(cls, training: np.ndarray, calibration: np.ndarray) -> "Familiarity":
+    def fit(cls, training: np.ndarray, calibration: np.ndarray) -> "OodDetector":
         model = FeatureModel.fit(training)
         return cls(model, np.sort(model.distance(calibration)).astype(np.float32))
 
@@ -60,13 +60,13 @@ class Familiarity:
         farther = len(self.reference) - np.searchsorted(self.reference, distances.astype(np.float32))
         return (farther + 1) / (len(self.reference) + 1)
 
-    def is_unfamiliar(self, distances: np.ndarray) -> np.ndarray:
+    def is_outlier(self, distances: np.ndarray) -> np.ndarray:
         """At 1%, or with fewer than 99 calibration patients, farther than all of them."""
-        return self.p_values(distances) <= max(_UNFAMILIAR_P, 1 / (len(self.reference) + 1))
+        return self.p_values(distances) <= max(_OUTLIER_P, 1 / (len(self.reference) + 1))
 
-    def is_another_site(self, distances: np.ndarray) -> bool:
+    def is_shifted(self, distances: np.ndarray) -> bool:
         """Mann-Whitney on one distance for each patient, with a least effect, so that size alone cannot set it off."""
-        if len(distances) < _FEWEST_FOR_SHIFT:
+        if len(distances) < FEWEST_FOR_SHIFT:
             return False
         below = sum(np.searchsorted(self.reference, distances, side).mean() for side in ("left", "right")) / 2
         if abs(below / len(self.reference) - 0.5) < _SHIFT_EFFECT:  # first, since scipy.stats takes a second to load

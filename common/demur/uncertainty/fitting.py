@@ -1,0 +1,165 @@
+"""The one way to a calibration: after training, for a hospital's own images, and for another model's table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from demur.data.splits import deal
+from demur.errors import DemurError
+from demur.targets import UNKNOWN, Target
+from demur.uncertainty.adaptation import FOLDS, Correction, correction_inputs, cross_fit
+from demur.uncertainty.calibration import Calibration, TargetCalibration
+from demur.uncertainty.clearing import ClearRule, StudyRows, fit_clear_rule
+from demur.uncertainty.out_of_distribution import OodDetector
+from demur.uncertainty.promises import Promises
+from demur.uncertainty.sample import CALIBRATION, TRAINING, TUNING, Sample, TargetSample, one_per_patient
+from demur.uncertainty.scaling import SCALINGS
+from demur.uncertainty.target_fitting import fit_target, referring_all, trust_in_labels
+
+TUNING_SHARE = 0.3  # most patients are kept for the thresholds, which need more
+_FEWEST_PATIENTS = 10
+
+
+def fit(
+    sample: Sample,
+    targets: Sequence[Target],
+    promises: Promises | None = None,
+    *,
+    seed: int = 0,
+    adapt: bool = False,
+    cross_fitted: bool | None = None,
+    images: int | None = None,
+    earlier: Calibration | None = None,
+) -> Calibration:
+    """Fit probabilities, sets, acceptance rules, the rule for a clear study, and what is in distribution.
+
+    Args:
+        adapt: first correct the raw outputs for this site, by cross-fitting on `sample.features`.
+        cross_fitted: whether the rows that set the thresholds tune too, which is sound only for out-of-fold
+            outputs. By default they do when adapting; otherwise the correction learns from the tuning rows alone.
+        images: how many were labelled in all, if the sample is only a part of those. Planning counts in them.
+        earlier: a calibration whose scaling and correction are kept for a target that has no labels here.
+    """
+    promises, cross_fitted = promises or Promises(), adapt if cross_fitted is None else cross_fitted
+    splits = _divide_patients(sample, seed)
+    detector, eligible = _fit_detector(sample, splits, seed)
+    labelled = splits != TRAINING
+    if cross_fitted:
+        tuning, calibration = labelled, labelled & ~_given_for_tuning(sample)
+    else:
+        tuning, calibration = splits == TUNING, splits == CALIBRATION
+    images = images or int((sample.labels[labelled] != UNKNOWN).any(1).sum())
+
+    fitted, corrections, outputs = [], {}, []
+    for target, raw, labels in zip(targets, sample.raw, sample.labels.T, strict=True):
+        rows = TargetSample(sample.head, np.asarray(raw, float), labels, sample.groups, eligible)
+        known = (labels != UNKNOWN) & _has_output(rows.raw)
+        if not ((known & tuning).any() and (known & calibration).any()):  # which must not hold up the other targets
+            fitted.append(_without_labels(target, sample, earlier))
+            correction = earlier.corrections.get(target.name) if earlier else None
+            corrected = correction(rows.raw, _inputs(sample)) if correction else rows.raw
+        else:
+            correction, corrected = _adapt(target, sample, rows, known & tuning, seed) if adapt else (None, rows.raw)
+            rows = TargetSample(sample.head, corrected, labels, sample.groups, eligible)
+            parts = rows[known & tuning], rows[known & calibration]
+            fitted.append(fit_target(target, *parts, promises, seed, images, cross_fitted))
+        outputs.append(corrected)
+        if correction:
+            corrections[target.name] = correction
+    if not any(each.patients for each in fitted):
+        raise DemurError("too few images have a label to calibrate on; a few hundred are needed")
+
+    clear: ClearRule | None = None
+    if all(target.ill_from is not None for target in targets):
+        studies = _study_rows(sample, fitted, outputs, eligible, promises)
+        trust = trust_in_labels(cross_fitted)
+        clear = fit_clear_rule(targets, studies[tuning], studies[calibration], promises, seed, images, trust)
+    return Calibration(promises, fitted, detector, clear=clear, corrections=corrections, cross_fitted=cross_fitted)
+
+
+def _given_for_tuning(sample: Sample) -> np.ndarray:
+    """The rows of each patient who has a tuning row, unless that would leave nobody to set the thresholds."""
+    if sample.splits is None:
+        return np.full(len(sample.groups), False)
+    tunes = np.isin(sample.groups, sample.groups[sample.splits == TUNING])
+    return tunes & (~tunes & (sample.splits != TRAINING)).any()
+
+
+def _divide_patients(sample: Sample, seed: int) -> np.ndarray:
+    """The split of each row. A patient who has a tuning row never sets a threshold."""
+    labelled = np.full(len(sample.groups), True) if sample.splits is None else sample.splits != TRAINING
+    tunes = _given_for_tuning(sample)
+    if not tunes.any():
+        if (patients := len(np.unique(sample.groups[labelled]))) < _FEWEST_PATIENTS:
+            raise DemurError(f"{patients} labelled patients cannot calibrate anything; a few hundred are needed")
+        tunes = _deal(sample, labelled, {TUNING: TUNING_SHARE, CALIBRATION: 1 - TUNING_SHARE}, seed) == TUNING
+    return np.select([~labelled, tunes], [TRAINING, TUNING], CALIBRATION)
+
+
+def _deal(sample: Sample, rows: np.ndarray, shares: dict[str, float], seed: int) -> np.ndarray:
+    """A part for each patient who has one of `rows`, stratified by their highest labels; "" for the others."""
+    patients = np.unique(sample.groups, return_inverse=True)[1]
+    worst = pd.DataFrame(sample.labels[rows]).groupby(patients[rows]).max()
+    parts = deal(dict(zip(worst.index.tolist(), worst.to_numpy().tolist(), strict=True)), shares, seed)
+    return np.array([parts.get(patient, "") for patient in patients.tolist()])
+
+
+def _fit_detector(sample: Sample, splits: np.ndarray, seed: int) -> tuple[OodDetector | None, np.ndarray]:
+    """The out-of-distribution detector, and which rows are eligible once it has been applied too."""
+    eligible = np.full(len(splits), True) if sample.eligible is None else sample.eligible
+    if sample.features is None:
+        return None, eligible
+    # A picture that is referred anyway must not widen what counts as in distribution.
+    centre = eligible & (splits == (TRAINING if TRAINING in splits else TUNING))
+    reference = np.flatnonzero(eligible & (splits == CALIBRATION))
+    if centre.sum() < 2 or not len(reference):
+        raise DemurError("too few of the images show what this bundle reads; `demur predict` gives each one's reason")
+    reference = reference[one_per_patient(sample.groups[reference], seed)]
+    detector = OodDetector.fit(sample.features[centre], sample.features[reference])
+    return detector, eligible & ~detector.is_outlier(detector.model.distance(sample.features))
+
+
+def _adapt(
+    target: Target, sample: Sample, rows: TargetSample, known: np.ndarray, seed: int
+) -> tuple[Correction | None, np.ndarray]:
+    """The correction and the out-of-fold outputs. A target with too few labels to learn from is left as it is."""
+    inputs, learnable = _inputs(sample), known & rows.eligible
+    if len(np.unique(rows.groups[learnable])) < _FEWEST_PATIENTS or len(np.unique(rows.labels[learnable])) < 2:
+        return None, rows.raw
+    folds = _deal(sample, learnable, {str(fold): 1 for fold in range(FOLDS)}, seed)
+    return cross_fit(target, rows, inputs, learnable, folds)
+
+
+def _inputs(sample: Sample) -> np.ndarray:
+    if sample.features is None:
+        raise DemurError("adapting needs the model's features, which a table does not have; adapt a bundle instead")
+    return correction_inputs(sample.features, sample.descriptors)
+
+
+def _without_labels(target: Target, sample: Sample, earlier: Calibration | None) -> TargetCalibration:
+    before = {fitted.target.name: fitted.scaling for fitted in earlier.targets} if earlier else {}
+    return referring_all(target, before.get(target.name) or SCALINGS[sample.head].unchanged(target.classes))
+
+
+def _study_rows(
+    sample: Sample,
+    fitted: Sequence[TargetCalibration],
+    outputs: Sequence[np.ndarray],
+    eligible: np.ndarray,
+    promises: Promises,
+) -> StudyRows:
+    p_ill, blocked = np.zeros(sample.labels.shape), ~eligible
+    for position, (each, raw) in enumerate(zip(fitted, outputs, strict=True)):
+        rows = _has_output(raw)
+        predictions = each.predict(raw[rows], promises)
+        p_ill[rows, position] = predictions.p_ill
+        blocked[rows] |= predictions.prediction >= (each.target.ill_from or 0)
+        blocked[~rows] = True
+    return StudyRows(
+        p_ill, sample.labels, blocked, sample.groups if sample.studies is None else sample.studies, sample.groups
+    )
+
+
+def _has_output(raw: np.ndarray) -> np.ndarray:
+    return np.isfinite(raw.reshape(len(raw), -1)).all(1)
