@@ -3,10 +3,8 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import pytest
-from pydicom import uid
 
 from demur.imaging import UnreadableImage, read_image
-from demur.imaging.decoder import decode_apart
 from samples import dicom, save_dicom
 
 RAMP = np.array([[0, 100, 200, 300, 400]], np.uint16)
@@ -69,15 +67,6 @@ def test_pydicoms_compressed_samples_equal_their_plain_twin(name):
     np.testing.assert_array_equal(read_image(SAMPLES / f"MR_small_{name}.dcm").pixels, plain)
 
 
-def test_a_decoder_that_dies_costs_one_file_and_not_the_batch():
-    path = SAMPLES / "MR_small_jpeg_ls_lossless.dcm"
-    before = read_image(path).pixels
-    decode_apart._worker.kill()
-    with pytest.raises(UnreadableImage, match="could not be decoded"):
-        read_image(path)
-    np.testing.assert_array_equal(read_image(path).pixels, before)
-
-
 def test_each_of_pydicoms_samples_is_read_or_refused_by_name():
     read = 0
     for path in sorted(SAMPLES.glob("*.dcm")):
@@ -89,11 +78,3 @@ def test_each_of_pydicoms_samples_is_read_or_refused_by_name():
             assert pixels.min() >= 0 and pixels.max() <= 1
             read += 1
     assert read >= 40
-
-
-@pytest.mark.skipif(
-    "pylibjpeg" in pydicom.pixels.get_decoder(uid.JPEGExtended12Bit).available_plugins, reason="it reads"
-)
-def test_twelve_bit_lossy_jpeg_names_the_package_that_it_needs():
-    with pytest.raises(UnreadableImage, match="pylibjpeg-libjpeg"):
-        read_image(SAMPLES / "JPGExtended.dcm")

@@ -1,3 +1,4 @@
+import struct
 import sys
 
 import nibabel
@@ -61,3 +62,17 @@ def test_without_itk_the_refusal_names_the_extra(tmp_path, monkeypatch):
 def test_cutting_at_the_same_scale_copies_pixels_and_repeats_the_edge():
     grey = np.arange(12, dtype=np.float32).reshape(3, 4)
     np.testing.assert_allclose(cut(grey, Box(2, -1, 5, 2), (3, 3)), [[2, 3, 3], [2, 3, 3], [6, 7, 7]], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2", "<i2", "<f4"])
+def test_a_tiff_whose_zero_is_white_gives_the_same_picture(tmp_path, dtype):
+    stored = (255 - PIXELS).astype(dtype)
+    order, (rows, columns) = ">" if dtype[0] == ">" else "<", stored.shape
+    sample_format = {"u": 1, "i": 2, "f": 3}[stored.dtype.kind]
+    tags = {256: columns, 257: rows, 258: 8 * stored.itemsize, 262: 0, 273: 8, 279: stored.nbytes, 339: sample_format}
+    start = (b"MM" if order == ">" else b"II") + struct.pack(f"{order}HI", 42, 8 + stored.nbytes)
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    (tmp_path / "a.tif").write_bytes(
+        start + stored.tobytes() + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+    )
+    np.testing.assert_allclose(read_image(tmp_path / "a.tif").pixels, EXPECTED, atol=1e-6)

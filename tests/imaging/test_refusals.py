@@ -1,6 +1,8 @@
+import shutil
 import struct
 import subprocess
 import sys
+import zipfile
 import zlib
 
 import nibabel
@@ -110,3 +112,19 @@ def test_any_damage_gives_a_picture_or_a_named_refusal(intact, tmp_path, form, c
         assert str(error).startswith("damaged: ") and "\n" not in str(error)
     else:
         assert pixels.dtype == np.float32 and pixels.ndim in (2, 3) and 0 <= pixels.min() <= pixels.max() <= 1
+
+
+@pytest.mark.parametrize("form", ["zip", "tar", "gztar"])
+def test_a_packed_study_is_to_be_unpacked(tmp_path, form):
+    save_png(tmp_path / "study" / "IM1", PIXELS)
+    with pytest.raises(UnreadableImage, match="it is an archive; unpack it"):
+        read_image(shutil.make_archive(tmp_path / "study", form, tmp_path / "study"))
+
+
+def test_a_folder_walk_lists_a_zip_of_images_until_it_is_unpacked(tmp_path):
+    for name, member in (("study.zip", "series/1.2.840.5"), ("notes.zip", "notes.txt")):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr(member, "")
+    assert find_images(tmp_path) == ([tmp_path / "study.zip"], 1)
+    unpacked = save_png(tmp_path / "study" / "series" / "1.2.840.5", PIXELS)
+    assert find_images(tmp_path) == ([unpacked], 2)

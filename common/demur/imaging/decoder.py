@@ -1,6 +1,7 @@
-"""Decode compressed DICOM in a process of its own, since GDCM ends the whole process on some damaged files."""
+"""Decode compressed DICOM in processes of their own, since GDCM crashes or hangs on some damaged files."""
 
 import atexit
+import faulthandler
 import os
 import pickle
 import subprocess
@@ -10,59 +11,115 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from pydicom import dcmread
+
+_MOST_WORKERS = 4
 
 
 class Decoder:
-    """Starts its worker on first use, and again after a file has killed it."""
+    """Starts a worker whenever all the others are busy, so that a file that hangs holds up only its own thread."""
 
-    def __init__(self) -> None:
-        self._worker: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
-        atexit.register(self._stop)
+    def __init__(self, command: tuple[str, ...] = (sys.executable, "-P", __file__)) -> None:
+        self.command = command
+        self._start_afresh()
+        atexit.register(self._stop_idle)
+        if hasattr(os, "register_at_fork"):  # a child that shared its parent's workers would get the parent's answers
+            os.register_at_fork(after_in_child=self._start_afresh)
 
-    def __call__(self, path: Path) -> np.ndarray:
-        """The file's `pixel_array`; a RuntimeError if that fails in any way."""
-        with self._lock:
-            if self._worker is None:
-                command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-                self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-            assert self._worker.stdin and self._worker.stdout
+    def __call__(self, path: Path, seconds: float) -> np.ndarray:
+        """The file's stored values; a TimeoutError after `seconds`, and a RuntimeError if it fails in any other way."""
+        with self._places:
+            worker = self._take_worker()
             try:
-                pickle.dump(path.resolve(), self._worker.stdin)
-                self._worker.stdin.flush()
-                result = pickle.load(self._worker.stdout)
-            except BaseException as error:
-                self._stop()  # also on an interrupt, or the next file would get this one's pixels
-                if not isinstance(error, EOFError | OSError | pickle.UnpicklingError):
-                    raise
-                result = "the decoder crashed"
+                result = _ask(worker, path, seconds)
+            except BaseException:
+                _stop(worker)  # also on an interrupt, or the next file would get this one's pixels
+                raise
+            self._idle.append(worker)
         if isinstance(result, str):
             raise RuntimeError(result)
         return result
 
-    def _stop(self) -> None:
-        if self._worker is not None:
-            self._worker.kill()
-            with suppress(OSError):
-                self._worker.communicate()
-            self._worker = None
+    def _take_worker(self) -> subprocess.Popen[bytes]:
+        with suppress(IndexError):
+            while (worker := self._idle.pop()).poll() is not None:
+                _stop(worker)
+            return worker
+        return subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def _start_afresh(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._places = threading.Semaphore(_MOST_WORKERS)
+
+    def _stop_idle(self) -> None:
+        while self._idle:
+            _stop(self._idle.pop())
 
 
 decode_apart = Decoder()
 
 
+def _ask(worker: subprocess.Popen[bytes], path: Path, seconds: float) -> np.ndarray | str:
+    assert worker.stdin and worker.stdout
+    late = threading.Event()
+
+    def give_up() -> None:
+        late.set()
+        worker.kill()
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        pickle.dump((path.resolve(), seconds), worker.stdin)
+        worker.stdin.flush()
+        return pickle.load(worker.stdout)
+    except (EOFError, OSError, pickle.UnpicklingError) as error:
+        raise (TimeoutError() if late.is_set() else RuntimeError("the decoder crashed")) from error
+    finally:
+        timer.cancel()
+
+
+def _stop(worker: subprocess.Popen[bytes]) -> None:
+    worker.kill()
+    with suppress(OSError):
+        worker.communicate()
+
+
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the answers
+    sys.modules["dl"] = sys.modules["DLFCN"] = None  # type: ignore[assignment]  # see demur.gdcm_import
     while True:
-        path = pickle.load(sys.stdin.buffer)  # which raises, and so ends the worker, when its parent has gone
+        path, seconds = pickle.load(sys.stdin.buffer)  # which raises, and so ends the worker, when its parent has gone
+        faulthandler.dump_traceback_later(2 * seconds, exit=True)  # for a parent that goes while a file hangs
         try:
-            result: np.ndarray | str = dcmread(path, force=True).pixel_array
+            result: np.ndarray | str = _stored_values(path)
         except Exception as error:
             result = str(error)
+        faulthandler.cancel_dump_traceback_later()
         pickle.dump(result, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
+
+
+def _stored_values(path: Path) -> np.ndarray:
+    import gdcm
+    from pydicom import dcmread, encaps, uid
+
+    dataset = dcmread(path, force=True)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    # Of a JPEG that lacks its end, a decoder fills the rest with grey.
+    if syntax in uid.JPEGTransferSyntaxes and b"\xff\xd9" not in b"".join(encaps.generate_fragments(dataset.PixelData)):
+        raise ValueError("the JPEG is cut short")
+    if syntax != uid.JPEGExtended12Bit or dataset.BitsAllocated == 8:
+        return dataset.pixel_array
+
+    reader = gdcm.ImageReader()  # it decodes 12-bit JPEG, which pydicom's plugin for GDCM declines
+    reader.SetFileName(str(path))
+    if not reader.Read():
+        raise ValueError("GDCM could not read it")
+    dataset.PixelData = reader.GetImage().GetBuffer().encode("utf-8", "surrogateescape")
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    return dataset.pixel_array
 
 
 if __name__ == "__main__":

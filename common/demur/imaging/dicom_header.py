@@ -1,5 +1,6 @@
 """From a DICOM data set to a `Header`. An attribute that is empty or malformed counts as absent."""
 
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,7 +8,7 @@ from datetime import date
 from functools import cache
 from typing import Any
 
-from pydicom import Dataset
+from pydicom import Dataset, Sequence
 from pydicom.datadict import dictionary_VR, keyword_for_tag
 from pydicom.multival import MultiValue
 
@@ -59,6 +60,20 @@ def text(dataset: Dataset, keyword: str) -> str:
     return "\\".join("" if part is None else str(part).strip(" \0") for part in parts).strip("\\")
 
 
+def numbers(dataset: Dataset, keyword: str) -> list[float]:
+    """An attribute's values; none unless every one of them is a finite number."""
+    with suppress(ValueError):
+        found = [float(part) for part in text(dataset, keyword).split("\\")]
+        return found if all(map(math.isfinite, found)) else []
+    return []
+
+
+def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    """The items of a sequence."""
+    sequence = value(dataset, keyword)
+    return list(sequence) if isinstance(sequence, Sequence) else []
+
+
 def _attributes(dataset: Dataset, also: Iterable[str]) -> dict[str, str]:
     keywords = [
         keyword
@@ -68,14 +83,10 @@ def _attributes(dataset: Dataset, also: Iterable[str]) -> dict[str, str]:
     ]
     attributes = {keyword: text(dataset, keyword) for keyword in (*keywords, *also)}
     for keyword, groups in _CONTEXT_GROUPS.items():
-        attributes[keyword] = "\\".join(filter(None, (_meaning(item, groups) for item in _items(dataset, keyword))))
-    sources = _items(dataset, "SourceImageSequence")
+        attributes[keyword] = "\\".join(filter(None, (_meaning(item, groups) for item in items(dataset, keyword))))
+    sources = items(dataset, "SourceImageSequence")
     attributes["SourceImageSequence"] = "\\".join(text(source, "ReferencedSOPInstanceUID") for source in sources)
     return {keyword: found for keyword, found in attributes.items() if found}
-
-
-def _items(dataset: Dataset, keyword: str) -> list[Dataset]:
-    return [item for item in value(dataset, keyword) or () if isinstance(item, Dataset)]
 
 
 def _meaning(item: Dataset, groups: tuple[str, ...]) -> str:

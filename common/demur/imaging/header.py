@@ -20,6 +20,7 @@ class Header:
         age: in years.
         sex: "F", "M" or "O".
         oriented: whether the file says on which side of the picture the patient's left is.
+        doubt: why the picture cannot be relied on, where the file's form leaves that open.
         attributes: the DICOM attributes that describe the image, as text by keyword. Several values are joined by a
             backslash, and a code sequence gives the meanings of its codes.
     """
@@ -33,6 +34,7 @@ class Header:
     age: float | None = None
     sex: str = ""
     oriented: bool = False
+    doubt: str = ""
     attributes: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     def text(self, keyword: str) -> str:

@@ -61,7 +61,7 @@ def to_unit_range(values: np.ndarray) -> np.ndarray:
     if values.ndim == 3 and (values[..., 1:] == values[..., :1]).all():
         values = values[..., 0]
     if values.ndim == 3 and values.dtype == np.uint8:
-        return values.astype(np.float32) / 255
+        return np.divide(values, 255, dtype=np.float32)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise UnreadableImage("some of its pixels are not finite numbers; export it again")
     return stretch(values)

@@ -1,40 +1,76 @@
 """PNG, JPEG, TIFF and BMP, through Pillow."""
 
+import math
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from demur.imaging.picture import MAX_PIXELS, Picture, UnreadableImage, check_extent, to_unit_range
+from demur.imaging.upright import aspect_of, upright
+
+MAX_COLOUR_PIXELS = 40_000_000
+"""A larger colour picture is scaled down as it is read, since each of its pixels would take 12 bytes."""
+
+_STRIP_ROWS = 256
+_WHITE_IS_ZERO, _BLACK_IS_ZERO = 0, 1
+_TURNED_A_QUARTER = (5, 6, 7, 8)  # EXIF orientations
 
 # Pillow refuses at twice this number, which by default is below our own limit.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
 
+# Above 8 bits Pillow opens a WhiteIsZero TIFF as it is stored, but knows only some of its forms.
+for (_order, _photometric, *_form), _modes in list(TiffImagePlugin.OPEN_INFO.items()):
+    if _photometric == _BLACK_IS_ZERO and _modes[0].startswith("I"):
+        TiffImagePlugin.OPEN_INFO.setdefault((_order, _WHITE_IS_ZERO, *_form), _modes)  # type: ignore[arg-type]
+
 
 def read_raster(path: Path) -> Picture:
     # Given a name, Pillow maps the file into memory, and then scrambles a TIFF that is to be turned.
-    with path.open("rb") as file:
-        return _decode(file)
+    with path.open("rb") as file, _open(file) as image:
+        # A camera's JPEG may carry a preview as a second frame (MPO).
+        frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+        check_extent(image.height, image.width, frames)
+        deep, aspect = ";16" in str(image.tile), _aspect(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        size = image.height, image.width
+        values = _grey(image) if image.mode in ("L", "F") or image.mode.startswith("I") else _colour(image)
+        image.close()  # which frees its pixels
+    if deep and values.ndim == 3 and 0 < np.ptp(values) < 128:
+        raise UnreadableImage("its 16-bit channels would lose most of their detail; save it as plain 16-bit grey")
+    return upright(to_unit_range(values), aspect, stored_size=size)
 
 
-def _decode(file: BinaryIO) -> Picture:
+def _open(file: BinaryIO) -> Image.Image:
     try:
-        image = Image.open(file, formats=("PNG", "JPEG", "TIFF", "BMP"))
+        return Image.open(file, formats=("PNG", "JPEG", "TIFF", "BMP"))
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"it is above the limit of {MAX_PIXELS // 10**6} megapixels; scale it down") from error
     except Image.UnidentifiedImageError as error:
         raise ValueError("its header is damaged") from error
-    with image:
-        # A camera's JPEG may carry a preview as a second frame (MPO).
-        frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-        check_extent(image.height, image.width, frames)
-        deep = ";16" in str(image.tile)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode in ("L", "F") or image.mode.startswith("I"):
-            return Picture(to_unit_range(np.asarray(image)))
-        colour = np.asarray(image.convert("RGB"))  # which drops alpha, and all but the highest 8 bits
-    if deep and 0 < np.ptp(colour) < 128:
-        raise UnreadableImage("its 16-bit channels would lose most of their detail; save it as plain 16-bit grey")
-    return Picture(to_unit_range(colour))
+
+
+def _aspect(image: Image.Image) -> float:
+    """A pixel's height over its width, once EXIF has turned it, from the resolution across and down."""
+    stated = (image.info.get(key) for key in ("dpi", "resolution", "aspect", "jfif_density"))
+    across, down = next((pair for pair in stated if isinstance(pair, tuple)), (1, 1))
+    aspect = aspect_of(float(across), float(down))
+    return 1 / aspect if aspect != 1 and image.getexif().get(ExifTags.Base.Orientation) in _TURNED_A_QUARTER else aspect
+
+
+def _grey(image: Image.Image) -> np.ndarray:
+    values = np.asarray(image)
+    photometric = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION)
+    if photometric != _WHITE_IS_ZERO or image.mode == "L":  # Pillow inverts up to 8 bits itself
+        return values
+    return -values if image.mode == "F" else ~values
+
+
+def _colour(image: Image.Image) -> np.ndarray:
+    """Without alpha, and with only the highest 8 bits. A strip at a time, so that no second whole copy is made."""
+    factor = math.ceil(math.sqrt(image.width * image.height / MAX_COLOUR_PIXELS))
+    step = _STRIP_ROWS * factor
+    strips = (image.crop((0, top, image.width, min(top + step, image.height))) for top in range(0, image.height, step))
+    return np.concatenate([np.asarray(strip.convert("RGB").reduce(factor)) for strip in strips])

@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from demur.console import printable
+from demur.imaging.archives import hides_images, is_archive
 from demur.imaging.dicom import read_dicom, read_dicom_header
 from demur.imaging.discretion import discreetly
-from demur.imaging.header import Header
+from demur.imaging.header import MANUFACTURER, Header
+from demur.imaging.own_results import has_overlay_mark, shows_notice
 from demur.imaging.picture import Picture, UnreadableImage
 from demur.imaging.raster import read_raster
 from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
@@ -17,9 +19,10 @@ from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
 _ENDINGS = (
     *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom"),
     *(".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd"),
-    *(".gif", ".webp", ".heic", ".jp2"),  # not read, but pictures all the same: they get a refusal, not silence
+    *(".gif", ".webp", ".heic", ".jp2", ".dcm.gz"),  # not read, but pictures: they get a refusal, not silence
 )
 _RASTER_MARKS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_OWN_RESULT = "it is one of Demur's own results, not a patient's image; give the image that it was made from"
 
 
 def read_image(path: str | os.PathLike[str], uploaded: bool = False) -> Picture:
@@ -39,15 +42,23 @@ def read_image(path: str | os.PathLike[str], uploaded: bool = False) -> Picture:
             )
         if path.stat().st_size == 0:
             raise UnreadableImage("the file is empty; copy it again")
-        reader = _reader_for(path)
+        head = _head(path)
+        reader = _reader_for(head)
+        if reader is None and is_archive(head):
+            raise UnreadableImage("it is an archive; unpack it, and give the images that it holds")
         if reader is None:
             raise UnreadableImage("it is not a DICOM, PNG, JPEG, TIFF, BMP, NIfTI, NRRD or MetaImage file")
         if uploaded and reader in (read_nrrd, read_metaimage):
             raise UnreadableImage(
                 "NRRD and MetaImage files cannot be uploaded; export a DICOM or a PNG, or use `demur predict`"
             )
+        if _is_marked_as_own(path, head):
+            raise UnreadableImage(_OWN_RESULT)
         with discreetly():
-            return reader(path)
+            picture = reader(path)
+        if picture.header.is_own_result or shows_notice(picture.pixels):
+            raise UnreadableImage(_OWN_RESULT)
+        return picture
     except UnreadableImage as error:
         raise UnreadableImage(f"{name}: {error}") from error
     except MemoryError as error:
@@ -62,7 +73,7 @@ def read_image(path: str | os.PathLike[str], uploaded: bool = False) -> Picture:
 def read_header(path: Path) -> Header:
     """A file's header, without decoding its pixels; empty if it has none, or is damaged."""
     with suppress(Exception), discreetly():
-        if _reader_for(path) is read_dicom:
+        if _reader_for(_head(path)) is read_dicom:
             return read_dicom_header(path)
     return Header()
 
@@ -71,7 +82,7 @@ def find_images(folder: Path) -> tuple[list[Path], int]:
     """The image files under `folder` in sorted order, and how many other files were skipped.
 
     A damaged file that is named like an image, or a folder that cannot be listed, counts as one, so that it is
-    refused and not overlooked.
+    refused and not overlooked. So does a zip file of images. Demur's own overlays and DICOM objects are skipped.
     """
     images: list[Path] = []
     skipped = 0
@@ -94,14 +105,36 @@ def _is_image(path: Path) -> bool:
     if name.startswith(".") or name == "dicomdir":
         return False
     try:
-        return name.endswith(_ENDINGS) or (path.is_file() and _reader_for(path) is not None)
+        if not path.is_file():
+            return name.endswith(_ENDINGS)
+        if name.endswith(".zip"):
+            return hides_images(path, _ENDINGS)
+        head = _head(path)
     except OSError:
         return True
+    if _is_marked_as_own(path, head) or _is_unmarked_overlay(path):
+        return False
+    return name.endswith(_ENDINGS) or _reader_for(head) is not None
 
 
-def _reader_for(path: Path) -> Callable[[Path], Picture] | None:
+def _is_marked_as_own(path: Path, head: bytes) -> bool:
+    return has_overlay_mark(head) or (MANUFACTURER.encode() in head and read_header(path).is_own_result)
+
+
+def _is_unmarked_overlay(path: Path) -> bool:
+    """This takes decoding, so a scan tries only what is placed or named as overlays are. Reading refuses the rest."""
+    if path.suffix == ".png" and (path.parent.name == "overlays" or path.stem.lower().endswith(_ENDINGS)):
+        with suppress(Exception), discreetly():
+            return shows_notice(read_raster(path).pixels)
+    return False
+
+
+def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        head = file.read(4096)
+        return file.read(4096)
+
+
+def _reader_for(head: bytes) -> Callable[[Path], Picture] | None:
     if head[128:132] == b"DICM":  # first, since a DICOM preamble may itself be a TIFF header
         return read_dicom
     if head.startswith(_RASTER_MARKS) or (head.startswith(b"BM") and head[15:18] == b"\0\0\0"):

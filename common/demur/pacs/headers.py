@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydicom import Dataset, dcmread
+from pydicom import DataElement, Dataset, dcmread
 
 from demur.imaging.discretion import discreetly
 
@@ -28,7 +28,8 @@ def read_header(path: Path) -> Dataset:
         with discreetly():
             header = dcmread(path, force=True, stop_before_pixels=True)
             for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING):
-                header.get(keyword)  # an element is parsed when it is first used
+                if keyword in header:
+                    _decoded(header[keyword])  # an element is parsed when it is first used
     except Exception as error:  # a parser raises every kind of error on a damaged file
         raise NotAnImage("it is damaged, or not a DICOM file") from error
     missing = [keyword for keyword in _UIDS if not (header.get(keyword) and header[keyword].VM == 1)]
@@ -54,6 +55,18 @@ def file_under(header: Dataset, result: Dataset) -> None:
     result.SpecificCharacterSet = "ISO_IR 192"
     for keyword in (*_ALWAYS, *_IF_PRESENT):
         if keyword in header:
-            result[keyword] = header[keyword]
-    for keyword in ("PatientName", "ReferringPhysicianName"):  # a name remembers the bytes that it was read from
-        setattr(result, keyword, str(header.get(keyword) or ""))
+            result[keyword] = _decoded(header[keyword])
+
+
+def _decoded(element: DataElement) -> DataElement:
+    """The element as text. A name, and whatever lies in a sequence, would otherwise keep the bytes that were read."""
+    if element.VR == "PN":
+        names = element.value if element.VM > 1 else [element.value or ""]
+        return DataElement(element.tag, "PN", "\\".join(map(str, names)))
+    if element.VR != "SQ":
+        return element
+    items = [
+        Dataset({inner.tag: _decoded(inner) for inner in item if inner.keyword != "SpecificCharacterSet"})
+        for item in element.value
+    ]
+    return DataElement(element.tag, "SQ", items)

@@ -54,6 +54,7 @@ class Suitability:
             or self._other_view(header)
             or self._other_value(header)
             or self._too_young(header)
+            or header.doubt
         )
 
     def _not_a_patients_image(self, header: Header) -> str:
