@@ -6,16 +6,37 @@ from scipy import ndimage
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, resize
 from demur.imaging.picture import stretch
+from demur.preprocessing.bone_quality import quality_fault
+from demur.preprocessing.measures import sample
 from demur.preprocessing.regions import Region
 
+_FEWEST_PIXELS = 16
 _THUMBNAIL = (96, 96)
 _INNER = (slice(10, -10),) * 2  # without the film's edges and the collimator's
 
 
 def whole_radiograph(picture: Picture) -> list[Region]:
-    """The whole picture, doubted if it is a negative: the network finds one familiar, and misses its fractures."""
-    doubt = "it looks like a negative, with dark bone; invert it" if _polarity(picture.grey) < 0 else ""
-    return [Region(Box.whole(picture.pixels), doubt=doubt)]
+    """The whole picture, with a doubt unless it is a radiograph that is good enough to read."""
+    region, grey = Region(Box.whole(picture.pixels)), picture.grey
+    if min(grey.shape) < _FEWEST_PIXELS:
+        return [region.with_nothing_to_grade("the picture is only a few pixels wide: send the whole radiograph")]
+    if np.ptp(sample(grey)) == 0:
+        return [region.with_nothing_to_grade("the picture is blank: export it again with a window that fits the limb")]
+    if _is_red(picture.pixels):
+        return [region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed")]
+    fault = quality_fault(grey)
+    # The network finds a negative familiar, and misses its fractures. Clipping can make any film look like one.
+    if _polarity(grey) < 0 and (not fault or not quality_fault(1 - grey)):
+        fault = "it looks like a negative, with dark bone; invert it"
+    return [region.ungradable(fault)]
+
+
+def _is_red(pixels: np.ndarray) -> bool:
+    """As a retina or skin is. A photograph of a film is often tinted, but blue, green or only slightly."""
+    if pixels.ndim == 2:
+        return False
+    red, green, blue = sample(pixels).mean(axis=(0, 1))
+    return bool(red > 1.15 * green and red > 1.4 * blue)
 
 
 def _polarity(grey: np.ndarray) -> float:

@@ -1,10 +1,13 @@
 """Find the round field of view of a fundus photograph, and notice when there is no retina in it."""
 
+from functools import reduce
+
 import numpy as np
 from scipy import ndimage
 
 from demur.imaging import Picture
 from demur.imaging.geometry import Box
+from demur.preprocessing.fundus_quality import OVEREXPOSED, TOO_DARK, quality_fault
 from demur.preprocessing.regions import Region
 
 SEARCH_SIZE = 768  # larger pictures are searched on every n-th pixel
@@ -12,15 +15,21 @@ ABOVE_BORDER = 0.025  # how much brighter than the border the field is, at the l
 
 
 def find_retina(picture: Picture) -> list[Region]:
-    """The box around the field of view, whatever border surrounds it, with a doubt unless it looks like a retina."""
+    """The box around the field of view, whatever border surrounds it, with a doubt unless it shows a retina well."""
+    whole = Box.whole(picture.pixels)
     step = -(-max(picture.pixels.shape[:2]) // SEARCH_SIZE)
     pixels = picture.pixels[::step, ::step]
-    field = _field_of_view(pixels if pixels.ndim == 2 else pixels.max(axis=2))
-    if fault := _fault(pixels, field):
-        return [Region(Box.whole(picture.pixels), doubt=f"no retina was found: {fault}")]
+    # This is several times faster than a maximum along the last axis.
+    brightness = pixels if pixels.ndim == 2 else reduce(np.maximum, pixels.transpose(2, 0, 1))
+    field = _field_of_view(brightness)
+    if fault := _why_no_retina(pixels, field):
+        advice = _exposure_fault(brightness) if pixels.ndim == 3 else ""
+        reason = f"no retina was found: {advice or f'{fault}; a colour fundus photograph is needed'}"
+        return [Region(whole).with_nothing_to_grade(reason)]
     rows, columns = ndimage.find_objects(field.astype(np.int8))[0]
-    box = Box(columns.start * step, rows.start * step, columns.stop * step, rows.stop * step)
-    return [Region(box.intersection(Box.whole(picture.pixels)))]
+    box = Box(columns.start * step, rows.start * step, columns.stop * step, rows.stop * step).intersection(whole)
+    cropped = picture.pixels[int(box.y1) : int(box.y2), int(box.x1) : int(box.x2)]
+    return [Region(box).ungradable(quality_fault(cropped, field[rows, columns]))]
 
 
 def _field_of_view(brightness: np.ndarray) -> np.ndarray:
@@ -33,14 +42,20 @@ def _field_of_view(brightness: np.ndarray) -> np.ndarray:
     return np.asarray(areas == 1 + np.bincount(areas.ravel())[1:].argmax())
 
 
-def _fault(pixels: np.ndarray, field: np.ndarray) -> str:
+def _exposure_fault(brightness: np.ndarray) -> str:
+    """A retina may be there, and be hidden by the exposure."""
+    median, highlights = np.quantile(brightness, [0.5, 0.95])
+    return TOO_DARK if highlights < 0.15 else OVEREXPOSED if median > 0.98 else ""
+
+
+def _why_no_retina(pixels: np.ndarray, field: np.ndarray) -> str:
     rows, columns = int(field.any(axis=1).sum()), int(field.any(axis=0).sum())
     if min(rows, columns) < 32:
         return "the picture is blank, or too small"
     if pixels.ndim == 2:
         return "the picture is not in colour"
-    # A disc fills 79% of its box, and more when it is cut off.
-    if field.sum() < 0.6 * rows * columns or max(rows, columns) > 2 * min(rows, columns):
+    # A disc fills 79% of its box. What is left of one that is partly black is for the quality gate to name.
+    if field.sum() < 0.5 * rows * columns or max(rows, columns) > 3 * min(rows, columns):
         return "there is no round field of view"
     red, green, blue = pixels[field].mean(axis=0)
     if red < 0.75 * green or red < 0.85 * blue or max(red, green, blue) - min(red, green, blue) < 0.02 * red:
