@@ -23,7 +23,7 @@ def whole_radiograph(picture: Picture) -> list[Region]:
     if np.ptp(sample(grey)) == 0:
         return [region.with_nothing_to_grade("the picture is blank: export it again with a window that fits the limb")]
     if _is_red(picture.pixels):
-        return [region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed")]
+        return [region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed", suits=False)]
     fault = quality_fault(grey)
     # The network finds a negative familiar, and misses its fractures. Clipping can make any film look like one.
     if _polarity(grey) < 0 and (not fault or not quality_fault(1 - grey)):

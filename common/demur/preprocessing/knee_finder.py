@@ -45,7 +45,7 @@ class KneeFinder:
             # The detector finds a negative's joints a pixel or two off, which is enough to change a close grade.
             knees = self._search(1 - working) or knees
         knees = [replace(knee, box=Box(*(edge / shrink for edge in knee.box))) for knee in knees]
-        return interpret(knees, grey, picture.header.view)
+        return interpret(knees, grey, picture.header)
 
     def _search(self, grey: np.ndarray) -> list[Region]:
         knees: list[Region] = []

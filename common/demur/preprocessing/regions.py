@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +23,7 @@ class Region:
         gradable: false if the doubt is that the picture does not suit, or is too poor to read.
         empty: true if there is nothing here to grade, such as no retina or a prosthesis, so that no answer is given.
         suits: false for an image of something else, such as a lateral view, which is then left out of its study.
+        side_assumed: true if the side comes from its position alone, in a file that does not say which way round it is.
     """
 
     box: Box
@@ -33,6 +34,15 @@ class Region:
     gradable: bool = True
     empty: bool = False
     suits: bool = True
+    side_assumed: bool = False
+
+    def ungradable(self, reason: str) -> "Region":
+        """This region, too poor to read for this reason. With no reason, it is unchanged."""
+        return replace(self, doubt=reason, gradable=False) if reason else self
+
+    def with_nothing_to_grade(self, reason: str, suits: bool = True) -> "Region":
+        """This region, which gets no answer for this reason."""
+        return replace(self, doubt=reason, gradable=False, empty=True, suits=suits)
 
 
 class Locator(Protocol):
