@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from demur.errors import DemurError
 
 LOCK_FILE = ".demur.lock"
@@ -45,13 +47,14 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, way_out: str = "restore it from a copy") -> Any:
+    """`way_out` tells the user what to do if the file is damaged."""
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise DemurError(f"{path} could not be read: {error.strerror}") from error
     except ValueError as error:
-        raise DemurError(f"{path} is not valid JSON ({error}); restore it from a copy") from error
+        raise DemurError(f"{path} is not valid JSON ({error}); {way_out}") from error
 
 
 @contextmanager
@@ -77,10 +80,22 @@ def remove_partial_files(folder: Path, recursive: bool = True) -> None:
     """Remove the files and folders that a killed process left half written. Nothing ever reads them."""
     search = folder.rglob if recursive else folder.glob
     for path in list(search(f".*.{_PARTIAL_ENDING}")):
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
+        if not path.is_dir():
             path.unlink(missing_ok=True)
+        elif not _is_being_filled(path):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_being_filled(partial: Path) -> bool:
+    """Whether a running command holds the lock of the folder that `partial` is to become."""
+    lock = partial.with_name(partial.name[1:].rsplit(".", 2)[0]) / LOCK_FILE
+    if not lock.is_file():
+        return False
+    try:
+        with FileLock(lock, blocking=False):
+            return False
+    except OSError:  # filelock's Timeout is one
+        return True
 
 
 def is_occupied(path: Path) -> bool:

@@ -11,12 +11,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from filelock import FileLock
 
 from demur import processes
 from demur.console import warn
+from demur.files import write_bytes
 
 DEFAULT_STORE = Path("runs") / "mlflow.db"
+_SQLITE = "sqlite:///"
 
 
 class Tracker:
@@ -99,13 +104,13 @@ class Tracker:
         for logger in ("mlflow", "alembic"):
             logging.getLogger(logger).setLevel(logging.ERROR)
 
-        uri, artifacts = os.environ.get("MLFLOW_TRACKING_URI"), None
-        if not uri:
-            DEFAULT_STORE.parent.mkdir(exist_ok=True)
-            uri = f"sqlite:///{DEFAULT_STORE.resolve().as_posix()}"
-        if uri.startswith("sqlite:///"):
-            artifacts = Path(uri.removeprefix("sqlite:///")).resolve().with_name("mlflow-artifacts").as_uri()
-        client = MlflowClient(uri)
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{DEFAULT_STORE.resolve().as_posix()}"
+        artifacts = None
+        if uri.startswith(_SQLITE):
+            store = Path(uri.removeprefix(_SQLITE).partition("?")[0]).resolve()
+            artifacts = store.with_name("mlflow-artifacts").as_uri()
+            _create_store(store)
+        client: Any = MlflowClient(uri)
 
         if self.run_id:
             try:
@@ -114,10 +119,33 @@ class Tracker:
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # else the run began in another store
                     raise
-        found = client.get_experiment_by_name(self.experiment)
-        experiment_id = found.experiment_id if found else client.create_experiment(self.experiment, artifacts)
+        if client.get_experiment_by_name(self.experiment) is None:
+            try:
+                client.create_experiment(self.experiment, artifacts)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # else another run has just created it
+                    raise
+        experiment_id = client.get_experiment_by_name(self.experiment).experiment_id
         self.run_id = client.create_run(experiment_id, run_name=self.name).info.run_id
         return client
+
+
+def _create_store(path: Path) -> None:
+    """Create an SQLite store unless it is there.
+
+    MLflow builds its tables in many steps, and a store in which two runs took them at once, or in which one was
+    killed, never opens again. So it is built elsewhere, and appears whole.
+    """
+    from mlflow import MlflowClient
+
+    if path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if not path.exists():
+            built = Path(scratch, path.name)
+            MlflowClient(f"{_SQLITE}{built.as_posix()}").get_experiment("0")
+            write_bytes(path, built.read_bytes())
 
 
 def code_version() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from demur.bundle import SHIPPED
 from demur.errors import DemurError
 from demur.files import is_occupied, remove_partial_files
 from demur.locks import job, lock_folder
-from demur.own_files import is_own_file
+from demur.own_files import PICTURE_FOLDERS, is_own_file, is_own_picture
 from demur.processes import first_only
 
 RUNS = Path("runs")
@@ -42,7 +42,8 @@ def output_folder(out: Out, name: str, files: tuple[str, ...], overwrite: bool =
     protect_user_files(folder, files, inputs)
     if (present := [file for file in files if (folder / file).exists()]) and not overwrite:
         raise DemurError(f"{folder} already holds {present[0]}; choose another folder, or add --overwrite")
-    remove_partial_files(folder, recursive=False)
+    for place in (folder, *(folder / inner for inner in PICTURE_FOLDERS)):
+        remove_partial_files(place, recursive=False)
     return folder
 
 
@@ -58,21 +59,35 @@ def empty_folder(out: Out, name: str, content: str) -> Path:
 
 def protect_user_files(folder: Path, files: Iterable[str], inputs: Inputs = ()) -> None:
     """Refuse to go on if one of `files` is in `folder`, and is an input or was not written by Demur."""
-    for path in (folder / file for file in files):
+    for file in files:
+        path = folder / file
         if not path.exists():
             continue
         if any(Path(given).exists() and path.samefile(given) for given in inputs):
             raise DemurError(f"{path} is an input of this command, and would be replaced; choose another output folder")
-        if not is_own_file(path):
+        if not (is_own_file(path) or is_own_picture(path)):
             raise DemurError(
-                f"{folder} already holds {path.name}, which Demur did not write and will not replace; choose another "
+                f"{folder} already holds {file}, which Demur did not write and will not replace; choose another "
                 "output folder"
             )
 
 
-def remove_derived(folder: Path) -> None:
-    """Before new predictions replace the old: what was made of those. A PACS would be sent the old DICOM too."""
+def remove_derived(folder: Path, keep: Collection[Path] = ()) -> None:
+    """Remove what was made of the predictions that are about to be replaced. A PACS would be sent the old DICOM too.
+
+    Args:
+        keep: the overlays of the new predictions.
+    """
+    for name in PICTURE_FOLDERS:
+        remove_own_pictures(folder / name, keep)
     for stale in [folder / name for name in _DERIVED_FILES if is_own_file(folder / name)]:
         stale.unlink()
-    for stale in folder.glob("dicom/S[RC].2.25.*.dcm"):
-        stale.unlink()
+
+
+def remove_own_pictures(folder: Path, keep: Collection[Path] = ()) -> None:
+    """Remove Demur's overlays, figures or DICOM results from `folder`, and the folder too if that empties it."""
+    stale = [path for path in folder.glob("*") if path not in keep and is_own_picture(path)]
+    for path in stale:
+        path.unlink()
+    if stale and not folder.is_symlink() and not is_occupied(folder):
+        folder.rmdir()
