@@ -26,25 +26,40 @@ def as_table(folder):
     )
 
 
-def as_labelme(folder):
+def as_labelme(folder, scale=(1, 1)):
     shapes = [
         {"label": "Fracture", "shape_type": "rectangle", "points": [[30, 20], [10, 60]]},
         {"label": "implant", "shape_type": "polygon", "points": [[50, 10], [60, 8], [70, 20], [55, 32]]},
     ]
+    shapes = [shape | {"points": (np.array(shape["points"]) * scale).tolist()} for shape in shapes]
     content = {"imagePath": f"..\\{folder.name}\\a.png", "imageData": None, "shapes": shapes}
+    content |= {"imageWidth": 100 * scale[0], "imageHeight": 80 * scale[1]}
     (folder / "other_name.json").write_text(json.dumps(content))
 
 
-def as_coco(folder):
+def as_coco(folder, scale=(1, 1), name="a.png"):
+    size = {"width": 100 * scale[0], "height": 80 * scale[1]}
     content = {
-        "images": [{"id": 7, "file_name": "a.png"}, {"id": 0, "file_name": "b.png"}],
+        "images": [{"id": 7, "file_name": name, **size}, {"id": 0, "file_name": "b.png"}],
         "categories": [{"id": 3, "name": "fracture"}, {"id": 1, "name": "implant"}],
         "annotations": [
-            {"image_id": 7, "category_id": 3, "bbox": [10, 20, 20, 40]},
-            {"image_id": 7, "category_id": 1, "bbox": [50, 8, 20, 24]},
+            {"image_id": 7, "category_id": 3, "bbox": np.multiply([10, 20, 20, 40], scale * 2).tolist()},
+            {"image_id": 7, "category_id": 1, "bbox": np.multiply([50, 8, 20, 24], scale * 2).tolist()},
         ],
     }
     (folder / "coco.json").write_text(json.dumps(content))
+
+
+def as_voc(folder, scale=(1, 1)):
+    edges = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+    objects = "".join(
+        f"<object><name>{name}</name><bndbox>{edges.format(*np.multiply(box, scale * 2))}</bndbox></object>"
+        for name, box in BOXES["a"]
+    )
+    size = f"<size><width>{100 * scale[0]}</width><height>{80 * scale[1]}</height></size>"
+    (folder / "Annotations").mkdir()
+    (folder / "Annotations/a.xml").write_text(f"<annotation><filename>old.png</filename>{size}{objects}</annotation>")
+    (folder / "scanner.xml").write_text("<settings>")
 
 
 def as_yolo(folder):
@@ -59,7 +74,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("write", [as_table, as_labelme, as_coco, as_yolo])
+@pytest.mark.parametrize("write", [as_table, as_labelme, as_coco, as_yolo, as_voc])
 def test_every_layout_gives_the_same_boxes_and_an_image_without_one_is_normal(folder, write):
     write(folder)
     ill, normal = load_labelled(folder, FINDINGS)
@@ -67,6 +82,62 @@ def test_every_layout_gives_the_same_boxes_and_an_image_without_one_is_normal(fo
     np.testing.assert_allclose([box for _, box in ill.boxes], [box for _, box in BOXES["a"]])
     assert (ill.labels, normal.labels) == ({"fracture": 1, "implant": 1}, {"fracture": 0, "implant": 0})
     assert [case.labels for case in load_labelled(folder, ABNORMAL)] == [{"abnormal": 1}, {"abnormal": 0}]
+
+
+@pytest.mark.parametrize("scale", [(4, 4), (0.5, 0.5), (6.4, 8)])
+@pytest.mark.parametrize("write", [as_labelme, as_coco, as_voc])
+def test_boxes_follow_an_image_that_was_resized_after_it_was_annotated(folder, write, scale):
+    write(folder, scale)
+    np.testing.assert_allclose([b for _, b in load_labelled(folder, FINDINGS)[0].boxes], [b for _, b in BOXES["a"]])
+
+
+def test_a_size_that_is_stated_on_its_side_does_not_stretch_the_boxes(folder, caplog):
+    as_coco(folder)
+    file = folder / "coco.json"
+    file.write_text(file.read_text().replace('"width": 100, "height": 80', '"width": 80, "height": 100'))
+    assert load_labelled(folder, FINDINGS)[0].boxes[0].box == (10, 20, 30, 60)
+    assert "states the width as the height for 1 image" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("/data/upload/3/8f2a91bc-a.png", "a.png"),
+        ("/data/upload/3/8f2a91bc-a.png", "images/8f2a91bc-a.png"),
+        ("/data/upload/3/8f2a91bc-left_wrist_2.png", "films/left wrist (2).png"),
+        ("http://localhost:8080/data/upload/3/8f2a91bc-a.png", "a.png"),
+        ("/data/local-files/?d=study%5Cnorth%5Cleft%20wrist.png", "north/left wrist.png"),
+    ],
+)
+@pytest.mark.parametrize("form", ["coco", "table"])
+def test_label_studios_paths_are_found(tmp_path, form, name, file):
+    for each in (file, "b.png", "south/left wrist.png"):
+        picture(tmp_path / each)
+    as_coco(tmp_path, name=name)
+    if form == "table":
+        (tmp_path / "labels.csv").write_text(f"image,fracture\n{name},1\n")
+    case = load_labelled(tmp_path, FINDINGS)[0]
+    assert (case.path, case.labels["fracture"]) == (tmp_path / file, 1)
+
+
+def test_the_boxes_of_a_missing_image_do_not_land_on_its_namesake(folder):
+    as_coco(folder, name="gone/b.png")
+    missing, other = load_labelled(folder, FINDINGS)
+    assert missing.path == folder / "gone/b.png" and not other.boxes
+
+
+def test_label_studios_own_export_is_refused_with_what_to_do(folder):
+    (folder / "project.json").write_text(json.dumps([{"data": {"image": "a.png"}, "annotations": []}]))
+    with pytest.raises(DemurError, match="export the project as COCO"):
+        load_labelled(folder, FINDINGS)
+
+
+def test_pascal_vocs_image_sets_give_the_splits(folder):
+    as_voc(folder)
+    (folder / "ImageSets/Main").mkdir(parents=True)
+    for name, text in (("train", "a"), ("test", "b"), ("trainval", "a"), ("fracture_val", "a 1")):
+        (folder / f"ImageSets/Main/{name}.txt").write_text(f"{text}\n")
+    assert [case.split for case in load_labelled(folder, FINDINGS)] == ["train", "test"]
 
 
 def test_yolo_folders_give_splits_and_refer_to_the_upright_picture(tmp_path):
@@ -109,6 +180,8 @@ def test_a_coco_file_finds_images_beside_its_folder_and_names_their_split(folder
         (as_table, "boxes.csv", "a.png;imp", "c.png;imp", "row 3: c.png is not in the label table"),
         (as_yolo, "a.txt", "1 0.2", "2 0.2", r"a.txt: line 1 is not valid YOLO \(its class is 2, but 2 are named"),
         (as_coco, "coco.json", '"image_id": 7', '"image_id": 8', "coco.json: annotation 1 is not valid COCO"),
+        (as_voc, "Annotations/a.xml", "<xmin>50", "<xmin>", "a.xml: object 2 is not valid Pascal VOC"),
+        (as_voc, "Annotations/a.xml", "</annotation>", "", "a.xml: its XML is not valid Pascal VOC"),
         (as_labelme, "other_name.json", '"points"', '"dots"', "other_name.json: a shape is not valid LabelMe"),
     ],
 )

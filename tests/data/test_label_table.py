@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import openpyxl
 import pytest
 from hypothesis import given
@@ -36,6 +37,11 @@ FORMS = {
     "knee and set": CLEAN.replace("side,split", "Knee,Set").encode(),
     "2.0": CLEAN.replace(",2,", ",2.0,").encode(),
     "KL2": CLEAN.replace(",2,", ",KL2,").encode(),
+    "Grade II": CLEAN.replace(",2,", ",Grade II,").encode(),
+    "KL grade 2": CLEAN.replace(",2,", ",KL grade 2,").encode(),
+    "one character for II": CLEAN.replace(",2,", ",KL-\u2161,").encode(),
+    "MRN": CLEAN.replace("patient", "MRN").encode(),
+    "participant": CLEAN.replace("patient", "Participant No.").encode(),
     "n/a": CLEAN.replace(",,", ",N/A,").encode(),
     "valid": CLEAN.replace("val", "Valid").encode(),
     "validation": CLEAN.replace("val", "validation").encode(),
@@ -124,6 +130,13 @@ def test_every_faulty_row_is_listed_at_once_by_its_number_in_the_file(tmp_path):
         ('image,kl,notes\na,1,\nb,2,"old film\nc,3,\n', "row 3: a quotation mark is left open"),
         ("image,kl\nfilm,0\nfilm,4\n", "row 3: row 2 gives this image other labels"),
         ('image,kl\n"a,1\nb,2\n', "row 2"),
+        ("image,kl\na,Grade V\n", 'row 2: kl is "Grade V"'),
+        ("image,kl\na,II-III\n", 'row 2: kl is "II-III"'),
+        ("image,kl\na,grade -1\n", 'row 2: kl is "grade -1"'),
+        ("image,kl\na,#DIV/0!\n", 'row 2: kl is "#DIV/0!"'),
+        ("image,patient\na,1.23457E+11\n", "row 2: patient is a number that a spreadsheet has shortened"),
+        ("image;MRN\na;1,23457E+11\n", "row 2: patient is a number that a spreadsheet has shortened"),
+        ("image,study\na,#REF!\n", 'row 2: study is "#REF!", the error of a formula'),
         (b"\xd0\xcf\x11\xe0old", "old format"),
     ],
 )
@@ -150,6 +163,58 @@ def test_an_ambiguous_table_is_an_error(tmp_path, content, cause):
 )
 def test_a_column_that_may_identify_somebody_is_no_subgroup(name, values, kept):
     assert is_subgroup(name, values) == kept
+
+
+def test_every_column_that_is_left_out_is_named_and_none_of_its_values(tmp_path, caplog):
+    rows = [f"{n}.png,Doe {n},{'tall' if n == 3 else 150 + n},,x,F,M,1" for n in range(30)]
+    cases = read(tmp_path, "\n".join(["image,Patient Name,Height,Smoker,,sex,Sex,dr_rater1", *rows]))
+    said = caplog.text
+    assert cases[0].extras == {"sex": "F"} and "Doe" not in said
+    for part in ('"Patient Name"', '"Height" (row 5 is not a number', '"Smoker"', "column 5", '"Sex"', '"dr_rater1"'):
+        assert part in said
+
+
+def test_one_failed_formula_costs_its_cell_and_not_its_column(tmp_path, caplog):
+    cases = read(tmp_path, "image,BMI\n" + "".join(f"{n}.png,{'#DIV/0!' if n == 1 else n + 20.5}\n" for n in range(30)))
+    assert [case.extras["bmi"] for case in cases[:3]] == ["20.5", "", "22.5"]
+    assert '"BMI" has 1 formula error, read as unknown; the first is #DIV/0! in row 3' in caplog.text
+
+
+def test_a_workbook_gives_a_long_number_whole_unless_its_digits_are_lost(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "labels.xlsx"
+    for row in (["image", "patient"], ["a", 123456789012], ["b", 1.23456789012345e17]):
+        book.active.append(row)
+    book.save(path)
+    with pytest.raises(FaultyRows, match="row 3: patient is a number that") as caught:
+        read_label_table(path, [KL])
+    assert caught.value.cases[0].patient == "123456789012"
+
+
+SHUFFLED = np.random.default_rng(0).integers(0, 150, 400)
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "suspected"),
+    [
+        ("ID", [7, 7, 8], True),
+        ("Name", ["Jane Doe", "Jane Doe", "John Roe"], True),
+        ("Akte", [f"K-{n * 7}" for n in SHUFFLED], True),
+        ("Akte", [n * 7 + 10**6 for n in SHUFFLED], True),
+        ("Fall", [n // 2 * 3 for n in range(400)], True),
+        ("Fall", [f"P{n % 40}" for n in range(160)], True),
+        ("Born", [f"1950-{1 + n % 12}-{1 + n // 12:02}" for n in SHUFFLED], True),
+        ("ID", range(400), False),
+        ("Seen", [f"2020-{1 + n % 12}-{1 + n // 12:02}" for n in SHUFFLED], False),
+        ("Age", sorted(20 + SHUFFLED // 2), False),
+        ("WOMAC", np.random.default_rng(0).normal(100, 25, 400).astype(int), False),
+        ("Scanner ID", [f"CR{n % 30}" for n in range(400)], False),
+        ("Keywords", [f"some words {n}" if n > 60 else "normal fundus" for n in SHUFFLED], False),
+    ],
+)
+def test_a_column_whose_values_repeat_as_patients_do_is_suspected(tmp_path, title, cells, suspected):
+    rows = "".join(f"{n}.png,{cell},\n" for n, cell in enumerate(cells))
+    assert bool(read(tmp_path, f"image,{title},patient\n{rows}")[0].possible_patient) == suspected
+    assert not read(tmp_path, f"image,{title},patient\n{rows}".replace(",\n", ",P1\n"))[0].possible_patient
 
 
 CELLS = st.sampled_from(["image", "kl", "side", "patient", "2", "9", "KL1", "L", "", '"', "a.png", "\0"]) | st.text(

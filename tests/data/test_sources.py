@@ -9,18 +9,18 @@ PIXELS = knee(pixels=16)
 
 
 @pytest.mark.parametrize(("above", "split"), [("", ""), ("train", "train"), ("Validation", "val")])
-@pytest.mark.parametrize("name", ["3", "3Moderate"])
+@pytest.mark.parametrize("name", ["3", "3Moderate", "Grade III", "KL3"])
 def test_a_folder_per_class_needs_no_table(tmp_path, above, split, name):
     save_png(tmp_path / above / name / "9001695L.png", PIXELS)
     (case,) = load_labelled(tmp_path, [KL])
     assert (case.labels, case.patient, case.side, case.split) == ({"kl": 3}, "9001695", "L", split)
 
 
-def test_images_outside_the_class_folders_are_left_out_aloud(tmp_path, capsys):
+def test_images_outside_the_class_folders_are_left_out_aloud(tmp_path, caplog):
     save_png(tmp_path / "test" / "0" / "a.png", PIXELS)
     save_png(tmp_path / "auto_test" / "0" / "a.png", PIXELS)
     assert [case.image for case in load_labelled(tmp_path, [KL])] == ["test/0/a.png"]
-    assert "Left out 1 image" in capsys.readouterr().err
+    assert "Left out 1 image" in caplog.text
 
 
 @pytest.mark.parametrize(("folder", "cause"), [("5", "the last is 4"), ("knees", "no labels.csv")])

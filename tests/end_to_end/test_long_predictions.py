@@ -12,7 +12,7 @@ from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.workflows import parts
 from samples import STORED, run_cli, save_dicom, save_png
 
-BUNDLE = STORED / "bone_2"
+BUNDLE = STORED / "bone_exported_3"
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def interrupted(monkeypatch, *command):
 
 def decoded_by(monkeypatch, *command):
     decoded, read = [], predictor.read_image
-    monkeypatch.setattr(predictor, "read_image", lambda path: decoded.append(path.name) or read(path))
+    monkeypatch.setattr(predictor, "read_image", lambda path, *_: decoded.append(path.name) or read(path))
     assert run_cli(*command) in (0, 1)
     return sorted(decoded)
 
@@ -60,7 +60,7 @@ def test_a_stopped_prediction_goes_on_and_ends_as_an_unbroken_one(images, tmp_pa
 
     assert decoded_by(monkeypatch, *command, tmp_path / "out") == [f'={n}, "a".png' for n in range(3, 8)]
     listed = [sorted(p.relative_to(tmp_path / out) for p in (tmp_path / out).rglob("*")) for out in ("whole", "out")]
-    assert listed[0] == listed[1] and len(listed[0]) == 4 + 1 + 8
+    assert listed[0] == listed[1] and len(listed[0]) == 5 + 1 + 8
     for name in ("predictions.csv", "boxes.csv", "true_boxes.csv"):
         whole, resumed = (pd.read_csv(tmp_path / out / name, dtype={"patient": str}) for out in ("whole", "out"))
         assert len(whole) >= 8
@@ -76,18 +76,38 @@ def test_parts_give_the_columns_and_rows_of_one_batch(images, tmp_path):
     np.testing.assert_allclose(written.p1, at_once.p1, atol=1e-5)
 
 
-def test_a_part_is_read_again_if_a_file_of_it_has_changed_or_it_is_damaged(images, tmp_path, monkeypatch):
+def test_only_a_file_that_has_changed_and_a_part_that_is_damaged_are_read_again(images, tmp_path, monkeypatch):
     command = ("predict", BUNDLE, images, "--out", tmp_path / "out")
     interrupted(monkeypatch, *command)
     shutil.copy(images / '=7, "a".png', images / '=0, "a".png')
-    next((tmp_path / "out").glob("predictions.unfinished/00001*/predictions.csv")).write_text("")
-    assert len(decoded_by(monkeypatch, *command)) == 11
+    (tmp_path / "out/predictions.unfinished/00001/predictions.csv").write_text("")
+    again = [f'={n}, "a".png' for n in (0, 3, 4, 5, 6, 7)] + [f"gone{n}.png" for n in range(3)]
+    assert decoded_by(monkeypatch, *command) == again
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_file_that_is_added_or_removed_costs_no_saved_row(listed, images, tmp_path, monkeypatch):
+    table = images / "labels.csv"
+    if not listed:
+        table.unlink()
+    command = ("predict", BUNDLE, images, "--out")
+    interrupted(monkeypatch, *command, tmp_path / "out")
+    (images / '=1, "a".png').rename(images / "0 new.png")
+    if listed:
+        rows = pd.read_csv(table, dtype=str).replace('=1, "a".png', "0 new.png")
+        rows.iloc[[4, 0, 1, 2, 5, 3, *range(6, 11)]].to_csv(table, index=False)
+        (images / "boxes.csv").write_text((images / "boxes.csv").read_text().replace('=1, ""a""', "0 new"))
+    left = [f'={n}, "a".png' for n in range(3 if listed else 6, 8)]
+    assert decoded_by(monkeypatch, *command, tmp_path / "out") == ["0 new.png", *left]
+    run_cli(*command, tmp_path / "whole")
+    whole, resumed = (pd.read_csv(tmp_path / out / "predictions.csv") for out in ("whole", "out"))
+    pd.testing.assert_frame_equal(resumed, whole, atol=1e-4, rtol=1e-4)
 
 
 def test_a_file_that_could_not_be_read_for_a_while_is_not_refused_for_good(images, tmp_path, monkeypatch):
     command = ("predict", BUNDLE, images, "--out", tmp_path / "out")
     with monkeypatch.context() as unmounted:
-        unmounted.setattr(predictor, "read_image", lambda path: read_image(tmp_path / "away" / path.name))
+        unmounted.setattr(predictor, "read_image", lambda path, *_: read_image(tmp_path / "away" / path.name))
         interrupted(monkeypatch, *command)
     assert len(decoded_by(monkeypatch, *command)) == 8
 
@@ -105,7 +125,7 @@ def test_an_image_with_a_long_name_in_another_script_gets_its_overlay(tmp_path):
 
 
 def test_parts_of_another_bundle_are_not_used(images, tmp_path, monkeypatch):
-    interrupted(monkeypatch, "predict", STORED / "bone_exported_3", images, "--out", tmp_path / "out")
+    interrupted(monkeypatch, "predict", STORED / "bone_2", images, "--out", tmp_path / "out")
     assert len(decoded_by(monkeypatch, "predict", BUNDLE, images, "--out", tmp_path / "out")) == 11
 
 

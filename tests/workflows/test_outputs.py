@@ -5,9 +5,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 
 from demur import DemurError
+from demur.console import NOTICE
+from demur.data.sources import load_inputs
 from demur.files import new_folder
 from demur.locks import job
 from demur.workflows.outputs import RESULT_FILES, empty_folder, output_folder
@@ -86,3 +91,46 @@ def test_what_a_killed_command_left_half_written_is_removed(tmp_path):
     with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")):
         pass
     assert sorted(path.name for path in tmp_path.rglob("*")) == [".notes.partial", "new"]
+
+
+def test_the_half_written_folder_of_a_running_command_is_left_alone(tmp_path):
+    @job
+    def copy():
+        with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")) as partial, ThreadPoolExecutor() as other:
+            (tmp_path / ".killed.0123abcd.partial").mkdir()
+            other.submit(output_folder, tmp_path, "predict", ()).result()
+            assert list(tmp_path.glob(".*")) == [partial]
+
+    copy()
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_overlays_are_not_read_as_patients_and_go_with_their_results(marked, data, tmp_path):
+    (data / "labels.csv").unlink()
+    assert run_cli("predict", BUNDLE, data, "--explain", "--out", data / "out") == 0
+    overlays = sorted((data / "out/overlays").iterdir())
+    if not marked:  # as release 0.1.0 wrote them
+        for path in overlays:
+            Image.fromarray(np.asarray(Image.open(path))).save(path)
+    shutil.copy(overlays[0], data)
+    users = shutil.copy(data / "0010.png", data / "out/overlays/mine.png")
+    expected = [*sorted(data.glob("????.png")), users]
+    assert [case.path for case in load_inputs([data], [])] == expected
+    assert [case.path for case in load_inputs([*expected, *overlays, *(data / "out").glob("*.*")], [])] == expected
+
+    assert run_cli("predict", BUNDLE, data / "0038.png", "--explain", "--out", data / "out", "--overwrite") == 0
+    assert len(list((data / "out/overlays").glob("*0038*"))) == 1 and len(list(users.parent.iterdir())) == 2
+    assert run_cli("predict", BUNDLE, data / "0038.png", "--out", data / "out", "--overwrite") == 0
+    assert list(users.parent.iterdir()) == [users]
+
+
+def test_a_reports_figures_are_not_read_as_patients_and_go_with_their_results(data):
+    (data / "labels.csv").unlink()
+    figure = Figure(figsize=(1, 1))
+    (data / "figures").mkdir()
+    for name in ("kl_roc.png", "kl_roc.pdf", "mine.png"):
+        figure.savefig(data / "figures" / name)
+    (data / "report.html").write_text(f"<!doctype html><p>{NOTICE}</p>")
+    assert [case.path.name for case in load_inputs([data / "figures"], [])] == ["mine.png"]
+    assert run_cli("predict", BUNDLE, data / "0010.png", "--out", data, "--overwrite") == 0
+    assert [path.name for path in (data / "figures").iterdir()] == ["mine.png"]

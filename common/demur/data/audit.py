@@ -10,7 +10,7 @@ import numpy as np
 
 from demur.console import count, track, warn
 from demur.data.cases import SPLITS, Case, with_header
-from demur.data.duplicates import find_near_duplicates
+from demur.data.duplicates import Pairs, find_mirrored_copies, find_unmirrored_copies
 from demur.data.splits import draw_splits, group_cases
 from demur.errors import DemurError
 from demur.imaging import UnreadableImage, read_image
@@ -36,7 +36,7 @@ class Audit:
     """The faults, and the cases that they leave usable: with their splits, and what their headers add.
 
     Args:
-        groups: for each case, a number that it shares with its patient's other cases and with its near_duplicates.
+        groups: for each case, a number that it shares with its patient's other cases and with its near-duplicates.
     """
 
     cases: list[Case]
@@ -84,19 +84,26 @@ def audit(
             continue
         signatures.append(seen.signature)
         readable.append(with_header(case, seen.header))
-        faults += _box_faults(readable[-1], seen.size, targets)
+        faults += _box_faults(readable[-1], seen.stored_size, targets)
     if not readable:
         return Audit([], np.empty(0, int), faults)
 
-    near_duplicates = find_near_duplicates(np.stack(signatures))
+    copies, mirrored = find_unmirrored_copies(np.stack(signatures)), find_mirrored_copies(np.stack(signatures))
     if 0 < len(nameless := [case for case in readable if not case.patient]) < len(readable):
         first = nameless[0].place
         faults.append(Fault(f"{count(len(nameless), 'row')} with no patient may leak between splits, first {first}"))
-    faults += _patient_leaks(readable)
-    faults += _near_duplicate_faults(readable, near_duplicates)
+    faults += _patient_leaks([case for case in readable if not case.possible_patient])
+    faults += _presumed_patient_faults([case for case in readable if case.possible_patient])
+    faults += _near_duplicate_faults(readable, copies)
+    faults += _mirrored_copy_faults(readable, mirrored, copies)
     faulty = {id(case) for fault in faults for case in fault.cases}
-    groups = group_cases(readable, near_duplicates)
-    drawn = readable if shares is None else draw_splits(readable, groups, shares, seed)
+    groups = group_cases(readable, [*copies, *mirrored])
+    drawn = readable
+    if shares is not None:
+        # Any change of the groups changes the whole draw, so mirrored copies change it only if it would part them.
+        drawn = draw_splits(readable, group_cases(readable, copies), shares, seed)
+        if any(drawn[one].split != drawn[other].split for one, other in mirrored):
+            drawn = draw_splits(readable, groups, shares, seed)
     sound = [index for index, case in enumerate(readable) if id(case) not in faulty]
     usable = [drawn[index] for index in sound]
     return Audit(usable, groups[sound], [*faults, *_absent_classes(usable, targets)])
@@ -106,9 +113,9 @@ def require_sound(result: Audit, source: object, skip_faulty: bool) -> None:
     """Show the faults, and stop if any of them would spoil training, unless its rows are to be left out."""
     for fault in result.faults:
         warn(fault.message)
-    if (grave := sum(bool(fault.cases) for fault in result.faults)) and not skip_faulty:
+    if (blocking := sum(bool(fault.cases) for fault in result.faults)) and not skip_faulty:
         raise DemurError(
-            f"{source} has {count(grave, 'fault')}, listed above; mend the table, or set skip_faulty to true to "
+            f"{source} has {count(blocking, 'fault')}, listed above; mend the table, or set skip_faulty to true to "
             "leave those rows out"
         )
 
@@ -120,7 +127,7 @@ def _box_faults(case: Case, size: Sequence[int], targets: Sequence[Target]) -> I
             corners = ", ".join(f"{edge:g}" for edge in box)
             yield Fault(
                 f"{case.place}: the {label} box ({corners}) lies outside the image of {size[1]} x {size[0]}; give "
-                "boxes in pixels of the upright picture",
+                "boxes in the file's own pixels",
                 (case,),
             )
     for target in targets:
@@ -129,17 +136,40 @@ def _box_faults(case: Case, size: Sequence[int], targets: Sequence[Target]) -> I
 
 
 def _patient_leaks(cases: Sequence[Case]) -> Iterator[Fault]:
+    for same in _in_two_splits(cases):
+        yield Fault(f"one patient is in two splits: {_splits_of(same)}; give them one split", tuple(same))
+
+
+def _presumed_patient_faults(cases: Sequence[Case]) -> Iterator[Fault]:
+    """For cases whose table has no patient column, but one that may be."""
+    columns = " or ".join(sorted({case.possible_patient[0] for case in cases if case.possible_patient}))
+    finding = f"there is no patient column, but {columns} may be one"
+    way_out = 'call it "patient" if it is the patient, and remove it if not'
+    if leaks := _in_two_splits(cases):
+        patients = count(len({case.person for case in cases}), "patient")
+        yield Fault(
+            f"{finding}, and by it {len(leaks):,} of {patients} are in two splits, first {_splits_of(leaks[0])}; "
+            f"{way_out}",
+            tuple(case for same in leaks for case in same),
+        )
+    elif cases:
+        yield Fault(f"{finding}, so rows that share its value are kept in one split; {way_out}")
+
+
+def _in_two_splits(cases: Sequence[Case]) -> list[list[Case]]:
+    """The rows of each patient who is in more than one split."""
     by_person = defaultdict(list)
     for case in cases:
         if case.split:
             by_person[case.person].append(case)
-    for same in by_person.values():
-        if len({case.split for case in same}) > 1:
-            places = ", ".join(f"{case.place} in {case.split}" for case in same)
-            yield Fault(f"one patient is in two splits: {places}; give them one split", tuple(same))
+    return [same for same in by_person.values() if len({case.split for case in same}) > 1]
 
 
-def _near_duplicate_faults(cases: Sequence[Case], near_duplicates: Sequence[tuple[int, int]]) -> Iterator[Fault]:
+def _splits_of(cases: Sequence[Case]) -> str:
+    return ", ".join(f"{case.place} in {case.split}" for case in cases)
+
+
+def _near_duplicate_faults(cases: Sequence[Case], near_duplicates: Pairs) -> Iterator[Fault]:
     copies = defaultdict(list)
     for earlier, later in near_duplicates:
         copies[earlier].append(cases[later])
@@ -156,6 +186,27 @@ def _near_duplicate_faults(cases: Sequence[Case], near_duplicates: Sequence[tupl
                 labels[name, case.side].add(label)
         if any(len(values) > 1 for values in labels.values()):
             yield Fault(f"{places} are the same picture, with different labels; keep one", tuple(same))
+
+
+def _mirrored_copy_faults(cases: Sequence[Case], mirrored: Pairs, copies: Pairs) -> Iterator[Fault]:
+    rows_of = defaultdict(list)
+    for case in cases:
+        rows_of[case.path].append(case)
+    reported = {(cases[earlier].path, cases[later].path) for earlier, later in copies}
+    for earlier, later in mirrored:
+        one, other = cases[earlier], cases[later]
+        if one.path == other.path or (one.path, other.path) in reported:  # a symmetrical picture is its own mirror
+            continue
+        reported.add((one.path, other.path))
+        pair = f"{one.place} and {other.place} are the same picture, mirrored"
+        if one.split and other.split and one.split != other.split and one.person != other.person:
+            rows = (*rows_of[one.path], *rows_of[other.path])
+            yield Fault(f"{pair}, in {one.split} and {other.split}; keep one", rows)
+        # Mirroring exchanges the sides, so the labels are compared without them.
+        first, second = ({label for row in rows_of[case.path] for label in row.labels.items()} for case in (one, other))
+        shared = {name for name, _ in first} & {name for name, _ in second}
+        if shared - {name for name, _ in first & second}:
+            yield Fault(f"{pair}, with different labels; keep one")
 
 
 def _absent_classes(cases: Sequence[Case], targets: Sequence[Target]) -> Iterator[Fault]:

@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.console import count, say
+from demur.console import count, say, warn
 from demur.data.cases import SPLITS, Case
 from demur.data.formats.annotations import annotated_cases
 from demur.data.formats.boxes import boxes_file, with_boxes
-from demur.data.formats.label_table import read_label_table
+from demur.data.formats.image_names import ImageIndex, is_label_studio_path
+from demur.data.formats.label_table import FaultyRows, parse_label, read_label_table
 from demur.data.formats.mura import mura_cases, mura_list
 from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.errors import DemurError
 from demur.imaging import find_images
+from demur.imaging.reading import read_header
+from demur.own_files import is_own_file, is_own_picture
 from demur.targets import Target
 
 # Fewer words than a table may use. One more would change the splits of runs that have begun.
@@ -28,7 +31,7 @@ def load_labelled(data: str | os.PathLike[str], targets: Sequence[Target]) -> li
     """The cases of a label table, a folder that holds one, or a layout that needs none."""
     data = _existing(data)
     table = _table_at(data)
-    cases = _listed(table, targets) if table else _laid_out(data, targets)
+    cases = _labelled_table(table, targets) if table else _laid_out(data, targets)
     if not any(case.labels for case in cases):
         names = " or ".join(f'"{target.name}"' for target in targets)
         needs = f"a column {names} with at least one value" if table else f"labels or boxes of {names}"
@@ -41,24 +44,24 @@ def load_inputs(paths: Sequence[str | os.PathLike[str]], targets: Sequence[Targe
     if not any(Path(path).exists() for path in paths):
         _existing(paths[0])
     cases: list[Case] = []
-    for path in dict.fromkeys(map(Path, paths)):
+    for path in _without_own_results(list(dict.fromkeys(map(Path, paths)))):
         table = _table_at(path)
         found = _listed(table, targets) if table else []
         if path.is_dir():
-            images, skipped = find_images(path)
+            images, skipped = _patient_images(path)
             if table is None:
                 _say_skipped(skipped, path)
                 studies = {case.path: case for case in mura_cases(path, images, targets)}
                 found = [
                     replace(studies[image], image=image.as_posix())
                     if image in studies
-                    else _named_case(image, image.as_posix())
+                    else named_case(image, image.as_posix())
                     for image in images
                 ]
             elif unlisted := set(images) - {case.path for case in found}:
                 say(f"{table} is the list of images; {count(len(unlisted), 'other image')} in the folder left unread")
         elif table is None:
-            found = [_named_case(path, path.as_posix())]
+            found = [named_case(path, path.as_posix())]
         cases += found
     if not cases:
         raise DemurError(f"there are no images in {', '.join(map(str, paths))}")
@@ -68,10 +71,58 @@ def load_inputs(paths: Sequence[str | os.PathLike[str]], targets: Sequence[Targe
     return [replace(case, image=case.path.as_posix()) if files_per_name[case.image] > 1 else case for case in cases]
 
 
+def _labelled_table(table: Path, targets: Sequence[Target]) -> list[Case]:
+    try:
+        return _with_presumed_patients(_listed(table, targets), table)
+    except FaultyRows as error:  # the audit goes on with the other rows
+        error.cases = _with_presumed_patients(_found_on_disk(error.cases, table), table)
+        raise
+
+
 def _listed(table: Path, targets: Sequence[Target]) -> list[Case]:
     cases = (table.is_file() and mura_list(table, targets)) or read_label_table(table, targets)
     located = any(target.boxes for target in targets) and boxes_file(table).is_file()
-    return with_boxes(cases, boxes_file(table), targets) if located else cases
+    return _found_on_disk(with_boxes(cases, boxes_file(table), targets) if located else cases, table)
+
+
+def _found_on_disk(cases: list[Case], table: Path) -> list[Case]:
+    """Label Studio exports the paths of its server. Those images are looked for under the table's folder."""
+    lost = list(dict.fromkeys(c.image for c in cases if is_label_studio_path(c.image) and not c.path.is_file()))
+    if not lost:
+        return cases
+    index = ImageIndex(_patient_images(table.parent)[0])
+    found = dict(zip(lost, index.find_all([(table, name) for name in lost]), strict=True))
+    return [replace(case, path=found.get(case.image, case.path)) for case in cases]
+
+
+def _with_presumed_patients(cases: list[Case], table: Path) -> list[Case]:
+    """A column that may be the patient is taken as such, which can leak nobody, unless a file's header knows better."""
+    result = []
+    for case in cases:
+        if case.possible_patient and not read_header(case.path).patient:
+            result.append(replace(case, patient=f"presumed {case.possible_patient[1]}"))
+        else:
+            result.append(replace(case, possible_patient=None))
+    if column := next((case.possible_patient[0] for case in result if case.possible_patient), None):
+        warn(f"{table} has no patient column, so rows with the same {column} count as one patient")
+    return result
+
+
+def _patient_images(folder: Path) -> tuple[list[Path], int]:
+    """`find_images`, without the pictures among Demur's results."""
+    found, skipped = find_images(folder)
+    images = [image for image in found if not is_own_picture(image)]
+    if own := len(found) - len(images):
+        say(f"Skipped {count(own, 'picture')} in {folder} that Demur itself made")
+    return images, skipped
+
+
+def _without_own_results(paths: list[Path]) -> list[Path]:
+    """A wildcard takes in earlier results. A results table that is given by itself is meant as a list of images."""
+    own = {path for path in paths if is_own_picture(path) or (len(paths) > 1 and is_own_file(path))}
+    if own:
+        say(f"Skipped {count(len(own), 'file')} that Demur itself made; the first is {min(own)}")
+    return [path for path in paths if path not in own]
 
 
 def _laid_out(data: Path, targets: Sequence[Target]) -> list[Case]:
@@ -80,7 +131,7 @@ def _laid_out(data: Path, targets: Sequence[Target]) -> list[Case]:
         raise DemurError(f"{data} is not a label table; give a CSV, TSV or xlsx file, or a folder")
     # COCO files often lie in a folder of their own, beside that of the images.
     top = data if data.is_dir() else data.parent.parent if data.parent.name == "annotations" else data.parent
-    images, skipped = find_images(top)
+    images, skipped = _patient_images(top)
     if cases := mura_cases(top, images, targets) or (located and annotated_cases(data, top, images, targets)):
         return cases
     if data.is_file():
@@ -110,38 +161,41 @@ def _say_skipped(skipped: int, folder: Path) -> None:
         say(f"Skipped {count(skipped, 'file')} in {folder} that {'is' if skipped == 1 else 'are'} not images")
 
 
-def _named_case(path: Path, name: str) -> Case:
+def named_case(path: Path, name: str) -> Case:
+    """The case of a file with no table: its patient and side are those in its name, if that is as the OAI's."""
     match = _OAI_NAME.fullmatch(path.stem)
     return Case(name, path, patient=match[1], side=match[2]) if match else Case(name, path)
 
 
 def _class_folders(folder: Path, images: Sequence[Path], targets: Sequence[Target]) -> list[Case]:
-    target, *others = targets
-    if others:
+    target, *more = targets
+    if more:
         raise DemurError(f"{folder} has no labels.csv; add one, since folders cannot label several targets")
-    cases, strays = [], Counter[str]()
+    cases, unlabelled = [], Counter[str]()
     for path in images:
         relative = path.relative_to(folder)
         parts = relative.parts[:-1]
         split = _SPLIT_FOLDERS.get(parts[0].lower(), "") if parts else ""
         below = parts[1:] if split else parts
         if (label := _class_of(below[0], target) if below else None) is None:
-            strays["/".join(parts[: 2 if split else 1]) or "."] += 1
+            unlabelled["/".join(parts[: 2 if split else 1]) or "."] += 1
         elif label >= target.classes:
             raise DemurError(f"{path.parent} is a folder of class {label}, but the last is {target.classes - 1}")
         else:
-            cases.append(replace(_named_case(path, relative.as_posix()), labels={target.name: label}, split=split))
+            cases.append(replace(named_case(path, relative.as_posix()), labels={target.name: label}, split=split))
     if not cases:
         names = ", ".join(target.names) or f"0 to {target.classes - 1}"
         raise DemurError(
             f"{folder} has no labels.csv, and no folders of images named by class ({names}); add one of the two"
         )
-    for name, number in strays.items():
+    for name, number in unlabelled.items():
         say(f"Left out {count(number, 'image')} in {folder / name}, which is not a class folder")
     return cases
 
 
 def _class_of(folder: str, target: Target) -> int | None:
     match = _CLASS_FOLDER.fullmatch(folder)
-    named = target.class_called(folder)
-    return int(match[1]) if match and named is None else named
+    if match and target.class_called(folder) is None:
+        return int(match[1])
+    spelt_out = folder.lower().startswith(("grade", target.name.lower()))  # as in "Grade II" or "KL2"
+    return parse_label(folder, target) if spelt_out else target.class_called(folder)

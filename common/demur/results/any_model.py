@@ -5,16 +5,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, known
+from demur.console import count, warn
+from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
+from demur.data.formats.further_columns import further_columns
 from demur.data.formats.label_table import parse_label
-from demur.data.formats.spreadsheet import read_sheet
-from demur.data.subgroups import is_subgroup
+from demur.data.formats.spreadsheet import Sheet, read_sheet
 from demur.errors import DemurError
 from demur.results.table import (
     NUMBERS,
-    TEXT,
     WHOLE_NUMBERS,
     answered,
+    is_own_column,
     probability_columns,
     restore_text,
     tidy,
@@ -23,6 +24,18 @@ from demur.targets import Target
 from demur.uncertainty.decision import STATUSES
 
 _FAULTS_LISTED = 20
+_ALWAYS_KEPT = (
+    "validated",
+    "calibration",
+    "gradable",
+    "device",
+    "date",
+    "age",
+    "sex",
+    "site",
+    "audit_chance",
+    "audit_drawn",
+)
 
 
 def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
@@ -37,21 +50,19 @@ def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
         raise DemurError(f"{path} has a header but no rows")
     width = len(sheet.header)
     faults = {n: "it has more cells than the header" for n, row in sheet.rows.items() if any(row[width:])}
-    renamed = {index: name for name, index in find_columns(sheet, path).items()}
-    header = [renamed.get(index, name) for index, name in enumerate(sheet.header)]
-    cells = pd.DataFrame([[*map(known, row[:width])] for row in sheet.rows.values()], list(sheet.rows), header, str)
-    for name, words in (("side", SIDE_WORDS), ("split", SPLIT_WORDS)):
-        if name in cells:
-            cells[name] = cells[name].str.lower().map(words).fillna(cells[name])
-
+    cells = _kept_cells(sheet, path)
     table = pd.DataFrame(index=cells.index)
-    for name in dict.fromkeys(cells.columns):
+    for name in cells:
         if NUMBERS.fullmatch(name) or WHOLE_NUMBERS.fullmatch(name):
             table[name] = _parse_numbers(cells[name], whole=not NUMBERS.fullmatch(name))
             for row in cells.index[table[name].isna() & (cells[name] != "")]:
                 faults[row] = f'{name} is "{cells.at[row, name]}", which is not a number of the right kind'
-        elif name and (name in TEXT or "_rater" in name or is_subgroup(name, cells[name].tolist())):
+        elif "_rater" in name:
+            table[name] = _rater_labels(cells[name], path)
+        else:
             table[name] = cells[name].map(restore_text)
+        if name in ("image", "patient", "study"):
+            faults |= {row: fault for row, cell in cells[name].items() if (fault := identifier_fault(name, cell))}
     if "p0" not in table and "p2" not in table:
         table.insert(table.columns.get_loc("p1"), "p0", 1 - table.p1)
     defaults = {"image": [f"row {row}" for row in table.index], "instance": 0, "target": "label"}
@@ -75,10 +86,41 @@ def guess_targets(table: pd.DataFrame, ill_from: int | None = None, unordered: b
     return targets
 
 
+def _kept_cells(sheet: Sheet, path: Path) -> pd.DataFrame:
+    """The text of the columns that are kept, in their order and under Demur's names, by row number."""
+    columns = find_columns(sheet, path)
+    for index, name in enumerate(sheet.header):
+        if index not in columns.values() and (is_own_column(name) or "_rater" in name):
+            columns[name] = index
+    further = further_columns(sheet, path, columns, _ALWAYS_KEPT)
+    if further.possible_patient is not None:
+        warn(
+            f"{path} has no patient column, but {sheet.title(further.possible_patient)} may be one. If so, call it "
+            '"patient": as it is, each row counts as a patient, so intervals are too narrow and promises void'
+        )
+    kept = {name: [known(cell) for cell in sheet.column(index)] for name, index in columns.items()} | further.subgroups
+    order = sorted(kept, key=lambda name: columns[name] if name in columns else sheet.header.index(name))
+    cells = pd.DataFrame(kept, list(sheet.rows), order, str)
+    for name, words in (("side", SIDE_WORDS), ("split", SPLIT_WORDS)):
+        if name in cells:
+            cells[name] = cells[name].str.lower().map(words).fillna(cells[name])
+    return cells
+
+
+def _rater_labels(cells: pd.Series, path: Path) -> pd.Series:
+    """Class numbers as text. One cell that is no class does not cost the whole rater."""
+    labels = _parse_numbers(cells, whole=True)
+    if len(unread := cells.index[labels.isna() & (cells != "")]):
+        warn(f"{path}: {cells.name} is no class in {count(len(unread), 'row')}, read as unknown, first row {unread[0]}")
+    return labels.astype("Int64").astype("string").fillna("")
+
+
 def _parse_numbers(cells: pd.Series, whole: bool) -> pd.Series:
-    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
     if not whole:
+        digits = cells.str.replace(",", ".").str.removesuffix("%").str.strip()
+        numbers = pd.to_numeric(digits, errors="coerce").astype(float) / np.where(cells.str.endswith("%"), 100, 1)
         return numbers.where(np.isfinite(numbers))
+    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
     words = {text: parse_label(text, Target("kl", 100)) for text in cells[numbers.isna()].unique()}
     words |= {text: parse_label(text, Target("any")) for text, number in words.items() if number is None}
     numbers = numbers.fillna(cells.map(words).astype(float))

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +20,11 @@ from demur.inference.overlay import Overlays, overlay_names
 from demur.inference.reader import Reader, Results
 from demur.locks import job
 from demur.processes import first_only
+from demur.results.outcomes import outcome_tally
 from demur.results.studies import by_study
 from demur.results.table import tally, write_table
+from demur.results.wording import VALIDATION
+from demur.uncertainty.decision import HERE, REFUSED
 from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import REPORT_FILES, RESULT_FILES, Out, output_folder, protect_user_files, remove_derived
 from demur.workflows.parts import FILES_IN_A_PART, UNFINISHED, Part, plan_parts
@@ -45,12 +48,15 @@ def predict(
     if explain or dicom:
         place = folder / "overlays" if explain else folder / UNFINISHED / "overlays"
         overlays = {image: place / name for image, name in overlay_names(case.image for case in cases).items()}
-    parts = plan_parts(cases, folder, (__version__, sha256(reader.bundle.calibration), explain, dicom))
+        first_only(protect_user_files)(folder, [path.relative_to(folder).as_posix() for path in overlays.values()])
+    made_with = (__version__, sha256(reader.bundle.calibration), explain, dicom)
+    parts = first_only(plan_parts)(cases, folder, made_with, overlays)
     results = reader.joined(list(_rows_of(parts, reader, overlays, folder)))
-    _finish(reader, cases, results, overlays if dicom else None, folder)
+    results = replace(results, context=replace(results.context, data=" ".join(map(str, paths))))
+    _finish(reader, cases, results, overlays, dicom, folder)
     if explain and not reader.predictor.runtime.has_maps:
         warn("this bundle is exported, so its overlays have no Grad-CAM or disease maps; those need the original")
-    say(f"{tally(results.table)}. The results are in {folder}")
+    _say_summary(results, folder)
     return results.table
 
 
@@ -61,15 +67,25 @@ def predict_step(reader: Reader, data: str | None, out: str | None, explain: boo
     return end_with(predict(reader, [data], out, explain, overwrite))
 
 
-def write_results(results: Results, folder: Path) -> None:
-    remove_derived(folder)
+def write_results(results: Results, folder: Path, overlays: Collection[Path] = ()) -> None:
+    """Replace the results in `folder`. Of the pictures there, only the new `overlays` stay."""
+    remove_derived(folder, overlays)
     results.context.save(folder)
     Located(results.boxes, results.true_boxes).save(folder)
     if (studies := by_study(results.table)) is not None:
         write_table(studies, folder / "studies.csv")
+    write_table(results.outcomes, folder / "outcomes.csv")
     write_table(results.table, folder / "predictions.csv")
     for warning in results.context.warnings:
         warn(warning)
+
+
+def _say_summary(results: Results, folder: Path) -> None:
+    read = results.table[results.table.status != REFUSED]
+    for validated in sorted(set(read.validated) - {HERE}):
+        say(VALIDATION[validated])
+    say(f"Outcomes: {outcome_tally(results.outcomes)}")
+    say(f"{tally(results.table)}. The results are in {folder}")
 
 
 @first_only
@@ -79,23 +95,19 @@ def _plan(
     stopped = out is not None and Path(out, UNFINISHED).is_dir()
     folder = output_folder(out, "predict", REPORT_FILES if stopped else RESULT_FILES, overwrite, paths)
     protect_user_files(folder, RESULT_FILES, paths)
-    cases = load_inputs(paths, reader.targets)
-    if stopped:  # the results may lie in the folder that is read
-        own = {(folder / name).resolve() for name in ("overlays", "dicom", f"{UNFINISHED}/overlays")}
-        cases = [case for case in cases if case.path.parent.resolve() not in own] or cases
-    return folder, cases
+    return folder, load_inputs(paths, reader.targets)
 
 
 def _rows_of(parts: Sequence[Part], reader: Reader, overlays: Mapping[str, Path], folder: Path) -> Iterator[Results]:
-    saved = first_only(lambda: [part.load() for part in parts])()
-    missing = [part for part, rows in zip(parts, saved, strict=True) if rows is None]
+    missing = [part for part in parts if part.saved is None]
     cases = [case for part in missing for case in part.cases]
     if len(missing) < len(parts):
         say(f"Going on with the prediction in {folder}, with {count(len({c.path for c in cases}), 'file')} left")
     elif len(parts) > 1:
         say(f"Rows are saved in {folder / UNFINISHED} as they come. If this stops, repeat it with --out {folder}")
-    for part, rows in track(list(zip(parts, saved, strict=True)), f"Reading, {FILES_IN_A_PART} files at a time"):
-        yield rows or _save(part, reader, shared_results(reader, part.cases, "Reading" * (len(parts) == 1)), overlays)
+    description = "Reading" if len(parts) == 1 else ""
+    for part in track(parts, f"Reading, {FILES_IN_A_PART} files at a time"):
+        yield part.saved or _save(part, reader, shared_results(reader, part.cases, description), overlays)
 
 
 @first_only
@@ -110,14 +122,15 @@ def _save(part: Part, reader: Reader, rows: Results, overlays: Mapping[str, Path
 
 @first_only
 def _finish(
-    reader: Reader, cases: Sequence[Case], results: Results, for_dicom: Mapping[str, Path] | None, folder: Path
+    reader: Reader, cases: Sequence[Case], results: Results, overlays: Mapping[str, Path], dicom: bool, folder: Path
 ) -> None:
     """DICOM waits until here, since each object carries the warnings of the whole batch."""
-    write_results(results, folder)
-    if for_dicom is not None:
+    drawn = set(results.table.image[results.table.status != REFUSED])
+    write_results(results, folder, {path for image, path in overlays.items() if image in drawn})
+    if dicom:
         from demur.pacs.writing import DicomWriter  # highdicom is optional
 
-        filed = DicomWriter(reader, cases, results, lambda image: for_dicom[image].read_bytes()).save(folder / "dicom")
+        filed = DicomWriter(reader, cases, results, lambda image: overlays[image].read_bytes()).save(folder / "dicom")
         if others := [image for image in results.table.image.unique() if image not in filed]:
             warn(
                 f"no DICOM was written for {count(len(others), 'input')}, since only a DICOM image has a study to "

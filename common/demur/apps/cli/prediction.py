@@ -41,7 +41,7 @@ def predict(
         processes.join(found, paths, out)
         table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite, dicom)
     if len(table) <= _ROWS_SHOWN and processes.rank() == 0:
-        shown = ["image", "side", "target", "prediction", "set", "status", "reason"]
+        shown = ["image", "side", "target", "prediction", "set", "status", "validated", "reason"]
         print(table.filter(shown).astype("string").fillna("").to_string(index=False))
     say(NOTICE)
     exit_if_refused(table)

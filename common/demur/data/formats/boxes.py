@@ -25,7 +25,7 @@ def boxes_file(table: Path) -> Path:
     return own if own.is_file() else table.with_name("boxes.csv")
 
 
-def mark(label: str, xs: Iterable[float], ys: Iterable[float]) -> LabelledBox:
+def box_around(label: str, xs: Iterable[float], ys: Iterable[float]) -> LabelledBox:
     """The box around some points, which may come in any order. Raises ValueError if they enclose nothing."""
     across, down = np.array(list(xs), float), np.array(list(ys), float)
     box = Box(float(across.min()), float(down.min()), float(across.max()), float(down.max()))
@@ -42,22 +42,22 @@ def with_boxes(cases: Sequence[Case], path: Path, targets: Sequence[Target]) -> 
         say(f"Left out {path}: its boxes have scores, so they are a model's results and not labels")
         return list(cases)
     columns = find_columns(sheet, path, dict.fromkeys(COLUMNS[1:], ()))
-    marks, faults = defaultdict(list), []
+    boxes, faults = defaultdict(list), []
     listed = {case.path for case in cases}
     for number, row in sheet.rows.items():
         name, label, *corners = (row[columns[column]] for column in COLUMNS)
         image = path.parent / name.replace("\\", "/")
         try:
             x1, y1, x2, y2 = (float(cell.replace(",", ".")) for cell in corners)
-            marks[image].append(mark(label, (x1, x2), (y1, y2)))
+            boxes[image].append(box_around(label, (x1, x2), (y1, y2)))
         except ValueError:
             faults.append(f"row {number}: it needs a label, and four numbers that enclose some pixels")
         if image not in listed and not image.is_file():
             faults.append(f"row {number}: {name} is not in the label table; name each image as that does")
-    marked = [replace(case, boxes=tuple(marks.get(case.path, ()))) for case in cases]
+    boxed = [replace(case, boxes=tuple(boxes.get(case.path, ()))) for case in cases]
     if faults:
-        raise FaultyRows(path, faults, marked)
-    return labelled_by_boxes(marked, targets)
+        raise FaultyRows(path, faults, boxed)
+    return labelled_by_boxes(boxed, targets)
 
 
 def labelled_by_boxes(cases: Sequence[Case], targets: Sequence[Target], known: Collection[str] = ()) -> list[Case]:
@@ -66,8 +66,8 @@ def labelled_by_boxes(cases: Sequence[Case], targets: Sequence[Target], known: C
     That holds only for findings that some box names, or that are `known` to have been looked for.
     """
     names = {*known, *(box.label for case in cases for box in case.boxes)}
-    if strays := sorted(name for name in names if not any(target.is_shown_by(name) for target in targets)):
-        say(f"Left out {count(len(strays), 'kind')} of box that this bundle does not learn: {', '.join(strays)}")
+    if unlearnt := sorted(name for name in names if not any(target.is_shown_by(name) for target in targets)):
+        say(f"Left out {count(len(unlearnt), 'kind')} of box that this bundle does not learn: {', '.join(unlearnt)}")
     derived = [
         target
         for target in targets

@@ -1,19 +1,20 @@
 """From a spreadsheet to cases, with every faulty row named at once."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.console import count, say
 from demur.data.cases import Case
-from demur.data.formats.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, known
+from demur.data.formats.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
+from demur.data.formats.further_columns import further_columns
 from demur.data.formats.spreadsheet import Sheet, read_sheet, tidy_name
-from demur.data.subgroups import is_subgroup
 from demur.errors import DemurError
 from demur.targets import Target
 
 _YES_OR_NO = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
+_ROMAN = {"i": 1, "ii": 2, "iii": 3, "iv": 4, "v": 5, "vi": 6, "vii": 7, "viii": 8, "ix": 9}
 
 
 class FaultyRows(DemurError):
@@ -38,13 +39,15 @@ def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
     """
     sheet = read_sheet(path, lambda names: bool(IMAGE_NAMES & set(names)), 'an "image" column')
     columns = _known_columns(sheet, targets, path)
-    subgroups = _subgroup_columns(sheet, set(columns.values()))
+    further = further_columns(sheet, path, columns, always_kept=("site",))
+    possible_patients = _numbered(sheet, further.possible_patient)
 
     cases, faults = [], []
     first: dict[tuple[Path, str], Case] = {}
-    for number, row in sheet.rows.items():
+    for position, (number, row) in enumerate(sheet.rows.items()):
         case, problems = _parse_row({name: known(row[index]) for name, index in columns.items()}, targets, path)
-        case = replace(case, row=number, extras={**case.extras, **{n: known(row[i]) for n, i in subgroups.items()}})
+        extras = {**case.extras, **{name: cells[position] for name, cells in further.subgroups.items()}}
+        case = replace(case, row=number, extras=extras, possible_patient=possible_patients.get(number))
         if any(row[len(sheet.header) :]):
             problems.append("it has more cells than the header; put quotation marks around a cell with a separator")
         if not problems and (earlier := first.setdefault((case.path, case.side), case)).labels != case.labels:
@@ -64,6 +67,7 @@ def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) 
     image = cells["image"].replace("\\", "/")
     if not image or "\n" in image:
         problems.append("image must name one file")
+    problems += filter(None, (identifier_fault(name, cells.get(name, "")) for name in ("image", "patient", "study")))
     for target in targets:
         for name, text in cells.items():
             if not text or not (name == target.name or name.startswith(f"{target.name}_rater")):
@@ -86,15 +90,18 @@ def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) 
 
 
 def parse_label(text: str, target: Target) -> int | None:
-    """The class number in "2", "2.0", "2,0", "KL2", "grade 2", a class's name, or for two classes "yes"; else None."""
+    """The class number in "2", "2.0", "2,0", "KL2", "Grade II", a class's name, or for two classes "yes"; else None."""
     if (named := target.class_called(text)) is not None:
         return named
-    text = text.lower()
+    text = unicodedata.normalize("NFKC", text).lower()  # which also spells out Roman numerals that are one character
     if target.binary and text in _YES_OR_NO:
         return _YES_OR_NO[text]
-    name = re.escape(target.name.lower())
-    match = re.fullmatch(rf"(?:(?:{name}|grade)[\s_]*|{name}-)?(\d\d?)([.,]0+)?", text)
-    return int(match[1]) if match and int(match[1]) < target.classes else None
+    word = rf"(?:{re.escape(target.name.lower())}|grade?|stage)[\s_:]*"
+    match = re.fullmatch(rf"(?:(?:{word}){{1,2}}(?:(?<=[a-z])-)?)?(?:(\d\d?)(?:[.,]0+)?|([ivx]+))", text)
+    if match is None or (match[2] and target.binary):
+        return None
+    number = int(match[1]) if match[1] else _ROMAN.get(match[2], target.classes)
+    return number if number < target.classes else None
 
 
 def _expected(target: Target) -> str:
@@ -111,15 +118,15 @@ def _known_columns(sheet: Sheet, targets: Sequence[Target], path: Path) -> dict[
     names = {t.name: (*(tidy_name(t.name) + ending for ending in endings), *alone) for t in targets}
     columns = find_columns(sheet, path, names)
     for index, header in enumerate(sheet.header):
-        if match := re.fullmatch(r"(\w+)_rater_?(\d+)", header):
+        if (match := re.fullmatch(r"(\w+)_rater_?(\d+)", header)) and match[1] in names:
             columns[f"{match[1]}_rater{match[2]}"] = index
     return columns
 
 
-def _subgroup_columns(sheet: Sheet, taken: set[int]) -> dict[str, int]:
-    cells = {index: [known(row[index]) for row in sheet.rows.values()] for index in range(len(sheet.header))}
-    others = {name: index for index, name in enumerate(sheet.header) if name and index not in taken}
-    kept = {name: index for name, index in others.items() if is_subgroup(name, cells[index])}
-    if left := [name for name, index in others.items() if name not in kept and any(cells[index])]:
-        say(f"Left out {count(len(left), 'column')} that may identify a patient: {', '.join(left)}")
-    return kept
+def _numbered(sheet: Sheet, index: int | None) -> dict[int, tuple[str, int]]:
+    """`Case.possible_patient` for each row. A number stands in for the cell, which may be somebody's name."""
+    if index is None:
+        return {}
+    cells = {row: cell for row, cell in zip(sheet.rows, map(known, sheet.column(index)), strict=True) if cell}
+    numbers = {cell: number for number, cell in enumerate(dict.fromkeys(cells.values()), start=1)}
+    return {row: (sheet.title(index), numbers[cell]) for row, cell in cells.items()}

@@ -24,10 +24,20 @@ class Sheet:
     Args:
         header: the column names, tidied by `tidy_name`.
         rows: each row that is not empty, by its number in a spreadsheet program. One may be longer than the header.
+        titles: the column names as they are written.
     """
 
     header: list[str]
     rows: dict[int, list[str]]
+    titles: list[str]
+
+    def column(self, index: int) -> list[str]:
+        return [row[index] for row in self.rows.values()]
+
+    def title(self, index: int) -> str:
+        """What to call a column in a message."""
+        title = " ".join(self.titles[index].split())
+        return f'"{title}"' if title else f"column {index + 1}"
 
 
 def tidy_name(name: str) -> str:
@@ -68,7 +78,7 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], expected: str
         swallowed = (line for cell in row if "\n" in cell for line in cell.splitlines()[1:])
         if not workbook and any(max(map(line.count, _DELIMITERS)) >= width - 1 for line in swallowed):
             raise DemurError(f"{path}, row {number}: a quotation mark is left open, and hides later rows; remove it")
-    return Sheet(header, rows)
+    return Sheet(header, rows, grid[index])
 
 
 def _delimited(content: bytes, path: Path) -> Iterator[list[list[str]]]:
@@ -118,6 +128,8 @@ def _grid(sheet: Any) -> list[list[str]]:
 def _cell_text(cell: Any) -> str:
     """What the cell shows: the number 7 in the format 000 is "007"."""
     value = cell.value
+    if isinstance(value, float) and abs(value) >= 1e15:  # Excel keeps 15 digits, so the rest are lost
+        return f"{value:.14E}"
     if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
         return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
     return "" if value is None else str(value).strip()

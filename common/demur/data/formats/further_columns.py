@@ -1,0 +1,118 @@
+"""The columns of a table that Demur does not define: subgroups are kept, and every other is left out and named."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import sqrt
+from pathlib import Path
+
+from demur.console import count, say, warn
+from demur.data.formats.columns import is_error_value, known
+from demur.data.formats.spreadsheet import Sheet
+from demur.data.subgroups import is_date, why_no_subgroup
+
+_PATIENT_HEADER = re.compile(
+    r"(anon\w*_|pseudo\w*_)?(id|mrn|code|name|pseudonym|person|participant|(case|record|hospital)(_?(id|no|number))?)"
+    r"|\w*patient\w*(name|id|nr|nummer)|(last|family|full|sur)_?name"
+)
+_BIRTH_HEADER = re.compile(r"(^|_)(dob|birth\w*|born|geb\w*)($|_)")
+_OTHER_THINGS = re.compile(
+    r"(^|_)(age|year|weight|height|width|bmi|size|score|grade|site|cent(er|re)|hospital|clinic|scanner|device|camera"
+    r"|reader|rater\d*|batch|fold|date|time|notes?|comments?|remarks?|diagnosis)($|_)"
+)
+_MOST_IMAGES_OF_A_PATIENT = 30  # on average
+
+
+@dataclass(frozen=True)
+class FurtherColumns:
+    """What to make of them.
+
+    Args:
+        subgroups: the cells of each column that is kept, in the order of the sheet's rows.
+        possible_patient: the index of a column that may be the patient, if the table has no other.
+    """
+
+    subgroups: dict[str, list[str]]
+    possible_patient: int | None
+
+
+def further_columns(
+    sheet: Sheet, path: Path, columns: dict[str, int], always_kept: Collection[str] = ()
+) -> FurtherColumns:
+    """Sort the columns that are not among `columns`, and tell the user which are left out and why."""
+    subgroups: dict[str, list[str]] = {}
+    further, left_out = {}, []
+    for index, name in enumerate(sheet.header):
+        if index in columns.values() or not (name or any(sheet.column(index))):
+            continue
+        errors = [number for number, row in sheet.rows.items() if is_error_value(row[index])]
+        further[index] = cells = ["" if is_error_value(cell) else known(cell) for cell in sheet.column(index)]
+        if cause := _why_left_out(name, dict(zip(sheet.rows, cells, strict=True)), subgroups, always_kept):
+            left_out.append(f"{sheet.title(index)} ({cause})")
+            continue
+        subgroups[name] = cells
+        if errors:
+            warn(
+                f"{path}: {sheet.title(index)} has {count(len(errors), 'formula error')}, read as unknown; the first "
+                f"is {sheet.rows[errors[0]][index]} in row {errors[0]}"
+            )
+    if left_out:
+        say(f"Left out {count(len(left_out), 'column')} of {path}: {', '.join(left_out)}")
+
+    if "patient" in columns and any(map(known, sheet.column(columns["patient"]))):
+        return FurtherColumns(subgroups, None)
+    exams = _exams(sheet, columns)
+    candidates = [
+        index
+        for index, cells in further.items()
+        if _may_be_patient(sheet.header[index], cells, exams, is_subgroup=sheet.header[index] in subgroups)
+    ]
+    # A telling name counts most. After that, the column that joins most rows leaves the least room for a leak.
+    candidates.sort(key=lambda index: (not _PATIENT_HEADER.fullmatch(sheet.header[index]), len(set(further[index]))))
+    return FurtherColumns(subgroups, candidates[0] if candidates else None)
+
+
+def _why_left_out(name: str, cells: dict[int, str], taken: Collection[str], always_kept: Collection[str]) -> str:
+    if not name:
+        return "it has no name"
+    if name in taken:
+        return "an earlier column has that name"
+    if name in always_kept:
+        return ""
+    return "it rates no target of this bundle" if re.search(r"_rater_?\d+$", name) else why_no_subgroup(name, cells)
+
+
+def _exams(sheet: Sheet, columns: dict[str, int]) -> list[str]:
+    """For each row, what keeps it together with others as it is: its study, or else its image."""
+    keys = [columns[name] for name in ("study", "image") if name in columns]
+    return [next((row[key] for key in keys if known(row[key])), str(number)) for number, row in sheet.rows.items()]
+
+
+def _may_be_patient(name: str, cells: Sequence[str], exams: Sequence[str], is_subgroup: bool) -> bool:
+    """Whether a column has many values that each join a few exams. One that joins none can leak no patient."""
+    values = [cell for cell, _ in dict.fromkeys(zip(cells, exams, strict=True)) if cell]
+    repeats = Counter(values)
+    if len(repeats) == len(values) or len(values) > _MOST_IMAGES_OF_A_PATIENT * len(repeats):
+        return False
+    if _PATIENT_HEADER.fullmatch(name) and not is_subgroup:
+        return True
+    if _PATIENT_HEADER.fullmatch(name):
+        return len(repeats) >= sqrt(len(values))
+    if not _BIRTH_HEADER.search(name) and (_OTHER_THINGS.search(name) or all(map(is_date, repeats))):
+        return False
+    many_small_groups = len(repeats) > sqrt(len(values)) and max(repeats.values()) <= max(4, len(values) / 10)
+    return many_small_groups and (not is_subgroup or _are_codes(values))
+
+
+def _are_codes(values: Sequence[str]) -> bool:
+    """Whether repeating numbers, or words with numbers, were handed out to people and not measured on them."""
+    repeats = Counter(values)
+    if len(repeats) < 10 or not all(re.fullmatch(r"[\w-]*\d[\w-]*", value) for value in repeats):
+        return False
+    next_to_each_other = sum(one == other for one, other in pairwise(values)) >= 0.8 * (len(values) - len(repeats))
+    equally_often = len(set(repeats.values())) == 1
+    numbers = [int(value) for value in repeats if value.isdecimal()]
+    without_gaps = len(numbers) > 50 and max(numbers) - min(numbers) < len(numbers)
+    return next_to_each_other or equally_often or without_gaps
