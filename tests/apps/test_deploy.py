@@ -8,10 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pydicom
 import pytest
 
 from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, save_study_image, without_network
+from demur.apps.deploy.results import read_selection, write_reading
 from demur.bundle import Bundle
 from demur.console import NOTICE
 from demur.pacs.selection import rules_of, select
@@ -50,7 +52,7 @@ def ran(shipped, tmp_path_factory):
     save_png(study / "picture.png", knee())
     (study / "empty").touch()
     predict(shipped, [left], tmp_path / "before", dicom=True)
-    for path in tmp_path.glob("before/dicom/*"):
+    for path in tmp_path.glob("before/dicom/S[RC].*"):
         path.rename(study / path.name[:2])
 
     places = {"INPUT": study, "OUTPUT": out, "MODEL": shipped.bundle.root}
@@ -82,13 +84,32 @@ def test_every_file_of_a_study_is_read_or_accounted_for(ran):
     for image in read:
         capture, source = pydicom.dcmread(out / image["overlay"]), pydicom.dcmread(study / image["image"])
         assert capture.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
-    assert [pydicom.dcmread(path).StudyInstanceUID for path in out.glob("*.dcm")] == ["2.25.1"] * 5
+    assert [pydicom.dcmread(path).StudyInstanceUID for path in out.glob("*.dcm")] == ["2.25.1"] * 6
+
+
+def test_the_app_gives_a_study_the_outcome_that_predict_gives_it(shipped, tmp_path):
+    """The only view of the right knee is a lateral one, which the app passes over but must not forget."""
+    save_study_image(tmp_path / "in/left", knee(0, "L"), ImageLaterality="L")
+    save_study_image(tmp_path / "in/right", knee(0, "R"), ImageLaterality="R", ViewPosition="LL")
+    predict(shipped, [tmp_path / "in"], tmp_path / "predicted")
+    reading = read_selection(shipped, tmp_path / "in", select(tmp_path / "in", rules_of(shipped.bundle)))
+    write_reading(shipped, reading, tmp_path / "app")
+
+    results = json.loads((tmp_path / "app/results.json").read_text())
+    [study], [outcome] = results["studies"], pd.read_csv(tmp_path / "predicted/outcomes.csv").to_dict("records")
+    for name in ("outcome", "status", "reason", "findings", "validated", "calibration"):
+        assert study[name] == outcome[name]
+    assert study["reason"].startswith("one of its images could not be read")
+    assert (results["validated"], results["calibration"]) == ("elsewhere", outcome["calibration"])
+    assert outcome["outcome"] in pydicom.dcmread(tmp_path / "app" / study["report"]).SeriesDescription
 
 
 def test_a_study_with_nothing_to_read_says_so(ran):
     results = json.loads((ran.folder / "nothing/results.json").read_text())
     assert (results["images"], len(results["passed_over"])) == ([], 1)
     assert results["warnings"] == ["No image of this study suits the bundle."]
+    [study] = results["studies"]
+    assert study["outcome"] == "ungradable" and (ran.folder / "nothing" / study["report"]).is_file()
 
 
 def test_results_are_not_overwritten(ran):

@@ -14,7 +14,9 @@ import demur
 from clinic import BORN, BUNDLES, NAME, need_backbone, program, save_sample, save_study_image, without_network
 from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.workflows.prediction import predict
-from samples import knee, run_cli, save_png
+from samples import STORED, knee, run_cli, save_png
+
+KNEE, LOWER_LEG, EYE, ABNORMAL, INDETERMINATE = "72696002", "30021000", "81745001", "263654008", "82334004"  # SNOMED CT
 
 
 def items(dataset):
@@ -73,6 +75,54 @@ def test_the_report_says_what_the_table_says(written):
     assert all(any(np.allclose(box, outline, atol=0.01) for outline in outlines) for box in sure.to_numpy())
 
 
+def test_the_study_has_one_report_with_its_outcome_and_standard_codes(written):
+    source, out = written
+    [report], [outcome] = objects(out, "STUDY"), pd.read_csv(out / "outcomes.csv").to_dict("records")
+    assert values(report, "Outcome") == [outcome["outcome"]]
+    assert f": {outcome['outcome']}, not validated" in report.SeriesDescription
+    assert values(report, "Conclusion") == [ABNORMAL if outcome["outcome"] == "finding" else INDETERMINATE]
+
+    table = pd.read_csv(out / "predictions.csv", keep_default_na=False)
+    part = {"KNEE": KNEE, "LEG": LOWER_LEG, None: EYE}[source.get("BodyPartExamined")]
+    groups = hd.sr.srread(report.filename).content.get_image_measurement_groups()
+    for group, row in zip(groups, table.to_dict("records"), strict=True):
+        [site], numbers = group.finding_sites, {each.name.value: each.value for each in group.get_measurements()}
+        assert (site.name.value, site.value.value) == ("363698007", part)
+        assert values(site, "Laterality") == {"L": ["7771000"], "R": ["24028007"]}.get(row["side"], [])
+        ill = ["p2", "p3", "p4"] if row["target"] == "kl" else ["p1"]
+        assert numbers["122157"] == pytest.approx(sum(row[name] for name in ill), abs=1e-6)
+
+
+def test_every_object_says_how_it_was_validated_and_calibrated(written):
+    out = written[1]
+    [calibration] = set(pd.read_csv(out / "predictions.csv").calibration)
+    for report in (*objects(out, "SR"), *objects(out, "STUDY")):
+        assert (values(report, "Validated"), values(report, "Calibration")) == (["elsewhere"], [calibration])
+    assert objects(out, "SC")[0].DerivationDescription.startswith(f"validated=elsewhere calibration={calibration} ")
+
+
+def test_a_repeat_is_the_same_object_and_another_image_makes_another_report(tmp_path):
+    reader = demur.load(STORED / "bone_exported_3")
+    sources = [save_study_image(tmp_path / f"{n}.dcm", knee(seed=n)) for n in range(2)]
+    names = []
+    for run, files in enumerate((sources, sources[::-1], sources[:1])):
+        predict(reader, files, tmp_path / f"out{run}", dicom=True)
+        names.append({path.name for path in tmp_path.glob(f"out{run}/dicom/*")})
+    assert len(names[0]) == 5 and names[1] == names[0]
+    assert [name.split(".")[0] for name in names[2] - names[0]] == ["STUDY"]
+
+
+def test_no_grade_reaches_the_pacs_where_there_is_nothing_to_grade(shipped, tmp_path):
+    save_study_image(tmp_path / "in/lateral.dcm", knee(4), ViewPosition="LL")
+    save_study_image(tmp_path / "in/blank.dcm", np.full((200, 200), 90, np.uint8))
+    predict(shipped, [tmp_path / "in"], tmp_path / "out", dicom=True)
+    [study], images = objects(tmp_path / "out", "STUDY"), objects(tmp_path / "out", "SR")
+    assert values(study, "Outcome") == ["ungradable"] and len(images) == 2
+    for report in (study, *images):
+        assert not values(report, "Prediction") and not [item for item in items(report) if item.ValueType == "NUM"]
+        assert validator_errors(report.filename) == []
+
+
 def test_the_capture_is_the_overlay(written):
     source, out = written
     [capture], [overlay] = objects(out, "SC"), out.glob("overlays/*.png")
@@ -80,8 +130,8 @@ def test_the_capture_is_the_overlay(written):
     assert capture.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
 
 
-def test_both_pass_dciodvfy(written):
-    assert [validator_errors(path) for path in written[1].glob("dicom/*")] == [[], []]
+def test_all_pass_dciodvfy(written):
+    assert [validator_errors(path) for path in written[1].glob("dicom/*")] == [[], [], []]
 
 
 def test_orthanc_files_each_object_in_its_own_study(shipped, tmp_path):
@@ -102,8 +152,8 @@ def test_orthanc_files_each_object_in_its_own_study(shipped, tmp_path):
     }
     assert len(studies) == 2
     assert found == {
-        ("P7", NAME, "Röntgen"): [("CR", 2), ("OT", 2), ("SR", 2)],
-        ("Ω8", "Διονυσιος^Λ", "Γόνατο"): [("CR", 1), ("OT", 1), ("SR", 1)],
+        ("P7", NAME, "Röntgen"): [("CR", 2), ("OT", 2), ("SR", 1), ("SR", 2)],
+        ("Ω8", "Διονυσιος^Λ", "Γόνατο"): [("CR", 1), ("OT", 1), ("SR", 1), ("SR", 1)],
     }
 
 
@@ -136,6 +186,7 @@ def test_a_model_of_drawn_images_says_so_and_overwriting_leaves_no_old_object(tr
     for overwrite in (False, True):
         predict(reader, [source], tmp_path / "out", overwrite=overwrite, dicom=True)
     [report], [capture] = objects(tmp_path / "out", "SR"), objects(tmp_path / "out", "SC")
+    assert len(objects(tmp_path / "out", "STUDY")) == 1
     assert values(report, "Warning") == [SYNTHETIC_NOTICE] and capture.ImageComments == SYNTHETIC_NOTICE
 
 

@@ -1,28 +1,22 @@
-"""A structured report and a secondary capture for each image, filed in its study."""
+"""A batch's results as DICOM files: a report for each study, and a report and an overlay for each image."""
 
-import io
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import highdicom as hd
-import numpy as np
-from PIL import Image
-from pydicom import Dataset, uid
+import pandas as pd
+from pydicom import Dataset
 
-from demur import __version__
 from demur.console import track
 from demur.data.cases import Case
 from demur.files import write_bytes
-from demur.imaging.discretion import discreetly
 from demur.inference.reader import Reader, Results
-from demur.pacs.headers import NotAnImage, file_under, read_header, reference_to
-from demur.pacs.selection import MANUFACTURER
-from demur.pacs.structured_report import SCHEME, report_content
-from demur.results.wording import ImageAnswers, by_image
-
-_SERIES_NUMBERS = {"report": 9001, "overlay": 9002}  # after whatever the scanner made
+from demur.pacs.anatomy import body_part
+from demur.pacs.headers import NotAnImage, read_header
+from demur.pacs.objects import DicomObject, ResultObjects
+from demur.pacs.structured_report import Source
+from demur.results.wording import ImageAnswers, StudyAnswers, by_image, by_study
 
 
 @dataclass(frozen=True)
@@ -35,90 +29,73 @@ class Filed:
     overlay: str | None
 
 
-@dataclass
-class _Series:
-    uid: str = field(default_factory=lambda: uid.generate_uid(None))
-    length: int = 0
-
-
 class DicomWriter:
-    """Each study gets one new series of reports, and one of overlays. `overlays` gives an image's as a PNG."""
+    """Writes the objects of each case that is a DICOM image and belongs to a study; the others are left out.
+
+    Args:
+        overlays: gives an image's overlay as a PNG.
+        passed_over: images that have rows in the results and a place in their study's report, but no object of
+            their own.
+    """
 
     def __init__(
-        self, reader: Reader, cases: Iterable[Case], results: Results, overlays: Callable[[str], bytes]
+        self,
+        reader: Reader,
+        cases: Iterable[Case],
+        results: Results,
+        overlays: Callable[[str], bytes],
+        passed_over: Sequence[Case] = (),
     ) -> None:
-        self.reader = reader
-        self.warnings = results.context.warnings
-        self.paths = {case.image: case.path for case in cases}
-        self.images = by_image(results.table, results.boxes, reader.calibration)
-        self.overlays = overlays
-        self._series: dict[tuple[str, str], _Series] = {}
+        self.reader, self.results, self.overlays = reader, results, overlays
+        self.paths = {case.image: case.path for case in (*cases, *passed_over)}
+        self.passed_over = {case.image for case in passed_over}
+        self.images = {image.image: image for image in by_image(results.table, results.boxes, reader.calibration)}
+        self.studies: list[tuple[StudyAnswers, str]] = []
+        """Once saved, each DICOM study's outcome, and the name of its report."""
 
     def save(self, folder: Path) -> dict[str, Filed]:
-        """Write the objects of each image that is DICOM and belongs to a study; the others are left out."""
+        headers = {}
+        for image in self.images:
+            with suppress(NotAnImage):
+                headers[image] = read_header(self.paths[image])
+        sources = sources_of(headers, self.results.boxes, self.reader)
+        # A label table may group images in its own way, but a report is filed in one DICOM study.
+        table = self.results.table[self.results.table.image.isin(sources)]
+        table = table.assign(patient="", study=[str(headers[image].StudyInstanceUID) for image in table.image])
+        if table.empty:
+            return {}
         filed = {}
-        for image in track(self.images, "Writing DICOM"):
-            try:
-                header = read_header(self.paths[image.image])
-            except NotAnImage:
-                continue
-            with discreetly():
-                report = _save(self._report(image, header), header, folder)
-                overlay = None if image.refusal else _save(self._capture(image, header), header, folder)
-            filed[image.image] = Filed(header.StudyInstanceUID, header.SOPInstanceUID, report, overlay)
+        studies = by_study(table, self.results.boxes, self.reader.calibration)
+        for study, (_, rows) in zip(track(studies, "Writing DICOM"), table.groupby("study", sort=False), strict=True):
+            own = {image.image: sources[image.image] for image in study.images}
+            objects = ResultObjects(self.reader, study.validated, self._warnings(rows))
+            report = objects.study_report(study, headers[study.images[0].image], own)
+            self.studies.append((study, _save(report, "STUDY", folder)))
+            for number, name in enumerate((name for name in own if name not in self.passed_over), start=1):
+                filed[name] = self._save_image(self.images[name], own[name], rows[rows.image == name], number, folder)
         return filed
 
-    def _report(self, image: ImageAnswers, header: Dataset) -> Dataset:
-        source, weights = reference_to(header), self.reader.predictor.weights_sha256
-        return hd.sr.ComprehensiveSR(
-            evidence=[source],
-            content=report_content(image, source, self.reader.bundle, weights, self.warnings),
-            is_complete=True,
-            coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="Demur")],
-            **self._next_in_series(header, "report"),
-        )
+    def _save_image(self, image: ImageAnswers, source: Source, rows: pd.DataFrame, number: int, folder: Path) -> Filed:
+        objects = ResultObjects(self.reader, rows.validated.iloc[0], self._warnings(rows))
+        report, overlay = _save(objects.image_report(image, source, number), "SR", folder), None
+        if not image.refusal:
+            overlay = _save(objects.capture(image, source, number, self.overlays(image.image)), "SC", folder)
+        return Filed(source.header.StudyInstanceUID, source.header.SOPInstanceUID, report, overlay)
 
-    def _capture(self, image: ImageAnswers, header: Dataset) -> Dataset:
-        capture = hd.sc.SCImage(
-            pixel_array=np.asarray(Image.open(io.BytesIO(self.overlays(image.image))).convert("RGB")),
-            photometric_interpretation="RGB",
-            bits_allocated=8,
-            coordinate_system="PATIENT",
-            patient_orientation=("L", "F"),
-            study_instance_uid=header.StudyInstanceUID,
-            **self._next_in_series(header, "overlay"),
-        )
-        # highdicom insists on an orientation, but a page of panels and captions has none, and the series no one side.
-        capture.PatientOrientation = capture.Laterality = None
-        capture.ImageComments = "\r\n".join(self.warnings)
-        if header.get("BurnedInAnnotation"):  # the overlay shows whatever the source does
-            capture.BurnedInAnnotation = header.BurnedInAnnotation
-        source = Dataset()
-        source.ReferencedSOPClassUID, source.ReferencedSOPInstanceUID = header.SOPClassUID, header.SOPInstanceUID
-        capture.SourceImageSequence = [source]
-        return capture
-
-    def _next_in_series(self, header: Dataset, kind: str) -> dict[str, Any]:
-        series = self._series.setdefault((header.StudyInstanceUID, kind), _Series())
-        series.length += 1
-        name = self.reader.bundle.name[:30]  # a series' description has room for 64 characters
-        return {
-            "series_instance_uid": series.uid,
-            "series_number": _SERIES_NUMBERS[kind],
-            "series_description": f"Demur {name} {kind} (research only)",
-            "sop_instance_uid": uid.generate_uid(None),
-            "instance_number": series.length,
-            "manufacturer": MANUFACTURER,
-            "manufacturer_model_name": name,
-            "software_versions": [f"Demur {__version__}", f"{name} {self.reader.bundle.metadata['version']}"],
-            "content_qualification": "RESEARCH",
-        }
+    def _warnings(self, rows: pd.DataFrame) -> list[str]:
+        """The batch's, but for those that concern only other rows."""
+        of_others = set(self.results.table.get("warning", ())) - set(rows.get("warning", ()))
+        return [warning for warning in self.results.context.warnings if warning not in of_others]
 
 
-def _save(result: Dataset, header: Dataset, folder: Path) -> str:
-    file_under(header, result)
-    name = f"{'SR' if result.Modality == 'SR' else 'SC'}.{result.SOPInstanceUID}.dcm"
-    buffer = io.BytesIO()
-    result.save_as(buffer, enforce_file_format=True)
-    write_bytes(folder / name, buffer.getbuffer())
+def sources_of(headers: Mapping[str, Dataset], boxes: pd.DataFrame, reader: Reader) -> dict[str, Source]:
+    """By image. A box that is no target's finding is a part of the body that the model found, such as a knee."""
+    targets = {target.name for target in reader.targets}
+    found = {image: label for image, label in zip(boxes.image, boxes.label, strict=True) if label not in targets}
+    return {image: Source(header, body_part(header, found.get(image, ""))) for image, header in headers.items()}
+
+
+def _save(result: DicomObject, kind: str, folder: Path) -> str:
+    name = f"{kind}.{result.uid}.dcm"
+    write_bytes(folder / name, result.content)
     return name

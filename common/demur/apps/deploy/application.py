@@ -5,7 +5,6 @@ takes or leaves whole series. Radiographs and photographs are judged one by one,
 """
 
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,18 @@ from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 from monai.deploy.core.arg_parser import parse_args, set_up_logging
 
 import demur
-from demur.console import NOTICE, count, say, warn
+from demur.apps.deploy.results import RESULTS, read_selection, write_reading
+from demur.console import count
 from demur.errors import DemurError
-from demur.files import write_json
 from demur.inference import Reader
-from demur.inference.overlay import Overlays
-from demur.pacs.selection import Rules, rules_of, select
-from demur.pacs.writing import DicomWriter
+from demur.locks import job
+from demur.pacs.selection import rules_of, select
+from demur.preprocessing.suitability import Suitability
 from demur.workflows.outputs import output_folder
-
-FORMAT_VERSION = 1
-RESULTS = "results.json"
 
 
 class SelectImages(Operator):
-    def __init__(self, app: Application, *conditions: Any, folder: Path, rules: Rules) -> None:
+    def __init__(self, app: Application, *conditions: Any, folder: Path, rules: Suitability) -> None:
         self.folder, self.rules = folder, rules
         super().__init__(app, *conditions, name="select_images")
 
@@ -40,58 +36,28 @@ class SelectImages(Operator):
 
 
 class ReadImages(Operator):
-    def __init__(self, app: Application, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, app: Application, reader: Reader, folder: Path) -> None:
+        self.reader, self.folder = reader, folder
         super().__init__(app, name="read_images")
 
     def setup(self, spec: OperatorSpec) -> None:
         spec.input("selection")
-        spec.output("results")
+        spec.output("reading")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        cases = op_input.receive("selection").cases
-        op_output.emit([self.reader.run(cases)] if cases else [], "results")
+        op_output.emit(read_selection(self.reader, self.folder, op_input.receive("selection")), "reading")
 
 
 class WriteResults(Operator):
-    """The DICOM objects, and last of all `results.json`, so that its presence means that the folder is complete."""
-
     def __init__(self, app: Application, reader: Reader, folder: Path) -> None:
         self.reader, self.folder = reader, folder
         super().__init__(app, name="write_results")
 
     def setup(self, spec: OperatorSpec) -> None:
-        spec.input("selection")
-        spec.input("results")
+        spec.input("reading")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        selection, batches = op_input.receive("selection"), op_input.receive("results")
-        passed_over = selection.passed_over
-        images, warnings = [], ["No image of this study suits the bundle."]
-        for results in batches:
-            writer = DicomWriter(self.reader, selection.cases, results, Overlays(self.reader, results))
-            filed, warnings = writer.save(self.folder), writer.warnings
-            images = [asdict(image) | asdict(filed[image.image]) for image in writer.images]
-        bundle = self.reader.bundle
-        model = {"name": bundle.name, "version": bundle.metadata["version"]}
-        write_json(
-            self.folder / RESULTS,
-            {
-                "format_version": FORMAT_VERSION,
-                "notice": NOTICE,
-                "model": model | {"weights_sha256": self.reader.predictor.weights_sha256},
-                "warnings": warnings,
-                "images": images,
-                "passed_over": [{"image": name, "reason": reason} for name, reason in passed_over.items()],
-            },
-        )
-        for warning in warnings:
-            warn(warning)
-        refused = sum(bool(image["refusal"]) for image in images)
-        say(
-            f"Read {count(len(images) - refused, 'image')}, refused {refused:,} and passed over "
-            f"{count(len(passed_over), 'file')}; see {self.folder / RESULTS}\n{NOTICE}"
-        )
+        write_reading(self.reader, op_input.receive("reading"), self.folder)
 
 
 class DemurApplication(Application):
@@ -101,12 +67,12 @@ class DemurApplication(Application):
 
     def compose(self) -> None:
         selecting = SelectImages(self, CountCondition(self, 1), folder=self.study, rules=self.rules)
-        reading, writing = ReadImages(self, self.reader), WriteResults(self, self.reader, self.out)
+        reading, writing = ReadImages(self, self.reader, self.study), WriteResults(self, self.reader, self.out)
         self.add_flow(selecting, reading, {("selection", "selection")})
-        self.add_flow(selecting, writing, {("selection", "selection")})
-        self.add_flow(reading, writing, {("results", "results")})
+        self.add_flow(reading, writing, {("reading", "reading")})
 
 
+@job
 def run_application(argv: list[str], models: Path) -> None:
     """Paths come from the SDK's usual options, or else from its environment variables, as in a container."""
     given, usual = parse_args(argv), RuntimeEnv({"model": ("HOLOSCAN_MODEL_PATH", str(models))})
@@ -115,10 +81,11 @@ def run_application(argv: list[str], models: Path) -> None:
     study, out = Path(given.input or usual.input), Path(given.output or usual.output)
     if not study.is_dir():
         raise DemurError(f"{study} is not a folder; give the folder of a DICOM study as --input")
+    output_folder(out, "deploy", ())
     if (out / RESULTS).exists():
         raise DemurError(f"{out} already holds {RESULTS}; give another folder as --output")
     reader = demur.load(_bundle_in(Path(given.model or usual.model)))
-    DemurApplication(reader, study, output_folder(out, "deploy", ())).run()
+    DemurApplication(reader, study, out).run()
 
 
 def _bundle_in(folder: Path) -> Path:

@@ -16,6 +16,7 @@ from demur.bundle import Bundle
 from demur.console import say
 from demur.errors import DemurError
 from demur.files import new_folder, write_text
+from demur.locks import job
 from demur.pacs.selection import rules_of
 from demur.workflows.offline import copy_for_offline
 from demur.workflows.outputs import empty_folder
@@ -49,6 +50,7 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
     return built
 
 
+@job
 def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
     folder = empty_folder(out, f"{bundle.name}-app", "the app")
     requirements = _requirements("demur[dicom,onnx]" if bundle.exported else "demur[dicom]")

@@ -1,0 +1,157 @@
+"""Demur's three DICOM objects: a study's report, an image's report, and an image's overlay.
+
+Each object's UID derives from its sources, its calibration and what it says. So a repeat is the same object, which a
+PACS keeps once, and an object that says something else never takes another's UID.
+"""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import highdicom as hd
+import numpy as np
+from PIL import Image
+from pydicom import Dataset, uid
+
+from demur import __version__
+from demur.imaging.discretion import discreetly
+from demur.imaging.header import MANUFACTURER
+from demur.inference.reader import Reader
+from demur.pacs.headers import file_under, reference_to
+from demur.pacs.structured_report import SCHEME, Provenance, Source, image_content, study_content
+from demur.pacs.uids import derived_uid
+from demur.results.wording import VALIDATION, ImageAnswers, StudyAnswers
+from demur.uncertainty.decision import ELSEWHERE, VOID
+
+_SERIES_NUMBERS = {"study": 9000, "report": 9001, "overlay": 9002}  # after whatever the scanner made
+_MARKS = {ELSEWHERE: ", not validated", VOID: ", void"}
+
+
+@dataclass(frozen=True)
+class DicomObject:
+    """A DICOM file's bytes, and its UIDs."""
+
+    uid: str
+    series_uid: str
+    content: bytes
+
+
+class ResultObjects:
+    """Makes the objects of results that have one value of `validated`, and these `warnings`."""
+
+    def __init__(self, reader: Reader, validated: str, warnings: Sequence[str]) -> None:
+        bundle, self.targets = reader.bundle, reader.targets
+        identity = bundle.name, bundle.version, reader.predictor.weights_sha256, reader.calibration.identifier
+        self.provenance = Provenance(*identity, validated, list(warnings))
+
+    def study_report(
+        self,
+        study: StudyAnswers,
+        header: Dataset,
+        sources: Mapping[str, Source],
+        replaces: tuple[str, str] | None = None,
+    ) -> DicomObject:
+        """The one report of a study, in a series of its own whose description gives the outcome.
+
+        Args:
+            header: gives the patient and the study.
+            sources: by image. A file that is no image has none.
+            replaces: the series and instance UIDs of an earlier report of the study.
+        """
+        images = {image.image: image for image in study.images}
+        said = sorted(_what_is_said(images[name], source) for name, source in sources.items())
+        own = self._uid("study", header, said, study.outcome, replaces)
+        mark = _MARKS.get(study.validated, "")
+        description = f"Demur {self.provenance.model[:20]}: {study.outcome}{mark} (research)"
+        with discreetly():
+            report = hd.sr.ComprehensiveSR(
+                evidence=[reference_to(each) for each in [s.header for s in sources.values()] or [header]],
+                content=study_content(study, sources, self.targets, self.provenance, own),
+                previous_versions=replaces and [_earlier_report(header, *replaces)],
+                **_REPORT,
+                **self._identity("study", own, derived_uid(own, "series"), 1, description),
+            )
+            return _filed(report, header)
+
+    def image_report(self, image: ImageAnswers, source: Source, number: int) -> DicomObject:
+        """`number` is its place in the study's series of such reports."""
+        identity = self._in_series("report", image, source, number)
+        with discreetly():
+            content = image_content(image, source, self.provenance, identity["sop_instance_uid"])
+            report = hd.sr.ComprehensiveSR([reference_to(source.header)], content, **_REPORT, **identity)
+            return _filed(report, source.header)
+
+    def capture(self, image: ImageAnswers, source: Source, number: int, png: bytes) -> DicomObject:
+        header, provenance = source.header, self.provenance
+        with discreetly():
+            capture = hd.sc.SCImage(
+                pixel_array=np.asarray(Image.open(io.BytesIO(png)).convert("RGB")),
+                photometric_interpretation="RGB",
+                bits_allocated=8,
+                coordinate_system="PATIENT",
+                patient_orientation=("L", "F"),
+                study_instance_uid=header.StudyInstanceUID,
+                **self._in_series("overlay", image, source, number),
+            )
+            # highdicom insists on an orientation, but a page of panels and captions has none, nor the series one side.
+            capture.PatientOrientation = capture.Laterality = None
+            capture.ImageComments = "\r\n".join(provenance.warnings)
+            facts = f"validated={provenance.validated} calibration={provenance.calibration}"
+            capture.DerivationDescription = f"{facts} {VALIDATION[provenance.validated]}"
+            if header.get("BurnedInAnnotation"):  # the overlay shows whatever the source does
+                capture.BurnedInAnnotation = header.BurnedInAnnotation
+            shown = Dataset()
+            shown.ReferencedSOPClassUID, shown.ReferencedSOPInstanceUID = header.SOPClassUID, header.SOPInstanceUID
+            capture.SourceImageSequence = [shown]
+            return _filed(capture, header)
+
+    def _in_series(self, kind: str, image: ImageAnswers, source: Source, number: int) -> dict[str, Any]:
+        own = self._uid(kind, source.header, _what_is_said(image, source), [answer.tone for answer in image.answers])
+        series = self._uid(f"series of {kind}", source.header)
+        return self._identity(kind, own, series, number, f"Demur {self.provenance.model[:30]} {kind} (research only)")
+
+    def _uid(self, kind: str, header: Dataset, *facts: object) -> str:
+        filed_under = [str(header.get(keyword) or "") for keyword in ("StudyInstanceUID", "PatientID")]
+        return derived_uid(kind, __version__, astuple(self.provenance), filed_under, *facts)
+
+    def _identity(self, kind: str, own: str, series: str, number: int, description: str) -> dict[str, Any]:
+        """A description has room for 64 characters."""
+        name = self.provenance.model[:30]
+        return {
+            "series_instance_uid": series,
+            "series_number": _SERIES_NUMBERS[kind],
+            "series_description": description,
+            "sop_instance_uid": own,
+            "instance_number": number,
+            "manufacturer": MANUFACTURER,
+            "manufacturer_model_name": name,
+            "software_versions": [f"Demur {__version__}", f"{name} {self.provenance.version}"],
+            "content_qualification": "RESEARCH",
+        }
+
+
+_REPORT = {
+    "is_complete": True,
+    "coding_schemes": [hd.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="Demur")],
+}
+
+
+def _what_is_said(image: ImageAnswers, source: Source) -> str:
+    """Without the probabilities, whose last digits differ from one machine to the next."""
+    answers = [(each.instance, each.side, each.target, each.status, each.prediction) for each in image.answers]
+    return f"{source.header.SOPInstanceUID} {answers}"
+
+
+def _earlier_report(header: Dataset, series_uid: str, instance_uid: str) -> Dataset:
+    earlier = reference_to(header)
+    earlier.SOPClassUID = uid.ComprehensiveSRStorage
+    earlier.SeriesInstanceUID, earlier.SOPInstanceUID = series_uid, instance_uid
+    return earlier
+
+
+def _filed(result: Dataset, header: Dataset) -> DicomObject:
+    file_under(header, result)
+    buffer = io.BytesIO()
+    result.save_as(buffer, enforce_file_format=True)
+    return DicomObject(str(result.SOPInstanceUID), str(result.SeriesInstanceUID), buffer.getvalue())
