@@ -7,21 +7,21 @@ from scipy import stats
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
-from demur.evaluation.bootstrap import Estimate, bootstrap, share
+from demur.evaluation.bootstrap import bootstrap
 from demur.evaluation.comparison import mcnemar, paired_differences
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics, likeliest_finding, quality_statistic, selection_statistic
 from demur.evaluation.ranking import Ranking
 from demur.evaluation.scores import by_rater_agreement, compare_scores
 from demur.evaluation.subgroups import to_levels
+from demur.evaluation.sweeps import coverage_sweep, risk_sweep
 from demur.evaluation.utility import Costs, cost_curve, decision_curve
-from demur.evaluation.verdicts import Verdict, coverage_sweep, risk_sweep, verdicts
 from demur.report.names import metric_name
 from demur.results.table import tidy
 from demur.targets import Target
 from demur.uncertainty import Promises
+from demur.uncertainty.acceptance import AcceptanceRule
 from demur.uncertainty.calibration import CoveragePoint, RiskPoint, TargetCalibration
-from demur.uncertainty.referral import Gate
 from demur.uncertainty.scaling import LogitScaling
 from samples import KL, simulated_table
 
@@ -40,15 +40,15 @@ def test_grading_metrics_are_scikit_learns(weighted):
     table = simulated_table()
     weights = np.random.default_rng(0).integers(0, 4, len(table)) if weighted else np.ones(len(table))
     p, y, w = table.filter(regex=r"p\d").to_numpy(), table.label, {"sample_weight": weights}
-    predicted, risk = p.argmax(1), p[:, 2:].sum(1).round(12)
+    predicted, p_ill = p.argmax(1), p[:, 2:].sum(1).round(12)
     expected = {
         "accuracy": sk.accuracy_score(y, predicted, **w),
         "qwk": sk.cohen_kappa_score(y, predicted, weights="quadratic", **w),
         "kappa": sk.cohen_kappa_score(y, predicted, **w),
         "macro_f1": sk.f1_score(y, predicted, average="macro", **w),
         "macro_recall": sk.recall_score(y, predicted, average="macro", **w),
-        "auroc": sk.roc_auc_score(y >= 2, risk, **w),
-        "auprc": sk.average_precision_score(y >= 2, risk, **w),
+        "auroc": sk.roc_auc_score(y >= 2, p_ill, **w),
+        "auprc": sk.average_precision_score(y >= 2, p_ill, **w),
         "nll": sk.log_loss(y, p, **w),
         "brier": sk.brier_score_loss(y, p, **w),
         "mse": sk.mean_squared_error(y, p @ np.arange(5), **w),
@@ -118,30 +118,12 @@ def test_copies_of_a_patients_rows_do_not_narrow_an_interval():
     hits, patients = np.arange(200) < 60, np.arange(200).repeat(10)
     exact = stats.binomtest(60, 200).proportion_ci(method="wilson")
     by_weights = bootstrap(lambda weights: {"mean": np.average(hits[patients], weights=weights)}, patients)["mean"]
-    for estimate in (by_weights, share(hits[patients], patients >= 0, patients)):
-        assert (estimate.low, estimate.high) == pytest.approx(exact, abs=0.01)
+    assert (by_weights.low, by_weights.high) == pytest.approx(exact, abs=0.01)
 
 
 def test_one_patient_gives_no_interval():
     ours = all_metrics(binary([0.1, 0.8, 0.6], [0, 1, 0], patient="same"))
     assert np.isnan(ours["nll"].low) and (ours["accuracy"].low, ours["accuracy"].high) == (0, 1)
-
-
-def test_no_error_in_a_few_cases_is_not_certainty():
-    assert share(np.full(10, False), np.full(10, True), np.arange(10)).high == pytest.approx(1 - 0.025**0.1)
-
-
-@pytest.mark.parametrize(
-    ("observed", "at_least", "outcome"),
-    [
-        ((0.12, 0.09, 0.15), False, "held"),
-        ((0.13, 0.11, 0.15), False, "broken"),
-        ((0.05, 0.01, 0.09), True, "broken"),
-        ((np.nan,) * 3, False, "not tested"),
-    ],
-)
-def test_a_promise_is_broken_only_when_its_whole_interval_is(observed, at_least, outcome):
-    assert Verdict("", Estimate(*observed), 0.1, at_least).outcome == outcome
 
 
 def test_paired_tests_see_a_small_consistent_gain():
@@ -160,10 +142,10 @@ def test_numbers_become_quartiles():
 
 def test_for_grades_ece_is_of_the_probability_of_oa_and_mse_of_the_severity():
     table = simulated_table().assign(severity=np.linspace(0, 4, 400))
-    risk = (table.p2 + table.p3 + table.p4).clip(upper=1)
-    observed, stated = calibration_curve(table.label >= 2, risk, n_bins=15)
+    p_ill = (table.p2 + table.p3 + table.p4).clip(upper=1)
+    observed, stated = calibration_curve(table.label >= 2, p_ill, n_bins=15)
     ours = quality_statistic(labelled(table))(np.ones(400))
-    assert ours["ece"] == pytest.approx(np.average(abs(observed - stated), weights=np.histogram(risk, 15, (0, 1))[0]))
+    assert ours["ece"] == pytest.approx(np.average(abs(observed - stated), weights=np.histogram(p_ill, 15, (0, 1))[0]))
     assert ours["mse"] == pytest.approx(sk.mean_squared_error(table.label, table.severity))
 
 
@@ -175,10 +157,10 @@ def test_risk_at_90_coverage_and_coverage_at_5_risk_count_the_surest_cases():
 
 def test_the_roc_and_precision_recall_curves_are_scikit_learns():
     table, grid = simulated_table(classes=2), np.linspace(0.013, 0.993, 50)
-    risk, ill = table.p1.round(2).to_numpy(), table.label.to_numpy() == 1
-    ours = Ranking(risk, ill).curves(np.ones(400), grid)
-    np.testing.assert_allclose(ours["roc"], np.interp(grid, *sk.roc_curve(ill, risk)[:2]))
-    precision, recall, _ = sk.precision_recall_curve(ill, risk)
+    p_ill, ill = table.p1.round(2).to_numpy(), table.label.to_numpy() == 1
+    ours = Ranking(p_ill, ill).curves(np.ones(400), grid)
+    np.testing.assert_allclose(ours["roc"], np.interp(grid, *sk.roc_curve(ill, p_ill)[:2]))
+    precision, recall, _ = sk.precision_recall_curve(ill, p_ill)
     np.testing.assert_allclose(ours["precision"], [precision[recall >= wanted][-1] for wanted in grid])
 
 
@@ -198,7 +180,8 @@ def fitted_with(**sweeps):
 
 def test_each_policy_of_the_risk_sweep_is_scored_on_the_rows_that_it_accepts():
     sets = ["{0}", "{0}", "{0}", "{0, 1}", "{0, 1}", "{1}"]
-    point = RiskPoint(0.1, [Gate(0, 0.3), Gate(1, None)], [Gate(None, 0.05)])
+    certified = [AcceptanceRule(0, [0], 0.3), AcceptanceRule(1, [1], None)]
+    point = RiskPoint(0.1, certified, [AcceptanceRule(None, [0, 1], 0.05)])
     policies = risk_sweep(binary(**SIX, set=sets, familiar=[0, 1, 1, 1, 1, 1]), fitted_with(risk_sweep=[point]))
     expected = {
         "certified": (2 / 6, 1 / 2, np.nan, 1 / 2),
@@ -206,7 +189,9 @@ def test_each_policy_of_the_risk_sweep_is_scored_on_the_rows_that_it_accepts():
         "accept everything": (1, 2 / 6, 1 / 2, 3 / 4),
         "accept one-class sets": (4 / 6, 1 / 4, 1, 2 / 3),
     }
-    assert [(p.name, p.outcome) for p in policies] == list(zip(expected, ["missed", "met", "", ""], strict=True))
+    assert [(p.name, p.verdict) for p in policies] == list(
+        zip(expected, ["undecided", "undecided", "", ""], strict=True)
+    )
     observed = [[e.value for e in (p.accepted, p.error, p.ppv, p.npv)] for p in policies]
     np.testing.assert_allclose(observed, list(expected.values()))
 
@@ -218,42 +203,30 @@ def test_the_coverage_sweep_counts_raw_sets_by_their_mass_and_conformal_ones_by_
     assert [6 * each.value for each in swept["conformal"].values()] == pytest.approx([4, 5, 6])
 
 
-def test_each_promise_is_judged_by_its_own_metric_limit_and_direction():
-    rates = {"set_coverage_0": 0.85, "set_coverage_1": 0.75, "set_coverage": 0.5, "accepted_error": 0.01}
-    rates |= {"accepted_healthy_error": 0.04, "accepted_ill_error": 0.1, "missed_share": 0.12}
-    measured = {name: Estimate(rate, rate - 0.01, rate + 0.01) for name, rate in rates.items()}
-    for target, expected in (
-        (Target("ill"), [(0.85, "held"), (0.75, "broken"), (0.04, "held"), (0.1, "broken"), (0.12, "held")]),
-        (KL, [(0.5, "broken"), (0.01, "held")]),
-    ):
-        judged = verdicts(LabelledRows(target, Promises(0.2, 0.05, 0.15), pd.DataFrame()), measured)
-        assert [(verdict.observed.value, verdict.outcome) for verdict in judged] == expected
-
-
 def test_scores_are_compared_by_aurc_and_by_mann_whitney_on_one_image_a_patient():
     rng = np.random.default_rng(0)
-    doubt = rng.uniform(0, 0.5, 40)
-    wrong, noise = rng.random(40) < doubt, rng.random(40)
-    twice = binary(doubt.repeat(2), 1 * wrong.repeat(2), u_noise=noise.repeat(2), patient=np.arange(40).repeat(2))
+    uncertainty = rng.uniform(0, 0.5, 40)
+    wrong, noise = rng.random(40) < uncertainty, rng.random(40)
+    twice = binary(uncertainty.repeat(2), 1 * wrong.repeat(2), u_noise=noise.repeat(2), patient=np.arange(40).repeat(2))
     ours = compare_scores(twice, twice.wrong)["noise"]
-    area, of_msp = ((wrong[score.argsort()].cumsum() / np.arange(1, 41)).mean() for score in (noise, doubt))
+    area, of_msp = ((wrong[score.argsort()].cumsum() / np.arange(1, 41)).mean() for score in (noise, uncertainty))
     assert (ours.aurc.value, ours.against_msp.value) == pytest.approx((area, area - of_msp))
     assert ours.p_value == pytest.approx(stats.mannwhitneyu(noise[wrong], noise[~wrong]).pvalue)
 
 
 def test_raters_who_differ_are_told_from_those_who_agree_by_welchs_test():
-    doubt = [0.1, 0.15, 0.05, 0.3, 0.45, 0.2, 0.4]
+    uncertainty = [0.1, 0.15, 0.05, 0.3, 0.45, 0.2, 0.4]
     raters = {"ill_rater1": list("0010111"), "ill_rater2": [*"001101", ""], "ill_rater3": [*"0", "", *"1110", ""]}
-    agreed, disputed, p_value = by_rater_agreement(binary(doubt, [0] * 7, **raters))
-    assert (agreed.tolist(), disputed.tolist()) == (doubt[:3], doubt[3:6])
-    assert p_value == pytest.approx(stats.ttest_ind(doubt[:3], doubt[3:6], equal_var=False).pvalue)
+    agreed, disputed, p_value = by_rater_agreement(binary(uncertainty, [0] * 7, **raters))
+    assert (agreed.tolist(), disputed.tolist()) == (uncertainty[:3], uncertainty[3:6])
+    assert p_value == pytest.approx(stats.ttest_ind(uncertainty[:3], uncertainty[3:6], equal_var=False).pvalue)
 
 
-def findings(risks, present):
+def findings(p_ill, present):
     """An `LabelledRows` for each column, each with its rows in another order."""
     tables = [
         pd.DataFrame({"image": range(len(p1)), "p0": 1 - p1, "p1": p1, "label": label}).sample(frac=1, random_state=k)
-        for k, (p1, label) in enumerate(zip(risks.T, present.T, strict=True))
+        for k, (p1, label) in enumerate(zip(p_ill.T, present.T, strict=True))
     ]
     return [labelled(table, Target(name)) for table, name in zip(tables, "abc", strict=True)]
 
@@ -261,13 +234,13 @@ def findings(risks, present):
 def test_the_likeliest_findings_accuracy_precision_recall_and_f1_are_scikit_learns():
     rng = np.random.default_rng(0)
     true = rng.integers(3, size=60)
-    risks = 0.5 * rng.random((60, 3)) + 0.2 * np.eye(3)[true]
-    ours = likeliest_finding(findings(risks, np.eye(3, dtype=int)[true]))
-    by_finding = np.transpose(sk.precision_recall_fscore_support(true, risks.argmax(1))[:3])
+    p_ill = 0.5 * rng.random((60, 3)) + 0.2 * np.eye(3)[true]
+    ours = likeliest_finding(findings(p_ill, np.eye(3, dtype=int)[true]))
+    by_finding = np.transpose(sk.precision_recall_fscore_support(true, p_ill.argmax(1))[:3])
     for name, expected in zip("abc", by_finding, strict=True):
         assert all(map(metric_name, ours[name]))
         assert [e.value for e in ours[name].values()] == pytest.approx(
-            [sk.accuracy_score(true, risks.argmax(1)), *expected]
+            [sk.accuracy_score(true, p_ill.argmax(1)), *expected]
         )
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy
 
 Statistic = Callable[[np.ndarray], Mapping[str, Any]]
 """From how often each row counts, to named numbers or arrays. Sorting can thus be done once, outside."""
@@ -21,7 +20,8 @@ class Estimate:
     high: Any
 
     def to_json(self) -> dict[str, float | None]:
-        return {name: float(number) if np.isfinite(number) else None for name, number in vars(self).items()}
+        numbers = {"value": self.value, "low": self.low, "high": self.high}
+        return {name: float(number) if np.isfinite(number) else None for name, number in numbers.items()}
 
     def __format__(self, spec: str) -> str:
         if not np.isfinite(self.value):
@@ -54,24 +54,3 @@ def bootstrap(statistic: Statistic, patients: np.ndarray, draws: int | None = No
     if not patients.any():  # every resample of one patient is the same
         return {name: Estimate(values[0], values[0] * np.nan, values[0] * np.nan) for name, values in resamples.items()}
     return {name: interval(values) for name, values in resamples.items()}
-
-
-def share(hits: np.ndarray, among: np.ndarray, patients: np.ndarray) -> Estimate:
-    """The share of the rows in the mask `among` that are `hits`.
-
-    With no hit, or no miss, every resample agrees; the interval is then the exact one for that many patients.
-    """
-    if not among.any():
-        return Estimate(np.nan, np.nan, np.nan)
-    found, cases = np.bincount(patients, hits & among), np.bincount(patients, among)
-    value = found.sum() / cases.sum()
-    people = np.count_nonzero(cases)
-    if people == 1:
-        return Estimate(value, 0.0, 1.0)
-    if value in (0, 1):
-        return Estimate(value, *scipy.stats.binomtest(int(value) * people, people).proportion_ci())
-    # Patients with the same counts are interchangeable, so one multinomial draw resamples them all.
-    kinds, sizes = np.unique(np.stack([found, cases], 1), axis=0, return_counts=True)
-    totals = np.random.default_rng(0).multinomial(sizes.sum(), sizes / sizes.sum(), 2000) @ kinds
-    totals = totals[totals[:, 1] > 0]
-    return interval(np.append(value, totals[:, 0] / totals[:, 1]))

@@ -1,12 +1,12 @@
 """One target's labelled rows of a results table, as arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from demur.results.table import answered, people, probability_columns, set_members
+from demur.results.table import answered, people, set_members
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.scores import plain_scores
@@ -14,24 +14,49 @@ from demur.uncertainty.scores import plain_scores
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """Whatever the table lacks is derived from the probabilities, or is None."""
+    """Whatever the table lacks is derived from the probabilities, or is None.
+
+    Args:
+        rows: those with an answer. The arrays have an entry for each.
+        ungradable: those that were referred with no answer. They count only where a share is of all cases.
+    """
 
     target: Target
     promises: Promises
     rows: pd.DataFrame
+    ungradable: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @classmethod
     def of(cls, table: pd.DataFrame, target: Target, promises: Promises) -> "LabelledRows":
         if "status" in table:  # over all of a patient's images and targets, refused ones too
-            table = table.assign(no_reader=(table.status == "accepted").groupby(people(table)).transform("all"))
-        rows = answered(table)
-        return cls(target, promises, rows[(rows.target == target.name) & rows.label.notna()])
+            table = table.assign(all_accepted=(table.status == "accepted").groupby(people(table)).transform("all"))
+            table = table[table.status != "refused"]
+        own = table[(table.target == target.name) & table.label.notna()].reset_index(drop=True)
+        rows = answered(own)
+        return cls(target, promises, rows, own.drop(rows.index))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, mask: np.ndarray) -> "LabelledRows":
+        """The answers in a mask over `rows`."""
         return LabelledRows(self.target, self.promises, self.rows[mask])
+
+    def within(self, mask: np.ndarray) -> "LabelledRows":
+        """The group of cases in a mask over `with_ungradable`."""
+        of_rows, of_ungradable = np.split(mask, [len(self)])
+        return LabelledRows(self.target, self.promises, self.rows[of_rows], self.ungradable.loc[of_ungradable])
+
+    @cached_property
+    def with_ungradable(self) -> pd.DataFrame:
+        """The rows with an answer, and then the ungradable ones."""
+        return pd.concat([self.rows, self.ungradable]) if len(self.ungradable) else self.rows
+
+    @cached_property
+    def patients_with_ungradable(self) -> np.ndarray:
+        if not len(self.ungradable):
+            return self.patients
+        return np.unique(people(self.with_ungradable), return_inverse=True)[1]
 
     def column(self, name: str) -> np.ndarray | None:
         """A column of numbers, if every row has one."""
@@ -49,7 +74,7 @@ class LabelledRows:
 
     @cached_property
     def probabilities(self) -> np.ndarray:
-        values = self.rows[probability_columns(self.rows)].to_numpy(float)
+        values = self.rows[[f"p{k}" for k in range(self.target.classes)]].to_numpy(float)
         return values / values.sum(1, keepdims=True)
 
     @cached_property
@@ -100,4 +125,5 @@ class LabelledRows:
             return None
         codes, texts = pd.factorize(self.rows["set"])
         classes = np.arange(self.target.classes)
-        return np.array([np.isin(classes, set_members(text)) for text in texts])[codes]
+        masks = np.array([np.isin(classes, set_members(text)) for text in texts], bool)
+        return masks.reshape(-1, len(classes))[codes]

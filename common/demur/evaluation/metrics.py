@@ -7,9 +7,11 @@ import pandas as pd
 
 from demur.evaluation import agreement
 from demur.evaluation.agreement import ratio
-from demur.evaluation.bootstrap import Estimate, Statistic, bootstrap, share
+from demur.evaluation.bootstrap import Estimate, Statistic, bootstrap
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.ranking import Ranking, Reliability
+from demur.evaluation.shares import Share, share
+from demur.evaluation.triage import Triage, patient_rates
 from demur.uncertainty.risk_coverage import RiskCoverage, area_under, risk_at
 
 
@@ -93,23 +95,34 @@ def rates(labelled: LabelledRows) -> dict[str, Estimate]:
         covered = labelled.sets[np.arange(len(labelled)), labelled.labels]
         wanted["set_coverage"] = (covered, everyone)
         wanted |= {f"set_coverage_{k}": (covered, labelled.labels == k) for k in range(target.classes)}
-    if (accepted := labelled.accepted) is not None:
-        first_rows = np.isin(np.arange(len(labelled)), np.unique(labelled.patients, return_index=True)[1])
-        wanted |= {
-            "accepted_share": (accepted, everyone),
-            "accepted_error": (labelled.wrong, accepted),
-            "accepted_accuracy": (right, accepted),
-            "accepted_patient_share": (labelled.rows.no_reader.to_numpy(), first_rows),
-        }
-        if target.ill_from is not None:
-            wanted |= {
-                "accepted_healthy_error": (ill, accepted & ~called_ill),
-                "accepted_ill_error": (~ill, accepted & called_ill),
-                "missed_share": (accepted & ~called_ill, ill),
-            }
+    if labelled.accepted is not None:
+        wanted["accepted_accuracy"] = (right, labelled.accepted)
     if (familiar := labelled.column("familiar")) is not None:
         wanted["unfamiliar_share"] = (familiar == 0, everyone)
-    return {name: share(hits, among, labelled.patients) for name, (hits, among) in wanted.items()}
+    of_answers = {name: share(hits, among, labelled.patients) for name, (hits, among) in wanted.items()}
+    return {**of_answers, **_triage_rates(labelled), **patient_rates(labelled)}
+
+
+def _triage_rates(labelled: LabelledRows) -> dict[str, Share]:
+    """By row, with the ungradable rows among the cases."""
+    if labelled.accepted is None:
+        return {}
+    triage = Triage.of(labelled)
+    numbers = np.arange(len(triage.patients))
+    first_rows = np.isin(numbers, np.unique(triage.patients, return_index=True)[1])
+    wanted = {
+        "accepted_share": (triage.accepted, numbers >= 0),
+        "accepted_error": (triage.wrong, triage.accepted),
+        "accepted_patient_share": (labelled.with_ungradable.all_accepted.to_numpy(bool), first_rows),
+        "ungradable_share": (numbers >= len(labelled), numbers >= 0),
+    }
+    if labelled.target.ill_from is not None:
+        wanted |= {
+            "accepted_healthy_error": (triage.ill, triage.as_healthy),
+            "accepted_ill_error": (~triage.ill, triage.as_ill),
+            "missed_share": (triage.as_healthy, triage.ill),
+        }
+    return {name: share(hits, among, triage.patients) for name, (hits, among) in wanted.items()}
 
 
 def mean_of(labelled: LabelledRows, values: np.ndarray) -> Estimate:

@@ -10,13 +10,13 @@ CALIBRATION_BINS = 15
 class Ranking:
     """ROC and precision-recall, for any weights of the rows. Equal scores form one step."""
 
-    def __init__(self, risk: np.ndarray, ill: np.ndarray) -> None:
-        thresholds, self.levels = np.unique(-risk, return_inverse=True)
+    def __init__(self, score: np.ndarray, ill: np.ndarray) -> None:
+        thresholds, self.levels = np.unique(-score, return_inverse=True)
         self.thresholds = -thresholds
         self.ill = ill
 
     def flagged(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ill and the healthy whose risk is at least each threshold, from none at all to everyone."""
+        """The ill and the healthy whose score is at least each threshold, from none at all to everyone."""
         ill, healthy = (np.bincount(self.levels, weights * group) for group in (self.ill, ~self.ill))
         return np.cumsum(np.append(0, ill)), np.cumsum(np.append(0, healthy))
 

@@ -12,7 +12,9 @@ from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, rates
 from demur.results.table import is_own_column
 
+FROM_HEADERS = ("device", "age", "sex")
 _MOST_NUMBERS_AS_LEVELS = 6
+_NO_GROUPS = ("all_accepted", "views", "site")
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,33 @@ class Subgroup:
 
 
 def subgroups(labelled: LabelledRows) -> Iterator[Subgroup]:
-    for column in labelled.rows:
-        if column != "side" and (is_own_column(column) or "_rater" in column or column in ("no_reader", "views")):
-            continue
-        levels = to_levels(labelled.rows[column])
+    """Sites are not among them, since each site is assessed in full."""
+    for column in filter(_holds_groups, labelled.rows):
+        levels = to_levels(labelled.with_ungradable[column])
         if len(levels.categories) < 2:
             continue
         for level in levels.categories:
-            part = labelled.where(np.asarray(levels == level))
-            metrics = bootstrap(quality_statistic(part), part.patients, draws=200) | rates(part)
-            yield Subgroup(column, level, len(part), metrics)
+            part = labelled.within(np.asarray(levels == level))
+            yield Subgroup(column, level, len(part.with_ungradable), group_metrics(part))
+
+
+def group_metrics(part: LabelledRows) -> dict[str, Estimate]:
+    """A group whose images are all ungradable has only the shares."""
+    quality = bootstrap(quality_statistic(part), part.patients, draws=200) if len(part) else {}
+    return quality | rates(part)
+
+
+def site_levels(rows: pd.DataFrame) -> pd.Series | None:
+    """Each row's site, with "unknown" for an empty cell; None unless several are named."""
+    if "site" not in rows or rows.site[rows.site != ""].nunique() < 2:
+        return None
+    return rows.site.replace("", "unknown")
+
+
+def _holds_groups(column: str) -> bool:
+    if column in ("side", *FROM_HEADERS):
+        return True
+    return not (is_own_column(column) or "_rater" in column or column in _NO_GROUPS)
 
 
 def to_levels(values: pd.Series) -> pd.Categorical:

@@ -37,7 +37,7 @@ def decision_curve(ranking: Ranking, weights: np.ndarray, thresholds: np.ndarray
 
 
 def cost_curve(labelled: LabelledRows, costs: Costs) -> tuple[np.ndarray, np.ndarray]:
-    """Referral rates from 0 to 1, the most doubtful first, and the cost per patient if a reader is always right."""
+    """Referral rates from 0 to 1, the most uncertain first, and the cost per patient if a reader is always right."""
     levels = np.unique(-labelled.uncertainty, return_inverse=True)[1]
     harm = costs.miss * (labelled.ill & ~labelled.called_ill) + costs.false_alarm * (
         ~labelled.ill & labelled.called_ill

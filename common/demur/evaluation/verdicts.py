@@ -1,114 +1,93 @@
-"""Whether each promise held, and what other targets or policies would have given."""
+"""Is an observed rate within its limit? Met, broken or undecided, and how many cases would decide it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
-from demur.evaluation.bootstrap import Estimate, share
-from demur.evaluation.labelled import LabelledRows
-from demur.uncertainty.calibration import SWEPT_COVERAGES, TargetCalibration, accepted_by
-from demur.uncertainty.conformal import class_scores
-from demur.uncertainty.statement import percent
+from demur.evaluation.shares import TAIL, Share, exact_interval
 
+MET, UNDECIDED, BROKEN = "met", "undecided", "broken"
 
-@dataclass(frozen=True)
-class Verdict:
-    """A promise is broken when the whole 95% interval of the observed rate lies on the wrong side of it."""
-
-    promise: str
-    observed: Estimate
-    limit: float
-    at_least: bool = False
-
-    @property
-    def outcome(self) -> str:
-        if np.isnan(self.observed.value):
-            return "not tested"
-        broken = self.observed.high < self.limit if self.at_least else self.observed.low > self.limit
-        return "broken" if broken else "held"
+_LARGEST_GROWTH = 100  # beyond which more cases are no useful advice
+_LARGEST_BAND = 20_000  # more cases hardly narrow the band
 
 
 @dataclass(frozen=True)
-class Policy:
-    """What a rule for accepting answers gave. `risk` is the error rate that it aimed for, if it had one."""
+class Judgement:
+    """A verdict on one rate.
 
-    name: str
-    risk: float | None
-    accepted: Estimate
-    error: Estimate
-    ppv: Estimate
-    npv: Estimate
+    Args:
+        growth: if it is undecided, how many times as many cases would decide it, were the rate to stay as it is.
+            None if there was no case, or if a hundred times as many would not.
+    """
 
-    @property
-    def outcome(self) -> str:
-        if self.risk is None:
-            return ""
-        outcome = Verdict(self.name, self.error, self.risk).outcome
-        return outcome if outcome != "held" else "met" if self.error.value <= self.risk else "missed"
+    verdict: str
+    growth: float | None = None
 
 
-def verdicts(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> list[Verdict]:
-    target, promises = labelled.target, labelled.promises
-    coverage, error = 1 - promises.alpha, percent(promises.max_error)
-    sets = f"At least {percent(coverage)} of sets hold the true answer"
-    wanted = {"set_coverage": (sets, coverage)}
-    if promises.per_class and not target.graded:
-        names = target.names or range(target.classes)
-        wanted = {f"set_coverage_{k}": (f"{sets} when it is {name}", coverage) for k, name in enumerate(names)}
-    if target.binary:
-        wanted |= {
-            "accepted_healthy_error": (f'At most {error} of accepted "healthy" answers are wrong', promises.max_error),
-            "accepted_ill_error": (f'At most {error} of accepted "ill" answers are wrong', promises.max_error),
-            "missed_share": (
-                f"At most {percent(promises.max_missed)} of the ill are accepted as healthy",
-                promises.max_missed,
-            ),
-        }
-    else:
-        promise = f"At most {error} of accepted answers are {promises.wrong_means(target)}"
-        wanted["accepted_error"] = (promise, promises.max_error)
-    return [
-        Verdict(text, metrics[name], limit, at_least=name.startswith("set"))
-        for name, (text, limit) in wanted.items()
-        if name in metrics
-    ]
+def judge_error(observed: Share, limit: float) -> Judgement:
+    """Met or broken when the whole 95% interval lies on one side of the limit."""
+
+    def verdict_at(size: float) -> str:
+        interval = exact_interval(observed.value, size)
+        return MET if interval.high <= limit else BROKEN if interval.low > limit else UNDECIDED
+
+    return _judge(observed, verdict_at)
 
 
-def risk_sweep(labelled: LabelledRows, fitted: TargetCalibration | None) -> list[Policy]:
-    """Each threshold was set on the calibration rows; this is what it gives on these."""
-    familiar = labelled.column("familiar")
-    eligible = np.full(len(labelled), True) if familiar is None else familiar == 1
-    rules: list[tuple[str, float | None, np.ndarray]] = [
-        (name, point.risk, eligible & accepted_by(gates, labelled.prediction, labelled.uncertainty))
-        for point in (fitted.risk_sweep if fitted else [])
-        for name, gates in (("certified", point.certified), ("plain threshold", point.plain))
-    ]
-    everyone = np.full(len(labelled), True)
-    rules.append(("accept everything", None, everyone))
-    if labelled.sets is not None:
-        rules.append(("accept one-class sets", None, labelled.sets.sum(1) == 1))
+def judge_coverage(observed: Share, alpha: float, calibration_size: int) -> Judgement:
+    """Conformal sets cover ``1 - alpha`` on average over calibration samples, and about half of those fall short.
 
-    def policy(name: str, risk: float | None, accepted: np.ndarray) -> Policy:
-        judged = accepted & (labelled.target.ill_from is not None)
-        pairs = [(accepted, everyone), (labelled.wrong, accepted)]
-        pairs += [(labelled.ill, judged & labelled.called_ill), (~labelled.ill, judged & ~labelled.called_ill)]
-        return Policy(name, risk, *(share(hits, among, labelled.patients) for hits, among in pairs))
+    So the promise is broken only below the band of a correct calibration of that size. Within the band it is met,
+    once twice the promised share of misses is ruled out: by the interval, and, if coverage is short, by the band too.
+    """
+    promised, least = 1 - alpha, 1 - 2 * alpha
 
-    return [policy(*rule) for rule in rules]
+    def verdict_at(size: float) -> str:
+        band_low = coverage_band(alpha, calibration_size, size)[0]
+        if observed.value < min(band_low, promised):
+            return BROKEN
+        precise = exact_interval(observed.value, size).low >= least
+        return MET if precise and (observed.value >= promised or band_low >= least) else UNDECIDED
+
+    return _judge(observed, verdict_at)
 
 
-def coverage_sweep(labelled: LabelledRows, fitted: TargetCalibration | None) -> dict[str, dict[float, Estimate]]:
-    """Observed coverage by nominal: of the likeliest classes that add up to it ("raw"), and of conformal sets."""
-    rows, probabilities = np.arange(len(labelled)), labelled.probabilities
-    ahead = (probabilities * (probabilities > probabilities[rows, labelled.labels, None])).sum(1)
-    covered = {"raw": {level: ahead < level for level in SWEPT_COVERAGES}}
-    if fitted and fitted.coverage_sweep:
-        scores = class_scores(probabilities, labelled.prediction, labelled.target.graded)[rows, labelled.labels]
-        covered["conformal"] = {
-            p.coverage: scores <= np.take(p.thresholds, labelled.labels) for p in fitted.coverage_sweep
-        }
-    return {
-        name: {level: share(hits, rows >= 0, labelled.patients) for level, hits in levels.items()}
-        for name, levels in covered.items()
-    }
+def coverage_band(alpha: float, calibration_size: int, cases: float) -> tuple[float, float]:
+    """Where a correct calibration's observed coverage lies 95% of the time, over calibration and test samples.
+
+    With the threshold at rank r of n scores, the true coverage is Beta(r, n + 1 - r) (Vovk, ACML 2012), and so the
+    number of covered cases is beta-binomial.
+    """
+    size, cases = max(calibration_size, 1), min(max(round(cases), 1), _LARGEST_BAND)
+    rank = min(math.ceil(round((size + 1) * (1 - alpha), 9)), size)
+    at_most = np.cumsum(scipy.stats.betabinom.pmf(np.arange(cases + 1), cases, rank, size + 1 - rank))
+    low, high = np.searchsorted(at_most, [TAIL, 1 - TAIL]) / cases
+    return float(low), float(high)
+
+
+def worst(verdicts: Iterable[str]) -> str:
+    """Undecided if there are none."""
+    return max(verdicts, key=(MET, UNDECIDED, BROKEN).index, default=UNDECIDED)
+
+
+def _judge(observed: Share, verdict_at: Callable[[float], str]) -> Judgement:
+    """`verdict_at` judges the observed rate at any effective sample size."""
+    if not observed.cases or (observed.low, observed.high) == (0, 1):  # no patient, or only one
+        return Judgement(UNDECIDED)
+    size = observed.effective_size
+    if (verdict := verdict_at(size)) != UNDECIDED:
+        return Judgement(verdict)
+    too_little, enough = 1.0, float(_LARGEST_GROWTH)
+    if verdict_at(enough * size) == UNDECIDED:
+        return Judgement(UNDECIDED)
+    while enough > 1.01 * too_little:
+        middle = math.sqrt(too_little * enough)
+        if verdict_at(middle * size) == UNDECIDED:
+            too_little = middle
+        else:
+            enough = middle
+    return Judgement(UNDECIDED, enough)

@@ -1,13 +1,15 @@
 """Where the model fails, and how it bears worse pictures."""
 
+import io
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import mean_of, rates
-from demur.report.parts import Section, Table, whiskers
+from demur.report.parts import Photo, Section, Table, whiskers
 
 Overlay = Callable[[str], bytes | None]
 """From an image's name to a PNG of it with the model's attention."""
@@ -31,14 +33,18 @@ def worst_cases(labelled: LabelledRows, overlay: Overlay | None) -> Section | No
         cells = (labelled.labels[index], labelled.prediction[index], f"{truth[index]:.3f}", row.get("status", ""))
         rows.append((row.image, *map(str, cells)))
         if overlay and (png := overlay(row.image)):
-            section.photos.append((png, f"{row.image}: labelled {labelled.labels[index]}"))
+            caption = f"{row.image}: labelled {labelled.labels[index]}, predicted {labelled.prediction[index]}"
+            section.photos.append(Photo(png, Image.open(io.BytesIO(png)).width, caption))
     section.tables.append(Table(("Image", "Label", "Prediction", "Probability of the label", "Status"), rows))
     return section
 
 
 def robustness(labelled: LabelledRows, study: Robustness) -> Section:
     section = Section("Rotation, noise and blur")
-    caption = "Up to 200 of the cases, read again after each change. Uncertainty should rise as accuracy falls."
+    caption = (
+        "Up to 200 of the cases, read again after each change, which grows to the right. Where accuracy falls, "
+        "uncertainty should rise and fewer should be accepted, so that the error among the accepted stays low."
+    )
     with section.figure("robustness", caption, (9.5, 5)) as figure:
         panels = figure.subplots(2, len(study), sharey="row", sharex="col", squeeze=False)
         for (top, bottom), (change, tables) in zip(panels.T, study.items(), strict=True):

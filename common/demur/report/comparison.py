@@ -1,6 +1,7 @@
 """Several models side by side, on the same cases."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,18 @@ from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.comparison import mcnemar, paired_differences
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
+from demur.evaluation.subgroups import group_metrics, site_levels
 from demur.files import write_json
-from demur.report.names import metric_name, metric_text
+from demur.report.names import VALIDATED, metric_name, metric_text
 from demur.report.page import write_page
 from demur.report.parts import Section, Table, p_text
 
 _SHOWN = (
     *("accuracy", "qwk", "macro_f1", "macro_recall", "mse", "auroc", "auprc", "sensitivity", "specificity"),
     *("ece", "nll", "brier", "aurc", "set_coverage", "set_size", "accepted_share", "accepted_error"),
+    *("operating_sensitivity", "operating_specificity"),
 )
+_WITHIN_SITES = ("accuracy", "qwk", "auroc", "accepted_share", "accepted_error")
 _ON_RADAR = {
     "accuracy": "Accuracy",
     "qwk": "QWK",
@@ -29,9 +33,24 @@ _ON_RADAR = {
 }
 
 
-def write_comparison(by_target: Mapping[str, Mapping[str, LabelledRows]], warnings: Sequence[str], out: Path) -> None:
+@dataclass(frozen=True)
+class Origin:
+    """Which model and thresholds gave a table. `calibration` and `validated` are empty where it does not say."""
+
+    model: str
+    calibration: str
+    validated: str
+
+
+def write_comparison(
+    by_target: Mapping[str, Mapping[str, LabelledRows]],
+    origins: Mapping[str, Origin],
+    warnings: Sequence[str],
+    out: Path,
+) -> None:
     """`comparison.html` and `comparison.json`. Each model is tested against the first, whose rows all must share."""
-    chapters, content = {}, {}
+    chapters: dict[str, list[Section]] = {}
+    content: dict[str, dict[str, dict[str, object]]] = {}
     for target, models in by_target.items():
         (first, reference), *others = models.items()
         metrics = {name: all_metrics(labelled) for name, labelled in models.items()}
@@ -41,8 +60,15 @@ def write_comparison(by_target: Mapping[str, Mapping[str, LabelledRows]], warnin
         side_by_side = Section("Side by side", text, tables=[Table(("Metric", *models), rows)])
         _radar(side_by_side, metrics)
 
-        chapters[target] = [side_by_side]
-        content[target] = {name: {"metrics": {k: e.to_json() for k, e in metrics[name].items()}} for name in models}
+        chapters[target] = [*_within_sites(models), side_by_side]
+        content[target] = {
+            name: {
+                "calibration": origins[name].calibration or None,
+                "validated": origins[name].validated or None,
+                "metrics": {key: estimate.to_json() for key, estimate in metrics[name].items()},
+            }
+            for name in models
+        }
         for name, labelled in others:
             differences = {key: d for key, d in paired_differences(labelled, reference).items() if key in keys}
             rows = [(metric_name(key), f"{d.estimate:+.3f}", p_text(d.p_value)) for key, d in differences.items()]
@@ -57,9 +83,31 @@ def write_comparison(by_target: Mapping[str, Mapping[str, LabelledRows]], warnin
                 key: d.estimate.to_json() | {"p": None if np.isnan(d.p_value) else d.p_value}
                 for key, d in differences.items()
             }
-    lead = "Ranges are 95% intervals, from resampling whole patients."
-    write_page(out / "comparison.html", "Comparison of models", lead, warnings, chapters)
+    lead = "Ranges are 95% intervals, which allow for a patient's rows being alike."
+    write_page(out / "comparison.html", "Comparison of models", lead, warnings, chapters, overview=[_models(origins)])
     write_json(out / "comparison.json", content)
+
+
+def _models(origins: Mapping[str, Origin]) -> Section:
+    rows = [
+        (name, origin.model, origin.calibration or "none", VALIDATED.get(origin.validated, "not recorded"))
+        for name, origin in origins.items()
+    ]
+    caption = "This page ranks the models. Whether one keeps its promises is on the first page of its own report."
+    return Section("Models", tables=[Table(("Results", "Model", "Calibration", "Its thresholds are"), rows, caption)])
+
+
+def _within_sites(models: Mapping[str, LabelledRows]) -> list[Section]:
+    """Nothing unless the first model's rows name several sites."""
+    if (sites := site_levels(next(iter(models.values())).rows)) is None:
+        return []
+    rows = []
+    for site in sorted(sites.unique()):
+        metrics = [group_metrics(labelled.where((sites == site).to_numpy())) for labelled in models.values()]
+        keys = [key for key in _WITHIN_SITES if all(key in each for each in metrics)]
+        rows += [(f"{site}: {metric_name(key)}", *(metric_text(key, each[key]) for each in metrics)) for key in keys]
+    text = "Go by these figures. Those below pool the sites, where a model can score by recognising the site."
+    return [Section("Within each site", text, tables=[Table(("Metric", *models), rows)])]
 
 
 def _radar(section: Section, metrics: Mapping[str, Mapping[str, Estimate]]) -> None:
@@ -77,4 +125,4 @@ def _radar(section: Section, metrics: Mapping[str, Mapping[str, Estimate]]) -> N
         axes.tick_params("x", pad=22)
         axes.set_yticks(np.arange(1, centre, -0.1 if centre > 0.3 else -0.25))
         axes.set_ylim(centre, 1)
-        axes.legend(loc="center left", bbox_to_anchor=(1.25, 0.5))
+        figure.legend(loc="outside right center")

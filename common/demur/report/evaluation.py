@@ -1,4 +1,4 @@
-"""`metrics.json` and `report.html` for one results table."""
+"""`report.html`, `metrics.json` and `summary.json` for one results table."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,21 +6,23 @@ from pathlib import Path
 import pandas as pd
 
 from demur.console import count, track
-from demur.errors import DemurError
+from demur.evaluation.assessment import Assessment, assess
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.located import Located
 from demur.evaluation.metrics import all_metrics, likeliest_finding
 from demur.evaluation.utility import Costs
 from demur.files import write_json
-from demur.report import attention, behaviour, findings, performance, referral, summary
+from demur.report import attention, behaviour, findings, performance, referral, tables
+from demur.report.first_page import by_group, first_page
+from demur.report.names import site_key
 from demur.report.page import write_page
 from demur.report.parts import Section
+from demur.report.summary import write_summary
 from demur.results.context import Context
 from demur.results.studies import by_study
 from demur.results.table import answered, people
 from demur.targets import Target
-from demur.uncertainty import Promises
 
 Metrics = dict[str, dict[str, Estimate]]
 """By target, then by name."""
@@ -36,66 +38,100 @@ def write_report(
     robustness: behaviour.Robustness | None = None,
     located: Located | None = None,
 ) -> Metrics:
-    calibration = context.calibration
-    promises = calibration.promises if calibration else Promises()
-    by_target = [LabelledRows.of(table, target, promises) for target in targets] if "label" in table else []
-    by_target = [labelled for labelled in by_target if len(labelled)]
-    if not by_target:
-        raise DemurError("no row has both a label and an answer, so there is nothing to report")
-
+    assessment = assess(table, targets, context)
+    by_target, outcomes = _pooled(assessment, targets), assessment.outcomes.get("")
     studies, likeliest = by_study(table), likeliest_finding(by_target)
     metrics: Metrics = {}
     chapters: dict[str, list[Section]] = {}
     for labelled in track(by_target, "Reporting"):
         name = labelled.target.name
-        fitted = next((each for each in calibration.targets if each.target.name == name), None) if calibration else None
-        measured = all_metrics(labelled)
+        evidence = [each for each in assessment.evidence if each.labelled.target.name == name]
+        sites, fitted = {each.site: each.labelled for each in evidence if each.site}, evidence[0].fitted
+        measured = all_metrics(labelled) if sites else dict(evidence[0].metrics)
+        measured |= outcomes.metrics(name) if outcomes else {}
         extra = [findings.likeliest(likeliest[name])] if likeliest else []
         if located and (matched := located.matches(labelled)):
             extra.append(findings.boxes(*matched))
-        if studies is not None and len(
-            whole := LabelledRows.of(studies.assign(image=studies.study), labelled.target, promises)
-        ):
-            extra.append(findings.studies(whole))
+        if studies is not None:
+            whole = LabelledRows.of(studies.assign(image=studies.study), labelled.target, labelled.promises)
+            extra += [findings.studies(whole)] if len(whole) else []
         for _, more in extra:
             measured |= more
         sections = [
-            summary.at_a_glance(labelled, measured, promised=fitted is not None),
-            performance.agreement(labelled),
-            performance.probabilities(labelled, measured),
+            tables.by_site(evidence),
+            performance.agreement(labelled, measured),
+            performance.probabilities(labelled, measured, sites),
             *(section for section, _ in extra),
             performance.clinical_use(labelled, costs or Costs()),
             referral.scores(labelled, fitted),
             referral.thresholds(labelled, fitted),
             behaviour.robustness(labelled, robustness) if robustness else None,
             attention.branches(labelled),
-            summary.by_subgroup(labelled),
+            tables.by_subgroup(labelled),
             behaviour.worst_cases(labelled, overlay),
-            summary.all_numbers(measured),
+            tables.all_numbers(measured),
         ]
         chapters[name] = [section for section in sections if section is not None]
-        rows = table[table.target == name]
-        sizes = {
-            "rows": len(labelled),
-            "patients": labelled.patients.max() + 1,
-            "refused": len(rows) - len(answered(rows)),
-        }
-        metrics[name] = measured | {key: Estimate(size, size, size) for key, size in sizes.items()}
+        metrics[name] = measured | _sizes(labelled, table) | _within_sites(assessment, name)
 
-    write_page(out / "report.html", f"Report on {context.model}", _lead(table), context.warnings, chapters)
+    overview = [
+        tables.every_promise(assessment),
+        tables.outcomes(assessment),
+        by_group(by_target) if assessment.sites else None,  # pooled, and so not on the first page
+    ]
+    write_page(
+        out / "report.html",
+        f"Report on {context.model}",
+        _what_was_counted(table),
+        context.warnings,
+        chapters,
+        first_page(assessment),
+        [section for section in overview if section],
+    )
     content = {target: {key: value.to_json() for key, value in values.items()} for target, values in metrics.items()}
     write_json(out / "metrics.json", content)
+    write_summary(assessment, out)
     return metrics
 
 
-def _lead(table: pd.DataFrame) -> str:
-    read = answered(table)
-    scored = read[read.label.notna()]
-    lead = f"{count(len(scored), 'answer')} for {count(len(set(people(scored))), 'patient')}."
+def _pooled(assessment: Assessment, targets: Sequence[Target]) -> list[LabelledRows]:
+    """Each labelled target's rows, over all sites."""
+    if not assessment.sites:
+        return [each.labelled for each in assessment.evidence]
+    promises = assessment.evidence[0].labelled.promises
+    return [labelled for target in targets if len(labelled := LabelledRows.of(assessment.table, target, promises))]
+
+
+def _sizes(labelled: LabelledRows, table: pd.DataFrame) -> dict[str, Estimate]:
+    rows = table[table.target == labelled.target.name]
+    sizes = {
+        "rows": len(labelled.with_ungradable),
+        "patients": labelled.patients_with_ungradable.max() + 1,
+        "refused": (rows.status == "refused").sum() if "status" in rows else 0,
+    }
+    return {key: Estimate(size, size, size) for key, size in sizes.items()}
+
+
+def _within_sites(assessment: Assessment, target: str) -> dict[str, Estimate]:
+    metrics = {}
+    for each in assessment.evidence:
+        if each.site and each.labelled.target.name == target:
+            outcomes = assessment.outcomes[each.site].metrics(target) if each.site in assessment.outcomes else {}
+            metrics |= {site_key(each.site, key): estimate for key, estimate in (each.metrics | outcomes).items()}
+    return metrics
+
+
+def _what_was_counted(table: pd.DataFrame) -> str:
+    read = table[table.status != "refused"] if "status" in table else table
+    labelled = read[read.label.notna()]
+    scored = answered(labelled)
+    text = f"{count(len(scored), 'answer')} for {count(len(set(people(scored))), 'patient')}."
     if "patient" not in table:
-        lead += " The table names no patients, so each image or study counts as one."
+        text += " The table names no patients, so each image or study counts as one."
+    if len(scored) < len(labelled):
+        text += f" Counted as referred, with no answer: {count(len(labelled) - len(scored), 'ungradable row')}."
     if len(read) < len(table):
-        lead += f" Not counted: {count(len(table) - len(read), 'row')} for files that could not be read."
-    if len(scored) < len(read):
-        lead += f" Not counted: {count(len(read) - len(scored), 'answer')} with no label."
-    return f"{lead} Ranges and bands are 95% intervals, from resampling whole patients."
+        text += f" Counted only in outcomes: {count(len(table) - len(read), 'row')} for files that could not be read."
+    if len(labelled) < len(read):
+        text += f" Not counted: {count(len(read) - len(labelled), 'answer')} with no label."
+    return f"{text} Ranges and bands are 95% intervals, which allow for a patient's rows being alike."

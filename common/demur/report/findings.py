@@ -10,7 +10,7 @@ from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, rates
 from demur.report.names import metric_name, metric_text
 from demur.report.parts import Section, Table, band
-from demur.report.summary import by_subgroup
+from demur.report.tables import by_subgroup
 
 _FALSE_BOXES = np.geomspace(1 / 64, 4, 65)
 _OF_STUDIES = ("accuracy", "kappa", "auroc", "accepted_share", "accepted_error")
@@ -25,7 +25,10 @@ def boxes(matches: Matches, patients: np.ndarray) -> tuple[Section, dict[str, Es
     )
     section = Section("Boxes", text, tables=[_table(metrics)])
     curve = bootstrap(lambda weights: {"froc": matches.froc(weights, _FALSE_BOXES)}, patients)["froc"]
-    caption = "FROC curve, with the normal images included."
+    caption = (
+        "FROC curve, with the normal images included. Choose how many false boxes a reader will bear, and read off "
+        "the share of true ones that is found. Higher is better."
+    )
     labels = "False boxes for each image", "Share of true boxes found"
     with section.axes("froc", caption, *labels, xscale="log", ylim=(0, 1.03)) as axes:
         band(axes, _FALSE_BOXES, curve)
@@ -49,10 +52,10 @@ def studies(labelled: LabelledRows) -> tuple[Section, dict[str, Estimate]]:
     metrics = {f"study_{key}": measured[key] for key in _OF_STUDIES if key in measured}
     text = (
         f"{len(labelled):,} studies, each with the mean probability of its views. One is accepted if all its views "
-        "are, with the same answer. The promises are made for images, not for studies."
+        "are, with the same answer. No promise covers these answers."
     )
     parts = by_subgroup(labelled)
-    return Section("Whole studies", text, tables=[_table(metrics), *(parts.tables if parts else [])]), metrics
+    return Section("Views taken together", text, tables=[_table(metrics), *(parts.tables if parts else [])]), metrics
 
 
 def _table(metrics: Mapping[str, Estimate]) -> Table:

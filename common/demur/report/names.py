@@ -1,6 +1,13 @@
 """What readers see for each metric and score."""
 
 from demur.evaluation.bootstrap import Estimate
+from demur.evaluation.triage import BY_PATIENT
+
+VALIDATED = {
+    "here": "validated here, on the user's own labels",
+    "elsewhere": "validated elsewhere, on public data",
+    "void": "void, since the images differ from those that it was made on",
+}
 
 _NUMBERS = {
     "qwk": "Quadratic weighted kappa",
@@ -35,10 +42,19 @@ _SHARES = {
     "accepted_share": "Accepted",
     "accepted_error": "Wrong among the accepted",
     "accepted_accuracy": "Accuracy among the accepted",
-    "accepted_patient_share": "Patients who need no reader",
+    "accepted_patient_share": "Patients with every answer accepted",
     "accepted_healthy_error": "Wrong among those accepted as healthy",
     "accepted_ill_error": "Wrong among those accepted as ill",
     "missed_share": "Ill but accepted as healthy",
+    "operating_sensitivity": "Sensitivity at the operating point",
+    "operating_specificity": "Specificity at the operating point",
+    "ungradable_share": "Ungradable",
+    "clear_share": "Patients who are clear",
+    "healthy_clear_share": "Healthy patients who are clear",
+    "ill_clear_share": "Ill patients who are clear",
+    "clear_error": "Ill among those who are clear",
+    "target_clear_share": "Patients with this disease who are clear",
+    "accepted_outcome_share": "Patients whose outcome is accepted",
     "box_precision": "Boxes that are right",
     "box_recall": "True boxes that are found",
     "finding_accuracy": "Accuracy of the likeliest finding",
@@ -59,7 +75,20 @@ _SCORES = {
 }
 
 
+def site_key(site: str, key: str) -> str:
+    """The key of a metric within one site."""
+    return f"site/{site}/{key}"
+
+
+def without_site(key: str) -> str:
+    return key.rpartition("/")[2]
+
+
 def metric_name(key: str) -> str:
+    if (plain := without_site(key)) != key:
+        return f"{key.removeprefix('site/').removesuffix(f'/{plain}')}: {metric_name(plain)}"
+    if key.endswith(BY_PATIENT):
+        return f"{metric_name(key.removesuffix(BY_PATIENT))}, by patient"
     if key.startswith("set_coverage_"):
         return f"Sets that hold the truth when it is {key.rpartition('_')[2]}"
     if key.startswith("study_"):
@@ -68,7 +97,7 @@ def metric_name(key: str) -> str:
 
 
 def metric_text(key: str, estimate: Estimate) -> str:
-    return format(estimate, ".3f" if key.removeprefix("study_") in _NUMBERS else ".1%")
+    return format(estimate, ".3f" if without_site(key).removeprefix("study_") in _NUMBERS else ".1%")
 
 
 def score_name(key: str) -> str:

@@ -9,13 +9,22 @@ import jinja2
 
 from demur.console import NOTICE
 from demur.files import write_bytes, write_text
-from demur.report.parts import Section
+from demur.report.parts import FirstPage, Section
 
 
 def write_page(
-    path: Path, title: str, lead: str, warnings: Sequence[str], chapters: Mapping[str, Sequence[Section]]
+    path: Path,
+    title: str,
+    lead: str,
+    warnings: Sequence[str],
+    chapters: Mapping[str, Sequence[Section]],
+    first_page: FirstPage | None = None,
+    overview: Sequence[Section] = (),
 ) -> None:
-    """`chapters` has the sections of each target. Each figure also goes to `figures/` as PNG and PDF."""
+    """`chapters` has the sections of each target, and `overview` those of all, which have no figures.
+
+    Each figure also goes to `figures/` as PNG and PDF.
+    """
     for target, sections in chapters.items():
         prefix = re.sub(r"\W+", "_", target)
         for chart in (chart for section in sections for chart in section.charts):
@@ -25,4 +34,5 @@ def write_page(
     environment = jinja2.Environment(loader=jinja2.PackageLoader("demur.report"), autoescape=True)
     environment.filters["png"] = lambda content: f"data:image/png;base64,{base64.b64encode(content).decode()}"
     template = environment.get_template("page.html")
-    write_text(path, template.render(title=title, lead=lead, warnings=warnings, chapters=chapters, notice=NOTICE))
+    opening = {"title": title, "lead": lead, "warnings": warnings, "notice": NOTICE, "first_page": first_page}
+    write_text(path, template.render(**opening, overview=overview, chapters=chapters))

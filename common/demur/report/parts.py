@@ -1,6 +1,7 @@
 """What a page is made of, and the one style of its figures."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,17 +16,19 @@ from matplotlib.figure import Figure
 from demur.evaluation.bootstrap import Estimate
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; lines differ by their dashes as well.
-BLUE, VERMILION = "#0072B2", "#D55E00"
-COLOURS = BLUE, "#E69F00", "#009E73", VERMILION, "#CC79A7", "#56B4E9"
+BLUE, ORANGE, VERMILION, SKY = "#0072B2", "#E69F00", "#D55E00", "#56B4E9"
+COLOURS = BLUE, ORANGE, "#009E73", VERMILION, "#CC79A7", SKY
 GREY = "#666666"
 _DASHES = ["-", "--", "-.", ":", (0, (5, 1)), (0, (1, 3))]
+_LEGEND_ROW_INCHES = 0.19
+_LEGEND_LETTERS = 22  # the longest label that leaves room for a second column
 STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS * 2, linestyle=[*_DASHES, *_DASHES[3:], *_DASHES[:3]]),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "font.size": 9,
-    "legend.fontsize": 8,
-    "legend.edgecolor": "none",
+    "legend.fontsize": 8.5,
+    "legend.frameon": False,
     "pdf.fonttype": 42,  # journals ask for embedded fonts
     "text.parse_math": False,  # a "$" in a user's label is text
 }
@@ -49,13 +52,21 @@ class Table:
     caption: str = ""
 
 
+@dataclass(frozen=True)
+class Photo:
+    """A PNG of a case. It is shown near its own `width` in pixels, so that the text in it stays legible."""
+
+    png: bytes
+    width: int
+    caption: str
+
+
 @dataclass
 class Section:
     """A heading and what is under it.
 
     Args:
         tiles: headline numbers, each as a label, a value and a remark.
-        photos: PNG pictures of cases, each with its caption.
     """
 
     title: str
@@ -63,7 +74,7 @@ class Section:
     tiles: list[tuple[str, str, str]] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
-    photos: list[tuple[bytes, str]] = field(default_factory=list)
+    photos: list[Photo] = field(default_factory=list)
 
     @contextmanager
     def figure(self, name: str, caption: str, size: tuple[float, float] = (4.0, 3.3)) -> Iterator[Figure]:
@@ -73,17 +84,39 @@ class Section:
             yield figure
             png, pdf = io.BytesIO(), io.BytesIO()
             figure.savefig(png, format="png", dpi=170)
+            figure.set_layout_engine("none")  # laying it out again would only take time
             figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
         self.charts.append(Chart(name, caption, size[0] > 6, png.getvalue(), pdf.getvalue()))
 
     @contextmanager
     def axes(self, name: str, caption: str, x: str, y: str, **settings: Any) -> Iterator[Axes]:
-        """The same with one pair of axes, and a legend if anything drawn has a label."""
+        """The same with one pair of axes, and under them, where it covers nothing, a legend of what has a label."""
         with self.figure(name, caption) as figure:
             axes = figure.add_subplot(xlabel=x, ylabel=y, **settings)
             yield axes
-            if axes.get_legend_handles_labels()[0]:
-                axes.legend()
+            if labels := axes.get_legend_handles_labels()[1]:
+                columns = 2 if max(map(len, labels)) <= _LEGEND_LETTERS else 1
+                figure.legend(loc="outside lower center", ncols=columns, columnspacing=1)
+                figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_INCHES * math.ceil(len(labels) / columns))
+
+
+@dataclass(frozen=True)
+class FirstPage:
+    """What opens a report, and prints on one sheet.
+
+    Args:
+        tone: the sentence's colour: "not-supported", "undecided", "supported", or "trusted", which alone is green.
+        facts: each as a name and a text.
+    """
+
+    sentence: str
+    tone: str
+    why: str
+    next_step: str
+    command: str
+    facts: list[tuple[str, str]]
+    caveats: list[str]
+    sections: list[Section]
 
 
 def band(axes: Axes, x: np.ndarray, curve: Estimate, label: str | None = None) -> None:

@@ -4,22 +4,26 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from demur.evaluation.bootstrap import Estimate, bootstrap, share
+from demur.evaluation.bootstrap import Estimate, bootstrap
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import confusion_matrix, reliability
 from demur.evaluation.ranking import CALIBRATION_BINS, Ranking
+from demur.evaluation.shares import share
 from demur.evaluation.utility import Costs, cost_curve, decision_curve
+from demur.report.names import metric_name
 from demur.report.parts import BLUE, GREY, VERMILION, Section, band, diagonal, whiskers
 
 _GRID = np.linspace(0, 1, 201)
 _THRESHOLDS = np.linspace(0.01, 0.95, 95)
 
 
-def agreement(labelled: LabelledRows) -> Section:
-    section = Section("Agreement with the labels")
+def agreement(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> Section:
+    kappa = "qwk" if labelled.target.graded else "kappa"
+    text = f"Accuracy {metrics['accuracy']:.1%}. {metric_name(kappa)} {metrics[kappa]}. Referred answers count too."
+    section = Section("Agreement with the labels", text)
     counts, classes = confusion_matrix(labelled), range(labelled.target.classes)
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    caption = "Each row is one true class, and shows where its cases went."
+    caption = "Each row is one true class, and shows where its cases went. Right answers lie on the diagonal."
     with section.axes("confusion", caption, "Predicted", "Label", xticks=classes, yticks=classes) as axes:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
         if names := labelled.target.names:
@@ -32,13 +36,15 @@ def agreement(labelled: LabelledRows) -> Section:
     if labelled.target.graded:
         top, errors = labelled.target.classes - 1, labelled.prediction - labelled.labels
         steps = range(-top, top + 1)
-        caption = "By how many grades the predictions miss."
+        caption = "By how many grades the predictions miss. Bars right of 0 are graded too high, and bars left too low."
         with section.axes("grade_errors", caption, "Predicted less labelled grade", "Cases", xticks=steps) as axes:
             axes.bar_label(axes.bar(steps, np.bincount(errors + top, minlength=len(steps)), color=BLUE), fontsize=8)
     return section
 
 
-def probabilities(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> Section:
+def probabilities(
+    labelled: LabelledRows, metrics: Mapping[str, Estimate], sites: Mapping[str, LabelledRows]
+) -> Section:
     target = labelled.target
     section = Section("Probabilities" if target.ill_from is None else f"Finding {target.condition}")
     if target.graded:
@@ -46,17 +52,21 @@ def probabilities(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> Se
     if "auroc" in metrics and np.isfinite(metrics["auroc"].value):
         ranking = Ranking(labelled.p_ill, labelled.ill)
         curves = bootstrap(lambda weights: ranking.curves(weights, _GRID), labelled.patients)
-        with section.axes("roc", f"ROC curve. Area {metrics['auroc']}.", "1 - specificity", "Sensitivity") as axes:
-            band(axes, _GRID, curves["roc"])
-            diagonal(axes)
-        caption = f"Precision-recall curve. Area {metrics['auprc']}; the dotted line is the prevalence."
+        _roc(section, curves["roc"], metrics, sites)
+        caption = (
+            f"Precision-recall curve, with area {metrics['auprc']}. For each share of the ill that is found, it shows "
+            "how many of those flagged are ill. Higher is better, and the dotted line is chance."
+        )
         with section.axes("precision_recall", caption, "Recall", "Precision", ylim=(0, 1.03)) as axes:
             band(axes, _GRID, curves["precision"])
             axes.axhline(labelled.ill.mean(), color=GREY, linestyle=":", linewidth=1)
 
     bins = reliability(labelled)
     filled = [bins.bins == index for index in np.unique(bins.bins)]
-    caption = f"Reliability, with each bin's share of the cases in grey. Calibration error {metrics['ece']}."
+    caption = (
+        f"Reliability, with calibration error {metrics['ece']}. On the dotted line a stated probability is true; "
+        "below it, the model overstates. Grey bars are each bin's share of the cases."
+    )
     with section.axes("reliability", caption, "Stated probability", "Observed frequency") as axes:
         axes.hist(
             bins.stated,
@@ -71,6 +81,27 @@ def probabilities(labelled: LabelledRows, metrics: Mapping[str, Estimate]) -> Se
     return section
 
 
+def _roc(
+    section: Section, pooled: Estimate, metrics: Mapping[str, Estimate], sites: Mapping[str, LabelledRows]
+) -> None:
+    how = "Nearer the top left corner is better, and the dotted line is chance."
+    labels = "1 - specificity", "Sensitivity"
+    if sites:
+        with section.axes("roc", f"ROC curve within each site. {how}", *labels) as axes:
+            for site, part in sites.items():
+                if part.ill.any() and not part.ill.all():
+                    curve = Ranking(part.p_ill, part.ill).curves(np.ones(len(part)), _GRID)["roc"]
+                    axes.plot(_GRID, curve, label=site)
+            diagonal(axes)
+        return
+    with section.axes("roc", f"ROC curve, with area {metrics['auroc']}. {how}", *labels) as axes:
+        band(axes, _GRID, pooled)
+        diagonal(axes)
+        if "operating_sensitivity" in metrics:
+            point = 1 - metrics["operating_specificity"].value, metrics["operating_sensitivity"].value
+            axes.plot(*point, marker="o", linestyle="", color=VERMILION, label="operating point")
+
+
 def clinical_use(labelled: LabelledRows, costs: Costs) -> Section | None:
     if labelled.target.ill_from is None or not labelled.ill.any():
         return None
@@ -78,13 +109,19 @@ def clinical_use(labelled: LabelledRows, costs: Costs) -> Section | None:
     ranking, prevalence = Ranking(labelled.p_ill, labelled.ill), labelled.ill.mean()
     curves = bootstrap(lambda weights: decision_curve(ranking, weights, _THRESHOLDS), labelled.patients)
 
-    caption = "Decision curve: the model is of use where it lies above both other policies."
+    caption = (
+        "Decision curve. Choose the probability of disease at which you would act: the model is of use there if it "
+        "lies above both other policies."
+    )
     limits = (-0.15 * prevalence, 1.15 * prevalence)
     with section.axes("decision_curve", caption, "Threshold probability", "Net benefit", ylim=limits) as axes:
         band(axes, _THRESHOLDS, curves["net_benefit"], "model")
         axes.plot(_THRESHOLDS, curves["treat_all"].value, label="treat all")
         axes.axhline(0, color=GREY, linestyle=":", label="treat none")
-    caption = "Clinical impact: how many are flagged, and how many of those are truly ill."
+    caption = (
+        "Clinical impact: how many are flagged at each threshold, and how many of those are truly ill. The gap "
+        "between the curves is the false alarms."
+    )
     with section.axes("clinical_impact", caption, "Threshold probability", "Per 1,000", ylim=(0, 1000)) as axes:
         for name, label in (("flagged", "flagged"), ("flagged_ill", "flagged and ill")):
             band(axes, _THRESHOLDS, Estimate(*(1000 * part for part in vars(curves[name]).values())), label)
@@ -93,9 +130,10 @@ def clinical_use(labelled: LabelledRows, costs: Costs) -> Section | None:
     best = cost.argmin()
     caption = (
         f"Cost if an image costs {costs.model:g} to run and {costs.review:g} to review, a false alarm "
-        f"{costs.false_alarm:g} and a miss {costs.miss:g}, and a reader is always right. Set your own costs."
+        f"{costs.false_alarm:g} and a miss {costs.miss:g}, and a reader is always right. The lowest point is the "
+        "cheapest share to refer. Set your own prices with `--cost`."
     )
-    with section.axes("cost", caption, "Share referred, the most doubtful first", "Cost per patient") as axes:
+    with section.axes("cost", caption, "Share referred, the most uncertain first", "Cost per patient") as axes:
         axes.plot(referred, cost)
         label = f"least: {cost[best]:.1f} at {referred[best]:.0%}"
         axes.plot(referred[best], cost[best], marker="o", linestyle="", color=VERMILION, label=label)

@@ -5,7 +5,7 @@ import numpy as np
 from demur.evaluation.bootstrap import bootstrap
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.scores import by_rater_agreement, compare_scores
-from demur.evaluation.verdicts import coverage_sweep, risk_sweep
+from demur.evaluation.sweeps import coverage_sweep, risk_sweep
 from demur.report.names import score_name
 from demur.report.parts import Section, Table, band, diagonal, p_text, violins, whiskers
 from demur.uncertainty.calibration import TargetCalibration
@@ -20,7 +20,10 @@ def scores(labelled: LabelledRows, fitted: TargetCalibration | None) -> Section:
     section = Section("Uncertainty", text + (f" Referral uses the {score_name(fitted.score)}." if fitted else ""))
     section.tables.append(_score_table(labelled))
 
-    caption = "Risk against coverage, for each score."
+    caption = (
+        "The error among the answers that each score ranks surest. A lower curve is a better score, and a flat one "
+        "knows nothing about the errors."
+    )
     with section.axes("risk_coverage", caption, "Share kept, the surest first", "Error among those kept") as axes:
         for name, score in labelled.scores.items():
             risk = risk_at(*RiskCoverage(score, labelled.wrong)(), _COVERAGES)
@@ -35,19 +38,25 @@ def scores(labelled: LabelledRows, fitted: TargetCalibration | None) -> Section:
     def accuracies(weights: np.ndarray) -> dict[str, np.ndarray]:
         return {name: 1 - risk_at(*curve(weights), kept) for name, curve in curves.items()}
 
-    caption = "Accuracy as the most doubtful cases are set aside."
+    caption = "Accuracy as the most uncertain cases are set aside. The steeper it rises, the more referral helps."
     with section.axes("accuracy_rejection", caption, "Share rejected", "Accuracy of the rest") as axes:
         for name, accuracy in bootstrap(accuracies, labelled.patients).items():
             band(axes, 1 - kept, accuracy, name)
 
     if (raters := by_rater_agreement(labelled)) is not None:
-        caption = f"Uncertainty where raters agree and where they do not. Welch's t-test: p {p_text(raters[2])}."
+        caption = (
+            "Uncertainty where raters agree and where they do not; it should be higher where they differ. The bars "
+            f"are medians. Welch's t-test: p {p_text(raters[2])}."
+        )
         with section.axes("raters", caption, "", "Uncertainty") as axes:
             violins(axes, {"raters agree": raters[0], "raters differ": raters[1]})
 
     down = -(-len(labelled.scores) // 6)
     across = -(-len(labelled.scores) // down)
-    caption = "Each score for right and for wrong answers, with medians."
+    caption = (
+        "Each score for right and for wrong answers, with medians as bars. A useful score is higher for the wrong "
+        "ones, with little overlap."
+    )
     with section.figure("score_distributions", caption, (max(6.5, 1.9 * across), 2.7 * down)) as figure:
         panels = [figure.add_subplot(down, across, number + 1) for number in range(len(labelled.scores))]
         for axes, (name, score) in zip(panels, labelled.scores.items(), strict=True):
@@ -65,28 +74,28 @@ def thresholds(labelled: LabelledRows, fitted: TargetCalibration | None) -> Sect
             policy.name,
             "" if policy.risk is None else f"{policy.risk:.0%}",
             *(f"{estimate:.1%}" for estimate in (policy.accepted, policy.error, policy.ppv, policy.npv)),
-            policy.outcome,
+            policy.verdict,
         )
         for policy in policies
     ]
     aiming = [policy for policy in policies if policy.risk is not None]
     caption = (
-        "Every threshold was set on the calibration patients. The plain one is where their error just met the "
-        "target, which misses it on new cases about half the time. A target is missed when the error is above it, and "
-        "broken when its whole interval is."
+        "Every threshold was set on the calibration patients. The plain one is where their error just reached the "
+        "limit, so new cases exceed it about half the time. The verdict is on all that a policy accepts."
     )
-    header = ("Policy", "Target", "Accepted", "Error", "PPV", "NPV", "Outcome")
+    header = ("Policy", "Limit", "Accepted", "Error", "PPV", "NPV", "Verdict")
     section.tables.append(Table(header, rows, caption if aiming else ""))
 
     if aiming:
-        caption = "The error that each target gave. Points under the dotted line met it."
-        with section.axes("target_risk", caption, "Target error", "Observed error among the accepted") as axes:
+        caption = "The error that each limit gave. A limit is met where the whole bar lies under the dotted line."
+        with section.axes("target_risk", caption, "Limit on the error", "Observed error among the accepted") as axes:
             for shift, name in ((-0.001, "certified"), (0.001, "plain threshold")):
                 own = [policy for policy in aiming if policy.name == name]
                 whiskers(axes, [(p.risk or 0) + shift for p in own], [policy.error for policy in own], name)
             diagonal(axes, 0, max(policy.risk or 0 for policy in aiming))
     caption = (
-        "How often sets hold the truth. Raw sets take the likeliest classes until they add up to the nominal rate."
+        "How often sets hold the truth. Below the dotted line they hold it less often than stated. Raw sets take the "
+        "likeliest classes until they add up to the nominal rate."
     )
     with section.axes("coverage", caption, "Nominal coverage", "Observed coverage") as axes:
         for name, levels in coverage_sweep(labelled, fitted).items():

@@ -1,60 +1,74 @@
-"""The top of the report, for a clinical lead, and the tables of numbers at its end."""
+"""`summary.json`: the first page, for programs. `docs/report.md` describes its keys."""
 
-from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from demur.evaluation.bootstrap import Estimate
-from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.subgroups import subgroups
-from demur.evaluation.verdicts import verdicts
-from demur.report.names import metric_name, metric_text
-from demur.report.parts import Section, Table
+from demur.evaluation.assessment import Assessment, calibration_of
+from demur.evaluation.checks import Check
+from demur.evaluation.triage import BY_PATIENT
+from demur.files import write_json
+from demur.report.conclusion import caveats, conclude
+from demur.results.table import people
 
-_BY_SUBGROUP = ("accuracy", "qwk", "kappa", "auroc", "accepted_share", "accepted_error", "set_coverage")
+FORMAT_VERSION = 1
+SUMMARY_FILE = "summary.json"
 
-
-def at_a_glance(labelled: LabelledRows, metrics: Mapping[str, Estimate], promised: bool) -> Section:
-    target = labelled.target
-    labels = {
-        "qwk": "Agreement with the labels (QWK)",
-        "accuracy": "Exactly the right grade" if target.graded else "Accuracy",
-        "auroc": f"Finding {target.condition} (AUROC)",
-        "accepted_share": "Images handled alone",
-        "accepted_error": f"Of those, {labelled.promises.wrong_means(target)}",
-        "accepted_patient_share": "Patients who need no reader",
-    }
-    section = Section("At a glance")
-    for key, label in labels.items():
-        if key in metrics:
-            value, _, interval = metric_text(key, metrics[key]).partition(" ")
-            section.tiles.append((label, value, interval.strip("()")))
-    if promised:
-        rows = [(v.promise, f"{v.observed:.1%}", v.outcome) for v in verdicts(labelled, metrics)]
-        caption = (
-            "A promise is broken when the whole 95% interval lies on its wrong side. Referring everything would keep "
-            "every promise about errors, so read them beside the share that is handled alone."
-        )
-        section.tables.append(Table(("Promise", "Observed", "Outcome"), rows, caption))
-    else:
-        section.text = "This table comes with no promises to check; `demur calibrate` sets certified thresholds for it."
-    return section
+_OPERATING_POINT = {
+    "sensitivity": "operating_sensitivity",
+    "specificity": "operating_specificity",
+    "accepted": "accepted_share" + BY_PATIENT,
+    "wrong": "accepted_error" + BY_PATIENT,
+}
 
 
-def by_subgroup(labelled: LabelledRows) -> Section | None:
-    groups = list(subgroups(labelled))
-    if not groups:
-        return None
-    keys = [key for key in _BY_SUBGROUP if all(key in group.metrics for group in groups)]
-    keys = [key for key in keys if key != "kappa" or "qwk" not in keys]
-    rows = [
-        (f"{group.column}: {group.level}", f"{group.size:,}", *(metric_text(key, group.metrics[key]) for key in keys))
-        for group in groups
+def write_summary(assessment: Assessment, folder: Path) -> None:
+    table, context = assessment.table, assessment.context
+    labelled = table[table.label.notna()]
+    operating_points = [
+        {"site": each.site or None, "target": each.labelled.target.name}
+        | {name: each.metrics[key].to_json() for name, key in _OPERATING_POINT.items() if key in each.metrics}
+        for each in assessment.evidence
     ]
-    header = ("Subgroup", "Rows", *("QWK" if key == "qwk" else metric_name(key) for key in keys))
-    text = "The promises are made for all patients together, and may not hold within a subgroup."
-    return Section("Subgroups", text, tables=[Table(header, rows)])
+    outcomes = [
+        {
+            "site": site or None,
+            "covers": rates.covers,
+            "healthy_clear": rates.healthy_clear.to_json(),
+            "ill_clear": rates.ill_clear.to_json(),
+            "clear_by_target": {name: rate.to_json() for name, rate in rates.by_target.items()},
+        }
+        for site, rates in assessment.outcomes_within_sites.items()
+    ]
+    content = {
+        "format_version": FORMAT_VERSION,
+        "decision": assessment.decision,
+        **vars(conclude(assessment)),
+        "model": context.model,
+        "calibration": calibration_of(table, context) or None,
+        "validated": assessment.validated or None,
+        "data": context.data or None,
+        "date": context.date or None,
+        "images": labelled.image.nunique(),
+        "patients": len(set(people(labelled))),
+        "warnings": [*context.warnings, *caveats(assessment)],
+        "promises": [_promise(check) for check in assessment.checks],
+        "operating_points": operating_points,
+        "outcomes": outcomes,
+    }
+    write_json(folder / SUMMARY_FILE, content)
 
 
-def all_numbers(metrics: Mapping[str, Estimate]) -> Section:
-    rows = [(metric_name(key), key, metric_text(key, estimate)) for key, estimate in metrics.items()]
-    text = "Referred rows count too, unless a metric's name says otherwise."
-    return Section("All metrics", text, tables=[Table(("Metric", "In metrics.json", "Value (95% interval)"), rows)])
+def _promise(check: Check) -> dict[str, Any]:
+    return {
+        "site": check.site or None,
+        "target": check.target or None,
+        "metric": check.metric,
+        "promise": check.promise,
+        "limit": check.limit,
+        "count": check.observed.hits,
+        "of": check.observed.cases,
+        **check.observed.to_json(),
+        "band": check.band if check.observed.cases else None,
+        "verdict": check.verdict,
+        "more_images": check.more_images,
+    }

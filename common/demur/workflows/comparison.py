@@ -1,13 +1,14 @@
 """Tables of predictions side by side, without torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from demur.console import count, say, warn
 from demur.errors import DemurError
+from demur.evaluation.assessment import calibration_of, validated_of
 from demur.evaluation.labelled import LabelledRows
-from demur.report.comparison import write_comparison
+from demur.locks import job
+from demur.report.comparison import Origin, write_comparison
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.results.table import KEYS, probability_columns
@@ -15,9 +16,10 @@ from demur.uncertainty import Promises
 from demur.workflows.outputs import Out, output_folder
 
 
+@job
 def compare(paths: Sequence[Path], out: Out, overwrite: bool = False) -> None:
     """Each path is a table, a folder of results, or a training run."""
-    folder = output_folder(out, "compare", ("comparison.html", "comparison.json"), overwrite)
+    folder = output_folder(out, "compare", ("comparison.html", "comparison.json"), overwrite, paths)
     if len(set(paths)) < 2:
         raise DemurError("give at least two different runs or tables to compare")
     files = {path: _predictions_at(path) for path in paths}
@@ -45,7 +47,11 @@ def compare(paths: Sequence[Path], out: Out, overwrite: bool = False) -> None:
         by_target[target.name] = _on_shared_cases(models)
         if (left := max(map(len, models.values())) - len(by_target[target.name][names[0]])) > 0:
             warnings.append(f"Up to {count(left, 'case')} of {target.name} that not every model answered are left out.")
-    write_comparison(by_target, warnings, folder)
+    origins = {
+        name: Origin(context.model, calibration_of(table, context), validated_of(table))
+        for (name, table), context in zip(tables.items(), contexts, strict=True)
+    }
+    write_comparison(by_target, origins, warnings, folder)
     say(f"The comparison is {folder / 'comparison.html'}")
 
 
@@ -71,4 +77,7 @@ def _on_shared_cases(models: Mapping[str, LabelledRows]) -> dict[str, LabelledRo
             raise DemurError(f"{name} has other labels for the same images; score them all on the same table")
         if len(probability_columns(table)) != models[name].target.classes:
             raise DemurError(f"{name} has another number of classes than the first; compare models of one task")
-    return {name: replace(models[name], rows=table.loc[shared].reset_index(drop=True)) for name, table in rows.items()}
+    return {
+        name: LabelledRows(labelled.target, labelled.promises, rows[name].loc[shared].reset_index(drop=True))
+        for name, labelled in models.items()
+    }

@@ -1,32 +1,68 @@
-"""A report's metrics in brief, and in MLflow."""
+"""A report in brief: on the terminal, and in MLflow."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
+from demur import processes
+from demur.console import NOTICE
 from demur.evaluation.bootstrap import Estimate
-from demur.report.names import metric_name, metric_text
+from demur.files import read_json
+from demur.report.names import metric_name, metric_text, without_site
+from demur.report.summary import SUMMARY_FILE
 from demur.tracking import Tracker
-from demur.workflows.outputs import REPORT_FILES
 
 Metrics = Mapping[str, Mapping[str, Estimate]]
-HEADLINE = ("accuracy", "qwk", "auroc", "ap", "ece", "set_coverage", "accepted_share", "accepted_error")
+HEADLINE = (
+    *("accuracy", "qwk", "auroc", "ap", "ece", "operating_sensitivity", "operating_specificity"),
+    *("set_coverage", "accepted_share", "accepted_error"),
+)
+_LOGGED_FILES = ("metrics.json", "report.html", SUMMARY_FILE)
+_TAGS = ("decision", "validated", "calibration")
+
+
+def headline_keys(measured: Mapping[str, Estimate]) -> list[str]:
+    """One target's main metrics. Where there are several sites, they are each site's, and never the pooled ones."""
+    within_sites = [key for key in measured if without_site(key) != key and without_site(key) in HEADLINE]
+    return within_sites or [key for key in HEADLINE if key in measured]
 
 
 def headline(metrics: Metrics) -> list[str]:
-    return [
-        f"{target:<{max(map(len, metrics))}}  {metric_name(key):<32}{metric_text(key, measured[key])}"
+    rows = [
+        (target, metric_name(key), metric_text(key, measured[key]))
         for target, measured in metrics.items()
-        for key in HEADLINE
-        if key in measured
+        for key in headline_keys(measured)
+    ]
+    target_width, name_width = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
+    return [f"{target:<{target_width}}  {name:<{name_width}}  {value}" for target, name, value in rows]
+
+
+def closing_lines(metrics: Metrics, folder: Path) -> list[str]:
+    """What a command that wrote a report into `folder` ends with. The decision comes last, where the eye is."""
+    if processes.rank():  # only the first process has the files
+        return []
+    summary = read_json(folder / SUMMARY_FILE)
+    return [
+        *headline(metrics),
+        f"The report is {folder / 'report.html'}",
+        NOTICE,
+        "",
+        summary["sentence"],
+        summary["why"],
+        f"Next: {summary['next_step']}",
+        f"  {summary['command']}",
     ]
 
 
 def log_report(tracker: Tracker, metrics: Metrics, folder: Path, prefix: str = "") -> None:
-    """The metrics and the page. The results table stays out of MLflow, since it lists patients."""
+    """The metrics, the decision and the page. The results table stays out of MLflow, since it lists patients."""
+    if processes.rank():
+        return
+    summary = read_json(folder / SUMMARY_FILE)
+    tracker.log_settings({}, {key: summary[key] for key in _TAGS if summary[key]})
     tracker.log_metrics(
         {f"{prefix}{target}/{key}": float(e.value) for target, each in metrics.items() for key, e in each.items()}
     )
-    for name in REPORT_FILES:
+    for name in _LOGGED_FILES:
         tracker.log_file(folder / name, "report")
 
 

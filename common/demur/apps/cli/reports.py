@@ -16,7 +16,7 @@ def report(
     unordered: Unordered = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write metrics.json and report.html for a table of predictions."""
+    """Write report.html, metrics.json and summary.json for a table of predictions."""
     from demur.workflows import reporting
 
     reporting.report(predictions, out, costs_from(cost), ill_from, unordered, overwrite)

@@ -1,0 +1,113 @@
+"""Score the outcomes of whole studies: who is cleared, among the healthy and among the ill."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from demur.evaluation.shares import Share, patient_weights, share
+from demur.results.outcomes import outcomes_of, study_numbers
+from demur.results.table import people
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.decision import ACCEPTED
+
+
+@dataclass(frozen=True)
+class OutcomeRates:
+    """Shares of the labelled studies, ungradable ones included, with each patient's studies weighing one together.
+
+    Args:
+        covers: the targets that `clear` speaks of, as far as they have labels. A study is ill if it has any of them.
+        clear_error: the share of the cleared that are ill.
+        by_target: for each labelled target, covered or not, the share of those who have it that are cleared.
+        images: how many were labelled.
+    """
+
+    covers: list[str]
+    clear: Share
+    healthy_clear: Share
+    ill_clear: Share
+    clear_error: Share
+    accepted: Share
+    ungradable: Share
+    by_target: dict[str, Share]
+    images: int
+
+    def metrics(self, target: str) -> dict[str, Share]:
+        """As `metrics.json` has them under a target."""
+        return {
+            "clear_share": self.clear,
+            "healthy_clear_share": self.healthy_clear,
+            "ill_clear_share": self.ill_clear,
+            "clear_error": self.clear_error,
+            "accepted_outcome_share": self.accepted,
+            **({"target_clear_share": self.by_target[target]} if target in self.by_target else {}),
+        }
+
+
+def with_outcomes(table: pd.DataFrame, calibration: Calibration) -> pd.DataFrame | None:
+    """The rows' labels, each beside its study's outcome. None where the table and its calibration cannot give those.
+
+    That is so for unordered classes, for a part of the targets, and for the rows of several calibrations.
+    """
+    targets = [fitted.target for fitted in calibration.targets]
+    if any(target.ill_from is None for target in targets) or not {"status", "prediction", "label"} <= set(table):
+        return None
+    if not {target.name for target in targets} <= set(table.target):
+        return None
+    if "calibration" in table and set(table.calibration) - {"", calibration.identifier}:
+        return None
+    numbers = study_numbers(table)
+    outcomes = outcomes_of(table, calibration).iloc[numbers]
+    return table.filter(["image", "target", "label", "suits"]).assign(
+        study_number=numbers,
+        person=people(table),
+        outcome=outcomes.outcome.to_numpy(),
+        outcome_status=outcomes.status.to_numpy(),
+    )
+
+
+def covered_targets(calibration: Calibration) -> list[str]:
+    """Those that `clear` speaks of. Without a threshold for studies, that is every target."""
+    return calibration.clear.covers if calibration.clear else [fitted.target.name for fitted in calibration.targets]
+
+
+def outcome_rates(rows: pd.DataFrame, calibration: Calibration) -> OutcomeRates | None:
+    """Of some rows of `with_outcomes`. None if no covered target has a label.
+
+    As when the threshold is set, a study counts if it has a label for each target, and one with a label missing
+    on some image counts only if it is ill.
+    """
+    labelled_targets = set(rows.target[rows.label.notna()])
+    covers = [name for name in covered_targets(calibration) if name in labelled_targets]
+    if not covers:
+        return None
+    study = np.unique(rows.study_number, return_inverse=True)[1]
+    studies = rows.iloc[np.unique(study, return_index=True)[1]]
+    patients = np.unique(studies.person, return_inverse=True)[1]
+
+    def in_any_row(mask: pd.Series) -> np.ndarray:
+        return np.bincount(study, mask.fillna(False).to_numpy(bool)) > 0
+
+    def rate(hits: np.ndarray, among: np.ndarray, drawn_from: np.ndarray | None = None) -> Share:
+        return share(hits, among, patients, patient_weights(patients, among if drawn_from is None else drawn_from))
+
+    lines = {f.target.name: f.target.ill_from for f in calibration.targets if f.target.name in labelled_targets}
+    has = {name: in_any_row((rows.target == name) & (rows.label >= line)) for name, line in lines.items()}
+    examined = np.all([in_any_row((rows.target == name) & rows.label.notna()) for name in covers], axis=0)
+    left_out = rows.suits.fillna(1) == 0 if "suits" in rows else pd.Series(False, rows.index)
+    incomplete = in_any_row(rows.target.isin(covers) & rows.label.isna() & ~left_out)
+    ill = examined & np.any([has[name] for name in covers], axis=0)
+    healthy = examined & ~incomplete & ~ill
+    known, clear = ill | healthy, (studies.outcome == "clear").to_numpy()
+    return OutcomeRates(
+        covers,
+        clear=rate(clear, known),
+        healthy_clear=rate(clear, healthy),
+        ill_clear=rate(clear, ill),
+        clear_error=rate(ill, known & clear, drawn_from=known),
+        accepted=rate((studies.outcome_status == ACCEPTED).to_numpy(), known),
+        ungradable=rate((studies.outcome == "ungradable").to_numpy(), known),
+        by_target={name: rate(clear, own) for name, own in has.items()},
+        images=rows.image[rows.label.notna()].nunique(),
+    )

@@ -1,0 +1,78 @@
+"""Shares of cases, with intervals that keep their coverage at low counts and with several rows to a patient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from demur.evaluation.bootstrap import Estimate
+
+TAIL = 0.025
+"""What a 95% interval leaves out on each side."""
+
+_PRIOR_PATIENTS = 2
+
+
+@dataclass(frozen=True)
+class Share(Estimate):
+    """A share with the counts behind it.
+
+    Args:
+        hits, cases: plain counts of rows. Their ratio is the value, unless the rows were weighted.
+        effective_size: how many independent cases would say as much.
+    """
+
+    hits: int
+    cases: int
+    effective_size: float
+
+
+def exact_interval(rate: float, size: float) -> Estimate:
+    """Clopper and Pearson's 95% interval for a rate seen in `size` independent cases, which need not be whole."""
+    hits, misses = rate * size, (1 - rate) * size
+    low = special.betaincinv(hits, misses + 1, TAIL) if hits > 0 else 0.0
+    high = special.betaincinv(hits + 1, misses, 1 - TAIL) if misses > 0 else 1.0
+    return Estimate(rate, float(low), float(high))
+
+
+def share(hits: np.ndarray, among: np.ndarray, patients: np.ndarray, weights: np.ndarray | None = None) -> Share:
+    """The share of the rows in the mask `among` that are `hits`. `patients` are numbered from 0.
+
+    The interval is the exact one at the effective sample size (Korn and Graubard, Survey Methodology, 1998). With
+    one row for each patient, that is the number of rows.
+    """
+    if not among.any():
+        return Share(np.nan, np.nan, np.nan, 0, 0, 0.0)
+    hits, patients = hits[among], patients[among]
+    weights = np.ones(len(hits)) if weights is None else weights[among]
+    rate = float(np.average(hits, weights=weights))
+    size = _effective_size(hits, patients, weights)
+    interval = exact_interval(rate, size) if np.ptp(patients) else Estimate(rate, 0.0, 1.0)
+    return Share(rate, interval.low, interval.high, int(hits.sum()), len(hits), size)
+
+
+def patient_weights(patients: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+    """Weights that add up to one over each patient's rows, or over those of them in the mask `among`."""
+    counted = np.ones(len(patients)) if among is None else among.astype(float)
+    return counted / np.maximum(np.bincount(patients, counted), 1)[patients]
+
+
+def _effective_size(hits: np.ndarray, patients: np.ndarray, weights: np.ndarray) -> float:
+    """``p (1 - p) / variance``, with the variance of the share taken between patients.
+
+    A few patients with the rarer event cannot show how alike a patient's rows are. So the estimate starts from the
+    worst case, that they are copies, and moves to the observed variance as such patients add up.
+    """
+    found, cases = np.bincount(patients, weights * hits), np.bincount(patients, weights)
+    if_copies, if_independent = _kish_size(cases), _kish_size(weights)
+    informative = min(np.count_nonzero(found), np.count_nonzero(np.bincount(patients, ~hits)))
+    if not informative:
+        return if_copies
+    rate = found.sum() / cases.sum()
+    variance = ((found - rate * cases) ** 2).sum() / cases.sum() ** 2
+    inverse_sizes = variance / (rate * (1 - rate)), 1 / if_copies
+    return float(min(1 / np.average(inverse_sizes, weights=(informative, _PRIOR_PATIENTS)), if_independent))
+
+
+def _kish_size(weights: np.ndarray) -> float:
+    return float(weights.sum() ** 2 / (weights**2).sum())

@@ -1,0 +1,245 @@
+"""An assessment in words: one sentence, why, and what to do next."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.console import count
+from demur.evaluation.assessment import NOT_SUPPORTED, SUPPORTED, Assessment, TargetEvidence
+from demur.evaluation.checks import Check
+from demur.evaluation.metrics import mean_of
+from demur.evaluation.shares import Share
+from demur.evaluation.verdicts import BROKEN, UNDECIDED, judge_error
+from demur.uncertainty.decision import ACCEPTED, HERE
+from demur.uncertainty.statement import percent
+
+_GOOD_AUROC = 0.8
+_LEAST_GRADE_SHIFT = 0.15
+_LEAST_PROBABILITY_SHIFT = 0.02
+_RECALIBRATE = "Fit the model to this site on these labels, and then check the new bundle on other patients."
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """`command` carries out `next_step`. Its words in capitals are for the reader to fill in."""
+
+    sentence: str
+    why: str
+    next_step: str
+    command: str
+
+
+def conclude(assessment: Assessment) -> Conclusion:
+    if assessment.decision == NOT_SUPPORTED:
+        return _not_supported(assessment)
+    if assessment.decision == SUPPORTED:
+        return _supported(assessment)
+    return _nothing_to_judge(assessment) or _blind_spot(assessment) or _too_few(assessment)
+
+
+def caveats(assessment: Assessment) -> list[str]:
+    """What the verdicts do not say, or say only roughly."""
+    calibration, notes = assessment.context.calibration, []
+    if assessment.checks and not assessment.promised:
+        notes.append("No promises came with these answers, so they are held to Demur's default limits.")
+    unbounded = [each.labelled.target.name for each in assessment.evidence if each.unbounded_misses]
+    if unbounded:
+        notes.append(
+            f"This calibration of {', '.join(dict.fromkeys(unbounded))} is from an earlier release, and sets no bound "
+            "on how many of the ill are accepted as healthy. `demur calibrate` adds one."
+        )
+    if calibration and calibration.cross_fitted:
+        notes.append("The thresholds were cross-fitted, so their guarantee is approximate.")
+    if assessment.unlabelled:
+        notes.append(f"Some answers could not be checked: {_unlabelled(assessment)}.")
+    for site, rates in assessment.outcomes_within_sites.items():
+        limit = assessment.evidence[0].labelled.promises.max_missed
+        often = [name for name, rate in rates.by_target.items() if judge_error(rate, limit).verdict == BROKEN]
+        if often and len(rates.by_target) > 1 and assessment.decision != NOT_SUPPORTED:
+            names = ", ".join(often) + f" at {site}" * bool(site)
+            notes.append(f"More than {percent(limit)} of the patients with {names} are cleared. See Outcomes.")
+    return notes
+
+
+def counted(observed: Share, event: str) -> str:
+    """For instance "5 of 21 accepted answers were wrong", with the rate by patient where that is another."""
+    differs = abs(observed.hits / observed.cases - observed.value) >= 0.005
+    return f"{observed.hits:,} of {observed.cases:,} {event}" + (f" ({observed.value:.1%} by patient)" * differs)
+
+
+def _not_supported(assessment: Assessment) -> Conclusion:
+    broken = [check for check in assessment.error_checks if check.verdict == BROKEN]
+    check = max(broken, key=lambda check: check.observed.low / check.limit)
+    sentence = f"Not supported here: {_observation(assessment, check)}, against {_limit(assessment, check)}."
+    return Conclusion(sentence, _diagnosis(assessment, check), *_recalibration(assessment))
+
+
+def _supported(assessment: Assessment) -> Conclusion:
+    check = max(assessment.error_checks, key=lambda check: check.observed.high / check.limit)
+    word = "promise" if assessment.promised else "limit"
+    where = f"at each of {len(assessment.sites)} sites" if assessment.sites else "here"
+    sentence = f"Supported {where}: every {word} is met."
+    why = (
+        f"The closest was this: {_observation(assessment, check)}, against {_limit(assessment, check)}. The true rate "
+        f"may be up to {check.observed.high:.1%}."
+    )
+    if assessment.validated == HERE:
+        step = "Keep having a random share of the accepted answers read, and watch their error."
+        return Conclusion(sentence, why, step, "demur monitor RESULTS/predictions.csv --out monitored")
+    step = "Set the thresholds on this site's labels before anyone goes unread."
+    return Conclusion(sentence, why, step, _calibrate_command(assessment, adapt=False))
+
+
+def _nothing_to_judge(assessment: Assessment) -> Conclusion | None:
+    if "status" not in assessment.table:
+        sentence = "Undecided: this table accepts no answer and refers none, so there is no promise to check."
+        why = "It has probabilities, but no thresholds. The figures below say how good the probabilities are."
+        step = "Set certified thresholds on other labelled patients, and apply them with `demur predict`."
+        return Conclusion(sentence, why, step, _calibrate_command(assessment, adapt=False))
+    table = assessment.table
+    cleared = any(rates.clear.hits for rates in assessment.outcomes.values())
+    if cleared or ((table.status == ACCEPTED) & table.label.notna()).any():
+        return None
+    sentence = "Undecided: no labelled answer was accepted, so the model saves no reading here."
+    reasons = table.get("reason")
+    why = "Every case was handed to a person."
+    if reasons is not None and (reasons != "").any():
+        why += f" The commonest reason: {reasons[reasons != ''].mode()[0]}."
+    return Conclusion(sentence, why, *_recalibration(assessment))
+
+
+def _blind_spot(assessment: Assessment) -> Conclusion | None:
+    """What more cases of the same kind would not settle."""
+    for each in assessment.missing_too_many:
+        if missed := each.unbounded_misses:
+            place = _place(assessment, each.labelled.target.name, each.site)
+            observation = counted(missed, "ill cases were accepted as healthy")
+            sentence = f"Undecided: {place}{observation}, which no promise of this calibration limits."
+            return Conclusion(sentence, _fault(each), *_recalibration(assessment))
+    if seen := assessment.context.seen:
+        sentence = f"Undecided: the model was trained or calibrated on {seen:,} of these images."
+        why = "A model does better on images that it has seen, so they cannot show that a promise is met."
+        return Conclusion(sentence, why, "Check it on other patients.", _evaluate_command(assessment))
+    for check in assessment.checks:
+        if check.verdict == BROKEN:  # of the sets, or the decision would be another
+            sentence = f"Undecided: {_observation(assessment, check)}, against {_limit(assessment, check)}."
+            why = f"No promise about errors is broken, but the sets are too narrow. {_diagnosis(assessment, check)}"
+            return Conclusion(sentence, why, *_recalibration(assessment))
+    if assessment.unlabelled and not any(check.verdict == UNDECIDED for check in assessment.checks):
+        names = ", ".join(assessment.unlabelled)
+        sentence = f"Undecided: the promises that could be checked are met, but {_unlabelled(assessment)}."
+        why = "The model accepts answers of that kind too, and nothing here says how often they are wrong."
+        return Conclusion(sentence, why, f"Label the cases for {names} as well.", _evaluate_command(assessment))
+    return None
+
+
+def _too_few(assessment: Assessment) -> Conclusion:
+    def urgency(check: Check) -> tuple[bool, bool, bool, float]:
+        about_errors = check.band is None
+        beyond_limit = about_errors and check.observed.value > check.limit
+        return beyond_limit, about_errors, check.observed.cases > 0, check.more_images or math.inf
+
+    check = max((check for check in assessment.checks if check.verdict == UNDECIDED), key=urgency)
+    observed, limit = check.observed, _limit(assessment, check)
+    if not observed.cases:
+        sentence = f"Undecided: {_place(assessment, check.target, check.site)}no case could test {limit}."
+        why = f"{check.promise}, it says, and there is no such case among these."
+        return Conclusion(sentence, why, "Label more cases, of every kind.", _evaluate_command(assessment))
+    sentence = f"Undecided: {_observation(assessment, check)}, which neither meets nor breaks {limit}."
+    why = f"With this many cases, the true rate may be anywhere from {observed.low:.1%} to {observed.high:.1%}."
+    if check.more_images is None and observed.effective_size > 1:
+        return Conclusion(sentence, f"{why} More cases are unlikely to decide it.", *_recalibration(assessment))
+    more = f"about {count(check.more_images, 'more image')}" if check.more_images else "more patients"
+    step = f"Label {more}, and check again. That would decide it if the rate stays as it is."
+    return Conclusion(sentence, why, step, _evaluate_command(assessment))
+
+
+def _observation(assessment: Assessment, check: Check) -> str:
+    return _place(assessment, check.target, check.site) + counted(check.observed, check.event)
+
+
+def _unlabelled(assessment: Assessment) -> str:
+    return "at some sites " * bool(assessment.sites) + f"no case has a label for {', '.join(assessment.unlabelled)}"
+
+
+def _place(assessment: Assessment, target: str, site: str) -> str:
+    several = len({each.labelled.target.name for each in assessment.evidence}) > 1
+    words = [f"for {target}"] * bool(target and several) + [f"at {site}"] * bool(site)
+    return f"{' '.join(words)}, " if words else ""
+
+
+def _limit(assessment: Assessment, check: Check) -> str:
+    return f"a {'promise' if assessment.promised else 'limit'} of {percent(check.limit)}"
+
+
+def _diagnosis(assessment: Assessment, check: Check) -> str:
+    at_site = {each.labelled.target.name: each for each in assessment.evidence if each.site == check.site}
+    if check.target:
+        return _fault(at_site[check.target])
+    cleared = {name: rate for name, rate in assessment.outcomes[check.site].by_target.items() if name in at_site}
+    name = max(cleared, key=lambda name: cleared[name].hits)
+    event = f"studies with {at_site[name].labelled.target.disease} were cleared"
+    which = f"{counted(cleared[name], event)}. " if len(cleared) > 1 else ""
+    return which + _fault(at_site[name])
+
+
+def _fault(evidence: TargetEvidence) -> str:
+    """Whether the errors lean one way, and whether the model still tells the ill from the healthy."""
+    auroc = evidence.metrics.get("auroc")
+    if auroc is None or np.isnan(auroc.value):
+        return _lean(evidence)
+    if auroc.value >= _GOOD_AUROC:
+        ranking = f"It still ranks the ill above the healthy (AUROC {auroc.value:.2f}), so this can likely be mended."
+    else:
+        ranking = f"It tells the ill from the healthy poorly (AUROC {auroc.value:.2f}), so it may need fine-tuning."
+    return f"{_lean(evidence)} {ranking}"
+
+
+def _lean(evidence: TargetEvidence) -> str:
+    labelled, target = evidence.labelled, evidence.labelled.target
+    if target.graded:
+        errors = labelled.prediction - labelled.labels
+        shift = mean_of(labelled, errors)
+        if shift.low * shift.high > 0 and abs(shift.value) >= _LEAST_GRADE_SHIFT:
+            return (
+                f"The model grades too {'high' if shift.value > 0 else 'low'}: {(errors > 0).mean():.0%} of its "
+                f"grades are above the label, and {(errors < 0).mean():.0%} below."
+            )
+    elif target.binary:
+        shift = mean_of(labelled, labelled.p_ill - labelled.ill)
+        if shift.low * shift.high > 0 and abs(shift.value) >= _LEAST_PROBABILITY_SHIFT:
+            return (
+                f"The model sees {target.disease} too {'often' if shift.value > 0 else 'seldom'}: it expects that in "
+                f"{labelled.p_ill.mean():.0%} of these cases, and {labelled.ill.mean():.0%} have it."
+            )
+    return "The model's errors lean no clear way."
+
+
+def _recalibration(assessment: Assessment) -> tuple[str, str]:
+    step = (
+        _RECALIBRATE if _is_bundle(assessment) else "Set thresholds on these labels, and check them on other patients."
+    )
+    return step, _calibrate_command(assessment, adapt=True)
+
+
+def _calibrate_command(assessment: Assessment, adapt: bool) -> str:
+    context = assessment.context
+    if not _is_bundle(assessment):
+        return "demur calibrate LABELLED.csv --out thresholds"
+    words = ["demur", "calibrate", context.bundle or "BUNDLE", "--data", context.data or "DATA", "--out", "local"]
+    return shlex.join(words + ["--adapt"] * adapt)
+
+
+def _evaluate_command(assessment: Assessment) -> str:
+    if not _is_bundle(assessment):
+        return "demur report MORE/predictions.csv --out checked"
+    return shlex.join(
+        ["demur", "evaluate", assessment.context.bundle or "BUNDLE", "--data", "MORE", "--out", "checked"]
+    )
+
+
+def _is_bundle(assessment: Assessment) -> bool:
+    """Thresholds for another model's table belong to no weights."""
+    return bool(assessment.context.calibration and assessment.context.calibration.weights)

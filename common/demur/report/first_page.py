@@ -1,0 +1,198 @@
+"""One sheet for the person who must decide. It has no figure, and names no patient."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from demur.console import count
+from demur.evaluation.assessment import SUPPORTED, Assessment, calibration_of
+from demur.evaluation.bootstrap import Estimate
+from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.subgroups import FROM_HEADERS, to_levels
+from demur.evaluation.triage import BY_PATIENT, Triage
+from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, worst
+from demur.report.conclusion import caveats, conclude
+from demur.report.names import VALIDATED
+from demur.report.page import write_page
+from demur.report.parts import FirstPage, Section, Table
+from demur.report.tables import promise_table, share_text
+from demur.results.naming import class_names
+from demur.results.table import people
+from demur.uncertainty.decision import HERE
+
+# What one sheet holds. The rest is in the sections that follow it.
+_MOST_PROMISES = 5
+_MOST_OPERATING_POINTS = 12
+_MOST_TARGETS = 4
+_MOST_GROUPS = 17
+_MOST_LEVELS = 4
+
+
+def write_first_page(path: Path, assessment: Assessment) -> None:
+    """The sheet alone, as one self-contained file."""
+    context = assessment.context
+    write_page(path, f"Report on {context.model}", "", context.warnings, {}, first_page(assessment))
+
+
+def first_page(assessment: Assessment) -> FirstPage:
+    conclusion = conclude(assessment)
+    sections = [_promises(assessment), _operating_points(assessment), _outcomes(assessment)]
+    if not assessment.sites:
+        sections.append(by_group([each.labelled for each in assessment.evidence]))
+    trusted = assessment.decision == SUPPORTED and assessment.validated == HERE
+    return FirstPage(
+        conclusion.sentence,
+        "trusted" if trusted else assessment.decision.replace(" ", "-"),
+        conclusion.why,
+        conclusion.next_step,
+        conclusion.command,
+        _facts(assessment),
+        caveats(assessment),
+        [section for section in sections if section],
+    )
+
+
+def by_group(targets: Sequence[LabelledRows]) -> Section | None:
+    """Acceptance and error by the true class, and by what the headers say."""
+    if targets[0].accepted is None:
+        return None
+    shown, alone = targets[:_MOST_TARGETS], len(targets) == 1
+    everyone = pd.concat([labelled.with_ungradable for labelled in shown], ignore_index=True)
+    levels = {column: _levels(everyone[column]) for column in FROM_HEADERS if _is_known(everyone, column)}
+    cells: dict[str, dict[int, list[str]]] = {}
+    start = 0
+    for position, labelled in enumerate(shown):
+        triage, end = Triage.of(labelled), start + len(labelled.with_ungradable)
+        for name, mask in _groups(labelled, {column: each[start:end] for column, each in levels.items()}):
+            accepted, error = triage.acceptance(mask)
+            wrong = f"{error.hits:,} of {error.cases:,}" if error.cases else "none accepted"
+            in_full = [f"{accepted.cases:,}", share_text(accepted), wrong, share_text(error) if error.cases else ""]
+            cells.setdefault(name, {})[position] = in_full if alone else [f"{accepted.value:.0%}", wrong]
+        start = end
+    if alone:
+        header = ["Cases", "Accepted", "Of those, wrong", "As a share"]
+    else:
+        header = [text for labelled in shown for text in (f"{labelled.target.name}: accepted", "wrong")]
+    rows = [
+        [name, *(cell for position in range(len(shown)) for cell in own.get(position, ["", ""]))]
+        for name, own in cells.items()
+    ]
+    caption = "The promises are made for all patients together, and may fail within a group."
+    if unknown := [column for column in FROM_HEADERS if column not in levels]:
+        caption += f" Not known for these images: {', '.join(unknown)}."
+    if len(rows) > _MOST_GROUPS or len(targets) > len(shown):
+        caption += " There is more under Subgroups."
+    return Section(
+        "Who is accepted, and who gets a wrong answer", tables=[Table(["", *header], rows[:_MOST_GROUPS], caption)]
+    )
+
+
+def _groups(labelled: LabelledRows, levels: dict[str, pd.Categorical]) -> Iterator[tuple[str, np.ndarray]]:
+    labels = labelled.with_ungradable.label.to_numpy(int)
+    groups = [(f"Truth: {name.lower()}", labels == k) for k, name in enumerate(class_names(labelled.target))]
+    for column, own in levels.items():
+        groups += [(f"{column.capitalize()}: {level}", np.asarray(own == level)) for level in own.categories]
+    return ((name, mask) for name, mask in groups if mask.any())
+
+
+def _is_known(rows: pd.DataFrame, column: str) -> bool:
+    return column in rows and bool((rows[column].fillna("").astype(str) != "").any())
+
+
+def _levels(values: pd.Series) -> pd.Categorical:
+    """Numbers in quartiles. Of many words, the commonest, and one level for the others."""
+    levels = to_levels(values)
+    if len(levels.categories) <= _MOST_LEVELS + 1:
+        return levels
+    words = pd.Series(levels).astype(str)
+    commonest = list(words.value_counts().index[: _MOST_LEVELS - 1])
+    return pd.Categorical(words.where(words.isin(commonest), "all others"), [*commonest, "all others"])
+
+
+def _facts(assessment: Assessment) -> list[tuple[str, str]]:
+    table, context = assessment.table, assessment.context
+    labelled = table[table.label.notna()]
+    patients = len(set(people(labelled)))
+    size = count(labelled.image.nunique(), "labelled image")
+    size += f" of {count(patients, 'patient')}" if "patient" in table else "; no patient is named"
+    taken = sorted(date for date in table.date.unique() if date) if "date" in table else []
+    date = f"read on {context.date}" if context.date else "the day of reading is not recorded"
+    if taken:
+        date += f"; taken from {taken[0]} to {taken[-1]}" if taken[0] != taken[-1] else f"; taken on {taken[0]}"
+    calibration = calibration_of(table, context) or "none"
+    if assessment.validated:
+        calibration += f"; {VALIDATED[assessment.validated]}"
+        if 0 < (void := int((table.validated == "void").sum())) < len(table):
+            calibration += f" ({void:,} of {len(table):,} rows)"
+    data = f"{context.data}: {size}" if context.data else size
+    return [("Model", context.model), ("Data", data), ("Date", date), ("Calibration", calibration)]
+
+
+def _promises(assessment: Assessment) -> Section | None:
+    checks = assessment.checks
+    if not checks:
+        return None
+    caption = (
+        "Met or broken: the whole 95% interval, in brackets, is on one side of the limit. Sets are judged against the "
+        "range of a correct calibration. Every patient weighs the same."
+    )
+    if graded := [each.labelled for each in assessment.evidence if each.labelled.target.graded]:
+        caption = f"A grade is wrong if it is {graded[0].promises.wrong_means(graded[0].target)}. {caption}"
+    if len(checks) > _MOST_PROMISES:
+        checks = sorted(checks, key=lambda c: ((BROKEN, UNDECIDED, MET).index(c.verdict), c.band is not None))
+        rest = [check.verdict for check in checks[_MOST_PROMISES:]]
+        tally = ", ".join(f"{rest.count(verdict)} {verdict}" for verdict in dict.fromkeys(rest))
+        caption += f" The other promises ({tally}) are under Every promise."
+    several = len({check.target for check in assessment.checks if check.target}) > 1
+    return Section("Promises", tables=[promise_table(checks[:_MOST_PROMISES], several, caption)])
+
+
+def _operating_points(assessment: Assessment) -> Section:
+    """For a table with no thresholds, the operating point is the prediction itself."""
+    evidence = assessment.evidence
+    if "status" in assessment.table:
+        columns = {"operating_sensitivity": "Sensitivity", "operating_specificity": "Specificity"}
+        columns |= {"accepted_share" + BY_PATIENT: "Accepted", "accepted_error" + BY_PATIENT: "Of those, wrong"}
+        caption = (
+            "Sensitivity is the share of the ill who are not accepted as healthy. Specificity is the share of the "
+            "healthy who are."
+        )
+    else:
+        columns = {"sensitivity": "Sensitivity", "specificity": "Specificity", "accuracy": "Accuracy"}
+        caption = "These are of the predicted class."
+    columns["auroc"] = "AUROC"
+    columns = {key: name for key, name in columns.items() if any(key in each.metrics for each in evidence)}
+    judged = len(evidence) > 1 and bool(assessment.checks)
+    rows = [
+        [
+            ", ".join(filter(None, (each.site, each.labelled.target.name))),
+            *(_cell(each.metrics, key) for key in columns),
+            *[worst(check.verdict for check in each.checks)] * judged,
+        ]
+        for each in evidence[:_MOST_OPERATING_POINTS]
+    ]
+    if len(evidence) > _MOST_OPERATING_POINTS:
+        caption += f" The other {len(evidence) - _MOST_OPERATING_POINTS} rows are in the sections that follow."
+    title = "At the operating point" + ", within each site" * bool(assessment.sites)
+    return Section(title, tables=[Table(["", *columns.values(), *["Promises"] * judged], rows, caption)])
+
+
+def _cell(metrics: dict[str, Estimate], key: str) -> str:
+    if key not in metrics:
+        return ""
+    return format(metrics[key], ".2f") if key == "auroc" else share_text(metrics[key])
+
+
+def _outcomes(assessment: Assessment) -> Section | None:
+    if not (rates := assessment.outcomes_within_sites.get("")):
+        return None
+    shares = {"Healthy patients who are clear": rates.healthy_clear, "Ill patients who are clear": rates.ill_clear}
+    if assessment.validated == HERE and all(check.verdict != BROKEN for check in assessment.checks):
+        shares["Patients who need no reader"] = rates.accepted
+    section = Section("Whole studies")
+    for label, rate in shares.items():
+        if rate.cases:
+            section.tiles.append((label, f"{rate.value:.0%}", f"{rate.low:.0%} to {rate.high:.0%}"))
+    return section if section.tiles else None
