@@ -6,20 +6,20 @@ import numpy as np
 
 from demur.imaging.geometry import Box, cut
 from demur.imaging.header import Header
-from demur.preprocessing.header_terms import LATERAL_VIEWS, VIEWS
+from demur.preprocessing.header_terms import FRONTAL_VIEWS, LATERAL_VIEWS, VIEWS
 from demur.preprocessing.knee_framing import is_negative
 from demur.preprocessing.regions import Region
 
 _FEWEST_PIXELS = 80  # at which a pixel is over a millimetre, and a healthy joint space about four
 
 
-def interpret(knees: list[Region], grey: np.ndarray, header: Header | str) -> list[Region]:
+def interpret(knees: list[Region], grey: np.ndarray, header: Header) -> list[Region]:
     """At least one region for these knees, from left to right, on a picture with this header."""
-    header = Header(view=header) if isinstance(header, str) else header
-    whole = Box.whole(grey)
+    whole, views = Box.whole(grey), set(VIEWS.terms_in(header.view))
     if not knees:
         doubt = "no knee joint was found; a frontal view of the knee is needed"
-        return [Region(whole, doubt=doubt, gradable=False, empty=True)]
+        # A film that calls itself frontal is one that its study needed, and not just another view.
+        return [Region(whole, doubt=doubt, gradable=False, empty=True, suits=bool(views & FRONTAL_VIEWS))]
 
     if len(knees) == 1 and _is_crop(knees[0].box, whole):
         knees = [replace(knees[0], box=whole)]
@@ -27,15 +27,16 @@ def interpret(knees: list[Region], grey: np.ndarray, header: Header | str) -> li
         knees = [replace(knees[0], doubt="the film seems to show two legs, but only one knee was found")]
     elif len(knees) == 2 and _side_by_side(knees[0].box, knees[1].box):
         # Radiographs are displayed as if facing the patient.
-        knees = [replace(knee, side=side) for knee, side in zip(knees, "RL", strict=True)]
+        sides = zip(knees, "RL", strict=True)
+        knees = [replace(knee, side=side, side_assumed=not header.oriented) for knee, side in sides]
     elif len(knees) > 1:
         doubt = f"{len(knees)} joints were found that are not one pair of knees side by side"
         knees = [replace(knee, doubt=doubt) for knee in knees]
     small = f"the knee is under {_FEWEST_PIXELS} pixels wide, too coarse to grade"
     knees = [replace(knee, doubt=small, gradable=False) if knee.box.width < _FEWEST_PIXELS else knee for knee in knees]
-    if LATERAL_VIEWS.intersection(VIEWS.terms_in(header.view)):  # also for a bundle whose metadata names no views
+    if views & LATERAL_VIEWS and not views & FRONTAL_VIEWS:  # also for a bundle whose metadata names no views
         doubt = "the header says that this is a lateral view"
-        knees = [replace(knee, doubt=doubt, gradable=False, empty=True) for knee in knees]
+        knees = [replace(knee, doubt=doubt, gradable=False, empty=True, suits=False) for knee in knees]
     return knees
 
 

@@ -88,6 +88,8 @@ class Suitability:
         for keyword in ("BodyPartExamined", "AnatomicRegionSequence"):
             if (text := header.text(keyword)) and text not in SAYS_NOTHING:
                 parts = BODY_PARTS.terms_in(text, suitable)
+                if keyword == "AnatomicRegionSequence" and "LOWERLEG" in parts:  # the code that goes with LEG
+                    parts.append("LEG")
                 if text not in suitable and not set(parts) & set(suitable):
                     return self._mismatch(keyword, text, "BodyPartExamined")
                 named.update(parts)
