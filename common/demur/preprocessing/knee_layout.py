@@ -19,7 +19,7 @@ def interpret(knees: list[Region], grey: np.ndarray, header: Header) -> list[Reg
     if not knees:
         doubt = "no knee joint was found; a frontal view of the knee is needed"
         # A film that calls itself frontal is one that its study needed, and not just another view.
-        return [Region(whole, doubt=doubt, gradable=False, empty=True, suits=bool(views & FRONTAL_VIEWS))]
+        return [Region(whole).with_nothing_to_grade(doubt, suits=bool(views & FRONTAL_VIEWS))]
 
     if len(knees) == 1 and _is_crop(knees[0].box, whole):
         knees = [replace(knees[0], box=whole)]
@@ -31,12 +31,12 @@ def interpret(knees: list[Region], grey: np.ndarray, header: Header) -> list[Reg
         knees = [replace(knee, side=side, side_assumed=not header.oriented) for knee, side in sides]
     elif len(knees) > 1:
         doubt = f"{len(knees)} joints were found that are not one pair of knees side by side"
-        knees = [replace(knee, doubt=doubt) for knee in knees]
+        knees = [knee.ungradable(doubt) for knee in knees]
     small = f"the knee is under {_FEWEST_PIXELS} pixels wide, too coarse to grade"
-    knees = [replace(knee, doubt=small, gradable=False) if knee.box.width < _FEWEST_PIXELS else knee for knee in knees]
+    knees = [knee.ungradable(small) if knee.box.width < _FEWEST_PIXELS else knee for knee in knees]
     if views & LATERAL_VIEWS and not views & FRONTAL_VIEWS:  # also for a bundle whose metadata names no views
         doubt = "the header says that this is a lateral view"
-        knees = [replace(knee, doubt=doubt, gradable=False, empty=True, suits=False) for knee in knees]
+        knees = [knee.with_nothing_to_grade(doubt, suits=False) for knee in knees]
     return knees
 
 
