@@ -35,7 +35,9 @@ def films(tmp_path_factory):
 def test_each_knee_keeps_its_side_and_its_box_lies_on_the_stored_pixels(shipped, films):
     results = shipped.run([Case(path.name, path) for path in films])
     assert list(results.table.side) == ["R", "L"] * 3
-    assert list(results.table.prediction >= 2) == [False, True] * 3
+    severe = results.table.p4.to_numpy().reshape(3, 2)
+    assert severe[0, 0] < severe[0, 1]
+    np.testing.assert_allclose(severe[1:], severe[[0, 0]], atol=1e-4)
     plain, mirrored, turned = results.boxes[CORNERS].to_numpy().reshape(3, 2, 4)
     np.testing.assert_allclose(mirrored, abs([420, 0, 420, 0] - plain[:, [2, 1, 0, 3]]), atol=0.11)
     np.testing.assert_allclose(turned, [420, 330, 420, 330] - plain[:, [2, 3, 0, 1]], atol=0.11)

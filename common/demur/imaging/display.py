@@ -38,7 +38,7 @@ def as_displayed(stored: np.ndarray, dataset: Dataset, shuttered: np.ndarray | N
 
 
 def _after_modality(stored: np.ndarray, dataset: Dataset) -> np.ndarray:
-    values = stored.astype(np.float32 if stored.itemsize <= 2 else np.float64)
+    values: np.ndarray = stored.astype(np.float32 if stored.itemsize <= 2 else np.float64)
     if (mapped := _looked_up(values, dataset, "ModalityLUTSequence")) is not None:
         return mapped
     slope, intercept = numbers(dataset, "RescaleSlope"), numbers(dataset, "RescaleIntercept")

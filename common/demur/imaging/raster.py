@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from demur.imaging.picture import MAX_PIXELS, Picture, UnreadableImage, check_extent, to_unit_range
 from demur.imaging.upright import aspect_of, upright
@@ -43,7 +43,7 @@ def read_raster(path: Path) -> Picture:
     return upright(to_unit_range(values), aspect, stored_size=size)
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def _open(file: BinaryIO) -> ImageFile.ImageFile:
     try:
         return Image.open(file, formats=("PNG", "JPEG", "TIFF", "BMP"))
     except Image.DecompressionBombError as error:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from demur.console import printable
+from demur.files import LOCK_FILE
 from demur.imaging.archives import hides_images, is_archive
 from demur.imaging.dicom import read_dicom, read_dicom_header
 from demur.imaging.discretion import discreetly
@@ -95,9 +96,16 @@ def find_images(folder: Path) -> tuple[list[Path], int]:
         for name in names:
             if _is_image(Path(parent, name)):
                 images.append(Path(parent, name))
-            else:
+            elif name != LOCK_FILE:
                 skipped += 1
     return sorted(images), skipped
+
+
+def is_own_image(path: Path) -> bool:
+    """Whether a file is one of Demur's overlays or DICOM objects, as far as a quick look tells."""
+    with suppress(OSError):
+        return path.is_file() and (_is_marked_as_own(path, _head(path)) or _is_unmarked_overlay(path))
+    return False
 
 
 def _is_image(path: Path) -> bool:
@@ -109,12 +117,9 @@ def _is_image(path: Path) -> bool:
             return name.endswith(_ENDINGS)
         if name.endswith(".zip"):
             return hides_images(path, _ENDINGS)
-        head = _head(path)
+        return (name.endswith(_ENDINGS) or _reader_for(_head(path)) is not None) and not is_own_image(path)
     except OSError:
         return True
-    if _is_marked_as_own(path, head) or _is_unmarked_overlay(path):
-        return False
-    return name.endswith(_ENDINGS) or _reader_for(head) is not None
 
 
 def _is_marked_as_own(path: Path, head: bytes) -> bool:
@@ -123,7 +128,7 @@ def _is_marked_as_own(path: Path, head: bytes) -> bool:
 
 def _is_unmarked_overlay(path: Path) -> bool:
     """This takes decoding, so a scan tries only what is placed or named as overlays are. Reading refuses the rest."""
-    if path.suffix == ".png" and (path.parent.name == "overlays" or path.stem.lower().endswith(_ENDINGS)):
+    if path.suffix == ".png" and (path.absolute().parent.name == "overlays" or path.stem.lower().endswith(_ENDINGS)):
         with suppress(Exception), discreetly():
             return shows_notice(read_raster(path).pixels)
     return False

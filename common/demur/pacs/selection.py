@@ -8,13 +8,8 @@ from demur.console import printable
 from demur.data.cases import Case
 from demur.imaging.dicom_header import header_of
 from demur.imaging.discretion import discreetly
-from demur.imaging.header import MANUFACTURER
 from demur.pacs.headers import NotAnImage, read_header
 from demur.preprocessing.suitability import Suitability
-
-__all__ = ["MANUFACTURER", "Rules", "Selection", "rules_of", "select"]
-
-Rules = Suitability
 
 
 @dataclass(frozen=True)
