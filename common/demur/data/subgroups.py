@@ -11,8 +11,8 @@ _PERSONAL_HEADER = re.compile(
 )
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{1,2}[- ][A-Za-z]{3,9}\.?[- ]\d{2,4}")
 _IDENTIFIER = re.compile(
-    r"^\d{6,}$"  # a date without separators, or a record number
-    r"|^\d[.,]\d+E\+\d\d$"  # the same, as a spreadsheet shortens it
+    r"^\d{6,}(\.0)?$"  # a date without separators, or a record number
+    r"|^\d[.,]\d+E\+[1-9]\d$"  # the same, as a spreadsheet shortens it
     r"|\w\^\w|\w@\w"  # a DICOM name, or an e-mail address
 )
 _FULL_NAME = re.compile(r"^[A-Z][\w'.-]*,? [A-Z][\w'.-]+")

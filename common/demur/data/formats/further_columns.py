@@ -42,36 +42,44 @@ def further_columns(
     sheet: Sheet, path: Path, columns: dict[str, int], always_kept: Collection[str] = ()
 ) -> FurtherColumns:
     """Sort the columns that are not among `columns`, and tell the user which are left out and why."""
-    subgroups: dict[str, list[str]] = {}
-    further, left_out = {}, []
+    further: dict[int, list[str]] = {}
+    causes: dict[int, str] = {}  # for leaving a column out, or ""
     for index, name in enumerate(sheet.header):
         if index in columns.values() or not (name or any(sheet.column(index))):
             continue
-        errors = [number for number, row in sheet.rows.items() if is_error_value(row[index])]
-        further[index] = cells = ["" if is_error_value(cell) else known(cell) for cell in sheet.column(index)]
-        if cause := _why_left_out(name, dict(zip(sheet.rows, cells, strict=True)), subgroups, always_kept):
-            left_out.append(f"{sheet.title(index)} ({cause})")
-            continue
-        subgroups[name] = cells
-        if errors:
+        taken = [sheet.header[earlier] for earlier, cause in causes.items() if not cause]
+        further[index] = ["" if is_error_value(cell) else known(cell) for cell in sheet.column(index)]
+        causes[index] = _why_left_out(name, dict(zip(sheet.rows, further[index], strict=True)), taken, always_kept)
+
+    candidates = {index: cells for index, cells in further.items() if sheet.header[index] not in always_kept}
+    if (possible_patient := _possible_patient(sheet, columns, candidates, causes)) is not None:
+        causes[possible_patient] = "it may be the patient"
+    if left_out := [f"{sheet.title(index)} ({cause})" for index, cause in causes.items() if cause]:
+        say(f"Left out {count(len(left_out), 'column')} of {path}: {', '.join(left_out)}")
+    kept = [index for index, cause in causes.items() if not cause]
+    for index in kept:
+        if errors := [number for number, row in sheet.rows.items() if is_error_value(row[index])]:
             warn(
                 f"{path}: {sheet.title(index)} has {count(len(errors), 'formula error')}, read as unknown; the first "
                 f"is {sheet.rows[errors[0]][index]} in row {errors[0]}"
             )
-    if left_out:
-        say(f"Left out {count(len(left_out), 'column')} of {path}: {', '.join(left_out)}")
+    return FurtherColumns({sheet.header[index]: further[index] for index in kept}, possible_patient)
 
+
+def _possible_patient(
+    sheet: Sheet, columns: dict[str, int], further: dict[int, list[str]], causes: dict[int, str]
+) -> int | None:
     if "patient" in columns and any(map(known, sheet.column(columns["patient"]))):
-        return FurtherColumns(subgroups, None)
+        return None
     exams = _exams(sheet, columns)
-    candidates = [
+    suspects = [
         index
         for index, cells in further.items()
-        if _may_be_patient(sheet.header[index], cells, exams, is_subgroup=sheet.header[index] in subgroups)
+        if _may_be_patient(sheet.header[index], cells, exams, is_subgroup=not causes[index])
     ]
     # A telling name counts most. After that, the column that joins most rows leaves the least room for a leak.
-    candidates.sort(key=lambda index: (not _PATIENT_HEADER.fullmatch(sheet.header[index]), len(set(further[index]))))
-    return FurtherColumns(subgroups, candidates[0] if candidates else None)
+    suspects.sort(key=lambda index: (not _PATIENT_HEADER.fullmatch(sheet.header[index]), len(set(further[index]))))
+    return suspects[0] if suspects else None
 
 
 def _why_left_out(name: str, cells: dict[int, str], taken: Collection[str], always_kept: Collection[str]) -> str:
@@ -92,14 +100,12 @@ def _exams(sheet: Sheet, columns: dict[str, int]) -> list[str]:
 
 def _may_be_patient(name: str, cells: Sequence[str], exams: Sequence[str], is_subgroup: bool) -> bool:
     """Whether a column has many values that each join a few exams. One that joins none can leak no patient."""
-    values = [cell for cell, _ in dict.fromkeys(zip(cells, exams, strict=True)) if cell]
+    values = [cell.removesuffix(".0") for cell, _ in dict.fromkeys(zip(cells, exams, strict=True)) if cell]
     repeats = Counter(values)
     if len(repeats) == len(values) or len(values) > _MOST_IMAGES_OF_A_PATIENT * len(repeats):
         return False
-    if _PATIENT_HEADER.fullmatch(name) and not is_subgroup:
-        return True
     if _PATIENT_HEADER.fullmatch(name):
-        return len(repeats) >= sqrt(len(values))
+        return not is_subgroup or len(repeats) >= sqrt(len(values))
     if not _BIRTH_HEADER.search(name) and (_OTHER_THINGS.search(name) or all(map(is_date, repeats))):
         return False
     many_small_groups = len(repeats) > sqrt(len(values)) and max(repeats.values()) <= max(4, len(values) / 10)
