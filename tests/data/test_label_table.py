@@ -210,6 +210,7 @@ SHUFFLED = np.random.default_rng(0).integers(0, 150, 400)
         ("Seen", [f"2020-{1 + n % 12}-{1 + n // 12:02}" for n in SHUFFLED], False),
         ("Age", sorted(20 + SHUFFLED // 2), False),
         ("WOMAC", np.random.default_rng(0).normal(100, 25, 400).astype(int), False),
+        ("Hospital", [f"H{n % 25}" for n in range(400)], False),
         ("Scanner ID", [f"CR{n % 30}" for n in range(400)], False),
         ("Keywords", [f"some words {n}" if n > 60 else "normal fundus" for n in SHUFFLED], False),
     ],

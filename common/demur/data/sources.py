@@ -18,7 +18,7 @@ from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.errors import DemurError
 from demur.imaging import find_images
 from demur.imaging.reading import read_header
-from demur.own_files import is_own_file, is_own_picture
+from demur.own_files import is_own_figure, is_own_file, is_own_picture
 from demur.targets import Target
 
 # Fewer words than a table may use. One more would change the splits of runs that have begun.
@@ -98,9 +98,11 @@ def _found_on_disk(cases: list[Case], table: Path) -> list[Case]:
 def _with_presumed_patients(cases: list[Case], table: Path) -> list[Case]:
     """A column that may be the patient is taken as such, which can leak nobody, unless a file's header knows better."""
     result = []
+    first_image: dict[tuple[str, int], str] = {}
     for case in cases:
         if case.possible_patient and not read_header(case.path).patient:
-            result.append(replace(case, patient=f"presumed {case.possible_patient[1]}"))
+            image = first_image.setdefault(case.possible_patient, case.image)
+            result.append(replace(case, patient=f"patient of {image}"))
         else:
             result.append(replace(case, possible_patient=None))
     if column := next((case.possible_patient[0] for case in result if case.possible_patient), None):
@@ -109,17 +111,15 @@ def _with_presumed_patients(cases: list[Case], table: Path) -> list[Case]:
 
 
 def _patient_images(folder: Path) -> tuple[list[Path], int]:
-    """`find_images`, without the pictures among Demur's results."""
+    """`find_images`, which also skips the figures of Demur's reports."""
     found, skipped = find_images(folder)
-    images = [image for image in found if not is_own_picture(image)]
-    if own := len(found) - len(images):
-        say(f"Skipped {count(own, 'picture')} in {folder} that Demur itself made")
-    return images, skipped
+    images = [image for image in found if not is_own_figure(image)]
+    return images, skipped + len(found) - len(images)
 
 
 def _without_own_results(paths: list[Path]) -> list[Path]:
-    """A wildcard takes in earlier results. A results table that is given by itself is meant as a list of images."""
-    own = {path for path in paths if is_own_picture(path) or (len(paths) > 1 and is_own_file(path))}
+    """A wildcard takes in earlier results. A path that is given by itself is meant, and is read or refused."""
+    own = {path for path in paths if len(paths) > 1 and (is_own_file(path) or is_own_picture(path))}
     if own:
         say(f"Skipped {count(len(own), 'file')} that Demur itself made; the first is {min(own)}")
     return [path for path in paths if path not in own]
@@ -158,7 +158,7 @@ def _table_at(path: Path) -> Path | None:
 
 def _say_skipped(skipped: int, folder: Path) -> None:
     if skipped:
-        say(f"Skipped {count(skipped, 'file')} in {folder} that {'is' if skipped == 1 else 'are'} not images")
+        say(f"Skipped {count(skipped, 'file')} in {folder}: not images, or Demur's own results")
 
 
 def named_case(path: Path, name: str) -> Case:

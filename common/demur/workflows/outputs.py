@@ -17,8 +17,8 @@ RUNS = Path("runs")
 Out = str | os.PathLike[str] | None
 Inputs = Sequence[str | os.PathLike[str]]
 
-REPORT_FILES = ("metrics.json", "report.html")
-_DERIVED_FILES = ("summary.json", "studies.csv", "outcomes.csv", *REPORT_FILES)
+REPORT_FILES = ("metrics.json", "report.html", "summary.json")
+_DERIVED_FILES = ("studies.csv", "outcomes.csv", *REPORT_FILES)
 RESULT_FILES = ("predictions.csv", "boxes.csv", "true_boxes.csv", "context.json", *_DERIVED_FILES)
 
 

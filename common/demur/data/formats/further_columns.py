@@ -14,8 +14,8 @@ from demur.data.formats.spreadsheet import Sheet
 from demur.data.subgroups import is_date, why_no_subgroup
 
 _PATIENT_HEADER = re.compile(
-    r"(anon\w*_|pseudo\w*_)?(id|mrn|code|name|pseudonym|person|participant|(case|record|hospital)(_?(id|no|number))?)"
-    r"|\w*patient\w*(name|id|nr|nummer)|(last|family|full|sur)_?name"
+    r"(anon\w*_|pseudo\w*_)?(id|mrn|code|name|pseudonym|person|participant|(case|record)(_?(id|no|number))?)"
+    r"|hospital_(no|number)|\w*patient\w*(name|id|nr|nummer)|(last|family|full|sur)_?name"
 )
 _BIRTH_HEADER = re.compile(r"(^|_)(dob|birth\w*|born|geb\w*)($|_)")
 _OTHER_THINGS = re.compile(
