@@ -51,8 +51,9 @@ def is_own_figure(path: Path) -> bool:
     folder, formats = path.absolute().parent, (".png", ".pdf")
     if folder.name != "figures" or path.suffix not in formats:
         return False
-    pages = (folder.with_name(name) for name, beginning in _BEGINNINGS.items() if beginning is _PAGE)
-    return all(path.with_suffix(ending).is_file() for ending in formats) and any(map(is_own_file, pages))
+    pages = [name for name, beginning in _BEGINNINGS.items() if beginning is _PAGE]
+    beside = (folder.with_name(name) for name in (*pages, "context.json"))  # a kill may come before the page
+    return all(path.with_suffix(ending).is_file() for ending in formats) and any(map(is_own_file, beside))
 
 
 def is_own_picture(path: Path) -> bool:
