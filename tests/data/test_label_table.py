@@ -205,6 +205,7 @@ SHUFFLED = np.random.default_rng(0).integers(0, 150, 400)
         ("Fall", [n // 2 * 3 for n in range(400)], True),
         ("Fall", [f"P{n % 40}" for n in range(160)], True),
         ("Fall", [f"{n // 2}.0" for n in range(400)], True),
+        ("ID", ["1.23457E+11"] * 400, True),
         ("Born", [f"1950-{1 + n % 12}-{1 + n // 12:02}" for n in SHUFFLED], True),
         ("ID", range(400), False),
         ("Seen", [f"2020-{1 + n % 12}-{1 + n // 12:02}" for n in SHUFFLED], False),

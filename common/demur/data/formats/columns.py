@@ -57,9 +57,14 @@ def is_error_value(cell: str) -> bool:
     return bool(_ERROR_VALUE.fullmatch(cell))
 
 
+def is_shortened_number(cell: str) -> bool:
+    """Whether a spreadsheet has turned a long number into the like of 1.23457E+11."""
+    return bool(_SHORTENED_NUMBER.fullmatch(cell))
+
+
 def identifier_fault(name: str, cell: str) -> str:
     """What is wrong with a cell that names an image, patient or study, if a spreadsheet has spoilt it; else ""."""
-    if _SHORTENED_NUMBER.fullmatch(cell):
+    if is_shortened_number(cell):
         return (
             f"{name} is a number that a spreadsheet has shortened, as in 1.23457E+11, so different ones look the same; "
             "format the column as text, and fill it in again from its source"

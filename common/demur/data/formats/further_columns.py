@@ -9,7 +9,7 @@ from math import sqrt
 from pathlib import Path
 
 from demur.console import count, say, warn
-from demur.data.formats.columns import is_error_value, known
+from demur.data.formats.columns import is_error_value, is_shortened_number, known
 from demur.data.formats.spreadsheet import Sheet
 from demur.data.subgroups import is_date, why_no_subgroup
 
@@ -54,6 +54,8 @@ def further_columns(
     candidates = {index: cells for index, cells in further.items() if sheet.header[index] not in always_kept}
     if (possible_patient := _possible_patient(sheet, columns, candidates, causes)) is not None:
         causes[possible_patient] = "it may be the patient"
+        if any(map(is_shortened_number, further[possible_patient])):
+            causes[possible_patient] += ", but a spreadsheet has shortened its numbers, as in 1.23457E+11"
     if left_out := [f"{sheet.title(index)} ({cause})" for index, cause in causes.items() if cause]:
         say(f"Left out {count(len(left_out), 'column')} of {path}: {', '.join(left_out)}")
     kept = [index for index, cause in causes.items() if not cause]
@@ -102,8 +104,10 @@ def _may_be_patient(name: str, cells: Sequence[str], exams: Sequence[str], is_su
     """Whether a column has many values that each join a few exams. One that joins none can leak no patient."""
     values = [cell.removesuffix(".0") for cell, _ in dict.fromkeys(zip(cells, exams, strict=True)) if cell]
     repeats = Counter(values)
-    if len(repeats) == len(values) or len(values) > _MOST_IMAGES_OF_A_PATIENT * len(repeats):
+    if len(repeats) == len(values):
         return False
+    if len(values) > _MOST_IMAGES_OF_A_PATIENT * len(repeats):  # unless a spreadsheet has made many numbers into one
+        return bool(_PATIENT_HEADER.fullmatch(name)) and any(map(is_shortened_number, repeats))
     if _PATIENT_HEADER.fullmatch(name):
         return not is_subgroup or len(repeats) >= sqrt(len(values))
     if not _BIRTH_HEADER.search(name) and (_OTHER_THINGS.search(name) or all(map(is_date, repeats))):
