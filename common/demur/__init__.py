@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from demur.errors import DemurError
+from demur.gdcm_import import import_gdcm_safely
 
 if TYPE_CHECKING:
     from demur.inference import Reader
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import_gdcm_safely()
 
 
 def load(bundle: str | os.PathLike[str], device: str = "auto") -> Reader:

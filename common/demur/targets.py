@@ -24,6 +24,8 @@ class Target:
         names: of the classes, for label tables, folders and whatever a person reads. Results keep the numbers.
         shown_score: the least score of a box that is shown, and that counts for its precision and recall.
         in_clear: whether a clear study must be free of it. A finding of it is reported either way.
+        grade_column, from_grade, grades: where a table has no label for it, a column of that many grades to take one
+            from. It is ill from `from_grade` on.
     """
 
     name: str
@@ -34,6 +36,9 @@ class Target:
     names: Sequence[str] = ()
     shown_score: float = 0.6  # where the shipped bone_findings' precision and recall met on validation
     in_clear: bool = True
+    grade_column: str = ""
+    from_grade: int = 1
+    grades: int = 5
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(self.names))

@@ -13,7 +13,7 @@ from demur.data import write_drawn_knees
 from demur.data.cases import Case
 from demur.data.seen import image_key, of_seen_patients
 from demur.files import read_json
-from demur.uncertainty.statement import ANOTHER_SITE
+from demur.uncertainty.decision import ANOTHER_SITE
 from samples import film, knee, lossless_forms, run_cli, save_dicom, save_png
 
 COLUMNS = [

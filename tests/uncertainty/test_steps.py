@@ -10,13 +10,14 @@ from demur.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.conformal import class_scores, conformal_threshold
-from demur.uncertainty.familiarity import Familiarity
-from demur.uncertainty.referral import Scored, best_score
-from demur.uncertainty.risk import Bound, Rows, certify, fewest_cases, plain_threshold
+from demur.uncertainty.out_of_distribution import OodDetector
+from demur.uncertainty.predictions import Predictions
+from demur.uncertainty.risk import Bound, Cases, certify, fewest_cases, plain_threshold
 from demur.uncertainty.risk_coverage import RiskCoverage, area_under
 from demur.uncertainty.sample import one_per_patient
 from demur.uncertainty.scaling import CutPoints, LogitScaling
 from demur.uncertainty.scores import nig_variances, plain_scores
+from demur.uncertainty.target_fitting import best_score
 from samples import KL
 
 
@@ -89,15 +90,15 @@ def test_a_rate_given_in_percent_is_an_error():
 @pytest.mark.parametrize(("limit", "errors", "cases"), [(0.1, 0, 22), (0.1, 1, 38), (0.05, 0, 45)])
 def test_the_smallest_sample_passes_and_one_case_fewer_does_not(limit, errors, cases):
     def passes(n):
-        rows = Rows(np.zeros(n), np.arange(n) < errors)
-        return certify([Bound(limit, rows, rows)], 0.1).threshold is not None
+        rows = Cases(np.zeros(n), np.arange(n) < errors)
+        return certify([Bound(limit, rows, rows)], 0.1) is not None
 
     assert fewest_cases(limit, 0.1, errors) == cases
     assert passes(cases) and not passes(cases - 1)
 
 
 def test_the_plain_threshold_is_the_widest_that_meets_the_target():
-    assert plain_threshold(Rows(np.arange(6.0), np.array([0, 1, 0, 0, 1, 1])), 0.25) == 3
+    assert plain_threshold(Cases(np.arange(6.0), np.array([0, 1, 0, 0, 1, 1])), 0.25) == 3
 
 
 def test_tied_scores_enter_the_risk_coverage_curve_together():
@@ -120,17 +121,17 @@ def features(n, seed):
 
 @pytest.mark.parametrize(("patients", "most"), [(999, 0.02), (30, 0.12)])
 def test_few_familiar_cases_and_all_far_ones_are_called_unfamiliar(patients, most):
-    familiarity = Familiarity.fit(features(400, 0), features(patients, 1))
-    assert 0 < familiarity.is_unfamiliar(familiarity.model.distance(features(5000, 2))).mean() < most
-    assert familiarity.is_unfamiliar(familiarity.model.distance(features(100, 3) + 5)).all()
+    familiarity = OodDetector.fit(features(400, 0), features(patients, 1))
+    assert 0 < familiarity.is_outlier(familiarity.model.distance(features(5000, 2))).mean() < most
+    assert familiarity.is_outlier(familiarity.model.distance(features(100, 3) + 5)).all()
 
 
 @pytest.mark.parametrize(
     ("cases", "zoom", "differs"), [(50, 1, False), (50_000, 1.03, False), (50, 1.3, True), (3, 1.3, False)]
 )
 def test_another_site_needs_a_real_effect_and_not_just_size(cases, zoom, differs):
-    familiarity = Familiarity.fit(features(400, 0), features(3000, 1))
-    assert familiarity.is_another_site(familiarity.model.distance(zoom * features(cases, 2))) == differs
+    familiarity = OodDetector.fit(features(400, 0), features(3000, 1))
+    assert familiarity.is_shifted(familiarity.model.distance(zoom * features(cases, 2))) == differs
 
 
 def test_the_evidential_variances_are_the_mean_of_the_inverse_gamma_and_the_variance_of_the_mean():
@@ -154,4 +155,4 @@ def test_another_score_is_chosen_only_for_grades_and_if_it_clearly_beats_the_pro
 ):
     # The one error comes tenth of 40. Putting it eleventh lowers the AURC by 7%, and putting it last by 98%.
     scores = {"error": np.arange(40.0), "other": np.where(np.arange(40) == 9, place + 0.5, np.arange(40))}
-    assert best_score(Scored(np.empty(0), np.empty(0), scores), np.arange(40) == 9, target) == expected
+    assert best_score(Predictions(target, None, None, scores, None), np.arange(40) == 9) == expected

@@ -12,7 +12,9 @@ def attention_maps(maps: np.ndarray | None) -> dict[str, np.ndarray]:
     """The maps (layers, h, w) by their title, if there are any."""
     if maps is None:
         return {}
-    return {"Attention of the two branches" if len(maps) == len(_BRANCHES) else "Strong features": maps}
+    return {
+        "Attention of the two branches, orange and blue" if len(maps) == len(_BRANCHES) else "Strong features": maps
+    }
 
 
 def attention_columns(maps: np.ndarray | None) -> dict[str, float]:

@@ -64,7 +64,9 @@ def fit_outputs(
     )
     seen = [output for output in outputs if output.case.split != "train"]
     devices = {device for output in seen for device in (output.header.device, output.case.extras.get("device"))}
-    return replace(calibration, devices=tuple(sorted(filter(None, devices))))
+    return replace(
+        calibration, mirrored=bool(earlier and earlier.mirrored), devices=tuple(sorted(filter(None, devices)))
+    )
 
 
 def tied_to(
@@ -72,7 +74,13 @@ def tied_to(
 ) -> Calibration:
     """The calibration, with the weights and settings that it is for, and the images that it and they have seen."""
     seen = {"trained": list(trained), "calibrated": keys_of(cases)}
-    return replace(calibration, weights=predictor.weights_sha256, settings=predictor.settings, seen=seen)
+    return replace(
+        calibration,
+        weights=predictor.weights_sha256,
+        settings=predictor.settings,
+        mirrored=predictor.mirrored,
+        seen=seen,
+    )
 
 
 def usable(entries: Iterable[RawOutput | Refusal]) -> list[RawOutput]:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Alteration = Callable[[Picture], Picture]
+_AVERAGED = ("logits", "nig", "features", "descriptor")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Predictor:
         self.runtime = open_runtime(network, self.weights, device)
         self.features: FeatureCache | None = None  # to read instead of the images; training sets it
         self.suitability = Suitability()  # the bundle's rules, once it has been loaded as part of one
+        self.mirrored = False  # whether to average with each frame's mirror image, which the calibration says
         self.weights_sha256 = sha256(self.weights)
         self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
@@ -107,6 +109,12 @@ class Predictor:
         """The channels, rows and columns of the network's input."""
         blank = Picture(np.zeros((16, 16), np.float32))
         return self.framing(blank, Box.whole(blank.pixels)).shape
+
+    def is_symmetric(self) -> bool:
+        """Whether a frame and its mirror image get the same answer, as from a network that averages the two itself."""
+        frame = np.random.default_rng(0).random(self.frame, np.float32)
+        plain, mirrored = self._forward([frame, frame[..., ::-1]])
+        return bool(np.allclose(plain.answer, mirrored.answer, atol=1e-4))
 
     def run(
         self, cases: Sequence[Case], description: str = "Reading", alter: Alteration | None = None
@@ -154,7 +162,8 @@ class Predictor:
             case = replace(with_header(rows[0], header), side=rows[0].side or header.side)
             return Refusal(case, str(error), header, suits=not self.suitability.objection(header))
         if objection := self.suitability.objection(image.header):
-            regions = [replace(each, doubt=objection, gradable=False, empty=True, suits=False) for each in regions]
+            suits = objection == image.header.doubt  # which leaves it in its study, as an image that was not read
+            regions = [replace(each, doubt=objection, gradable=False, empty=True, suits=suits) for each in regions]
         frame_of = {region.box: frame for region, frame in zip(regions, frames, strict=True)}
         return [
             _Framed(with_header(case, image.header), instance, region, image, frame_of[region.box])
@@ -166,5 +175,8 @@ class Predictor:
             return
         with self._network_in_use:
             batch = self.runtime(np.stack(frames))
+            if self.mirrored:  # boxes and maps stay those of the frame as it is
+                mirror = self.runtime(np.stack(frames)[..., ::-1].copy())
+                batch |= {name: (batch[name] + mirror[name]) / 2 for name in _AVERAGED if name in batch}
         for index in range(len(frames)):
             yield NetworkOutputs.of({name: values[index] for name, values in batch.items()})

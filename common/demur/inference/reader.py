@@ -64,6 +64,7 @@ class Reader:
             )
         self.calibration = load_calibration(self.bundle.calibration)
         self._require_fitting_calibration()
+        predictor.mirrored = self.calibration.mirrored
 
     def read(self, *paths: str | os.PathLike[str]) -> pd.DataFrame:
         """The results table for image files, folders or tables of images. A bad file gets a refused row."""

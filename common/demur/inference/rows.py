@@ -45,12 +45,15 @@ def box_rows(outputs: Sequence[RawOutput], targets: Sequence[Target], framing: F
     return pd.DataFrame(rows, columns=_BOX_COLUMNS)
 
 
-def stacked(outputs: Sequence[RawOutput]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray | None]:
-    """The raw outputs of each target, the features and any descriptors, as `Sample` and `decide` take them."""
+def stacked(outputs: Sequence[RawOutput]) -> tuple[list[np.ndarray], np.ndarray | None, np.ndarray | None]:
+    """The raw outputs of each target, the features and the descriptors, as `Sample` and `decide` take them."""
+
+    def stack(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+        return None if arrays[0] is None else np.array(arrays, float)
+
     networks = [output.network for output in outputs]
-    answers, features = (np.array([getattr(each, name) for each in networks], float) for name in ("answer", "features"))
-    descriptors = None if networks[0].descriptor is None else np.array([each.descriptor for each in networks], float)
-    return list(answers.swapaxes(0, 1)), features, descriptors
+    answers = list(np.array([each.answer for each in networks], float).swapaxes(0, 1))
+    return answers, stack([each.features for each in networks]), stack([each.descriptor for each in networks])
 
 
 def _answers(outputs: Sequence[RawOutput], calibration: Calibration) -> list[pd.DataFrame]:

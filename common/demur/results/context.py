@@ -45,7 +45,7 @@ class Context:
         return [target for target in targets if target.name in labelled]
 
     def save(self, folder: Path) -> None:
-        calibration = self.calibration and to_json(replace(self.calibration, detector=None, seen={}, corrections={}))
+        calibration = self.calibration and to_json(replace(self.calibration, detector=None, seen={}, adaptation=None))
         content = {"model": self.model, "warnings": self.warnings, "calibration": calibration}
         content |= {name: getattr(self, name) for name in _OF_ONE_RUN}
         write_json(folder / "context.json", {"format_version": FORMAT_VERSION, **content})

@@ -30,8 +30,8 @@ VERDICTS: dict[Tone, str] = {
 }
 VALIDATION = {
     HERE: "Validated here: the thresholds were set on your own cases.",
-    ELSEWHERE: "Not validated here: the thresholds come from public data, and may not hold at this site.",
-    VOID: "Not valid here: these images differ from those that the thresholds were set on.",
+    ELSEWHERE: "Not validated here: the thresholds were set on other cases, and may not hold at this site.",
+    VOID: "Not valid here: the stated error rates do not apply to these images.",
 }
 
 

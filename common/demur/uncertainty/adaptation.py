@@ -1,12 +1,14 @@
-"""Adapt a model to a site with a few hundred labels, by a linear correction of its raw outputs.
+"""Adapt a model to a site with a few hundred labels: kernel logistic regression on top of its own logits.
+
+The correction is shrunk towards none, and fades away for an image that is unlike every local one.
 
 Dividing so few labels between fitting and certifying would starve both. So the correction is cross-fitted: each
 patient's outputs are corrected by a fit on the other folds, thresholds are set on those, and the correction that is
 kept is fitted on everyone. The guarantees are then approximate.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
@@ -14,112 +16,150 @@ from scipy import special
 
 from demur.targets import Target
 from demur.uncertainty.sample import TargetSample
+from demur.uncertainty.scaling import CutPoints
 
 FOLDS = 5
-_PENALTIES = (30, 3, 1, 0.3, 0.1, 0.03)  # for each input, from next to no correction down
+_MOST_ANCHORS = 400
+_KERNEL_WIDTH = 1.5  # in mean squared differences of standardised features, of which two random images have 2
+_STRENGTHS = (0.3, 1.5, 3, 6)  # the prior's standard deviation of a correction, in logits
+_LEAST_PROBABILITY = 1e-4
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How alike an image is to each of some local ones, by a Gaussian kernel on its standardised features.
+
+    Args:
+        mean, scale: (D,), which standardise the features.
+        anchors: (A, D), the local images' standardised features.
+    """
+
+    mean: np.ndarray
+    scale: np.ndarray
+    anchors: np.ndarray
+
+    @classmethod
+    def fit(cls, inputs: np.ndarray, seed: int) -> "Kernel":
+        mean, deviation = inputs.mean(0), inputs.std(0)
+        scale = deviation + 0.01 * deviation.mean() + 1e-12  # a feature that is nearly constant here must stay small
+        chosen = np.random.default_rng(seed).permutation(len(inputs))[:_MOST_ANCHORS]
+        return cls(*(array.astype(np.float32) for array in (mean, scale, (inputs[chosen] - mean) / scale)))
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """(N, D) to (N, A)."""
+        return self._to_anchors((inputs - self.mean) / self.scale)
+
+    def basis(self) -> np.ndarray:
+        """(A, B): turns likenesses into Nyström features, on whose weights a plain penalty is the kernel's own."""
+        values, vectors = np.linalg.eigh(self._to_anchors(self.anchors.astype(float)))
+        kept = values > 1e-4
+        return vectors[:, kept] / np.sqrt(values[kept])
+
+    def _to_anchors(self, standardised: np.ndarray) -> np.ndarray:
+        anchors = self.anchors.astype(float)
+        squared = (standardised**2).sum(1)[:, None] + (anchors**2).sum(1) - 2 * standardised @ anchors.T
+        return np.exp(-squared / anchors.shape[1] / _KERNEL_WIDTH)
 
 
 @dataclass(frozen=True)
 class Correction:
-    """``gain * raw + inputs @ weights + offset``, with `weights` (D, values) and `offset` (values,)."""
+    """One target's new logits: ``gain * logits + bias + likeness @ weights``, with `weights` (A, K).
+
+    Args:
+        cut_points: for an evidential head, what turns its four numbers into the logits that are corrected.
+    """
 
     gain: float
+    bias: np.ndarray
     weights: np.ndarray
-    offset: np.ndarray
+    cut_points: CutPoints | None = None
 
-    def __call__(self, raw: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        shift = inputs @ self.weights + self.offset
-        return self.gain * raw + (shift[:, None] if raw.ndim == 3 else shift)
+    def __call__(self, raw: np.ndarray, likeness: np.ndarray) -> np.ndarray:
+        logits, shift = _as_logits(raw, self.cut_points), self.bias + likeness @ self.weights
+        return self.gain * logits + (shift[:, None] if logits.ndim == 3 else shift)
 
 
-def correction_inputs(features: np.ndarray, descriptors: np.ndarray | None) -> np.ndarray:
+@dataclass(frozen=True)
+class Adaptation:
+    """The corrections by target. One that had too few labels has none."""
+
+    kernel: Kernel
+    corrections: Mapping[str, Correction]
+
+
+def kernel_inputs(features: np.ndarray, descriptors: np.ndarray | None) -> np.ndarray:
     return features if descriptors is None else np.hstack([features, descriptors])
 
 
 def cross_fit(
-    target: Target, sample: TargetSample, inputs: np.ndarray, labelled: np.ndarray, folds: np.ndarray
+    target: Target, sample: TargetSample, kernel: Kernel, inputs: np.ndarray, teaching: np.ndarray, folds: np.ndarray
 ) -> tuple[Correction, np.ndarray]:
-    """The correction fitted on all the rows in the mask `labelled`, and every row's out-of-fold corrected outputs.
+    """The correction fitted on the rows in the mask `teaching`, and every row's logits as corrected without its fold.
 
-    Of a few penalties, the one with the least out-of-fold loss is taken.
+    Of a few strengths, the one with the least out-of-fold loss is taken.
     """
-    fit_one, loss = (_ridge, _squared_error) if sample.head == "nig" else (_logistic, _log_loss)
+    labels, basis = sample.labels, kernel.basis()
+    evidential = sample.head == "nig"
+    cut_points = CutPoints.fit(sample.raw[teaching], labels[teaching], target.classes) if evidential else None
+    logits, features = _as_logits(sample.raw, cut_points), kernel(inputs) @ basis
 
-    def fitted(rows: np.ndarray, penalty: float) -> Correction:
-        return _on_standardised(fit_one, target, sample[rows], inputs[rows], penalty * inputs.shape[1])
+    def fitted(rows: np.ndarray, strength: float) -> Correction:
+        return _logistic(_mean_of_samples(logits[rows]), features[rows], labels[rows], strength * _directions(target))
 
-    def out_of_fold(penalty: float) -> np.ndarray:
-        corrected = sample.raw.copy()
+    def out_of_fold(strength: float) -> np.ndarray:
+        corrected = logits.copy()
         for fold in np.unique(folds):
             held = folds == fold
-            corrected[held] = fitted(labelled & ~held, penalty)(sample.raw[held], inputs[held])
+            corrected[held] = fitted(teaching & ~held, strength)(logits[held], features[held])
         return corrected
 
-    tried = {penalty: out_of_fold(penalty) for penalty in _PENALTIES}
-    best = min(tried, key=lambda penalty: loss(tried[penalty][labelled], sample.labels[labelled]))
-    return fitted(labelled, best), tried[best]
+    def log_loss(corrected: np.ndarray) -> float:
+        logs = special.log_softmax(_mean_of_samples(corrected[teaching]), axis=1)
+        return float(-logs[np.arange(len(logs)), labels[teaching]].mean())
+
+    tried = {strength: out_of_fold(strength) for strength in _STRENGTHS}
+    best = min(tried, key=lambda strength: log_loss(tried[strength]))
+    final = fitted(teaching, best)
+    weights, bias = (basis @ final.weights).astype(np.float32), final.bias.astype(np.float32)
+    return replace(final, weights=weights, bias=bias, cut_points=cut_points), tried[best]
 
 
-def _on_standardised(
-    fit_one: Callable[[Target, TargetSample, np.ndarray, float], Correction],
-    target: Target,
-    sample: TargetSample,
-    inputs: np.ndarray,
-    penalty: float,
-) -> Correction:
-    """Fit on inputs of zero mean and unit variance, so that the penalty treats them alike, and fold that back in."""
-    mean, deviation = inputs.mean(0), inputs.std(0)
-    deviation = deviation + 0.01 * deviation.mean() + 1e-12  # an input that is nearly constant here must stay small
-    standard = fit_one(target, sample, (inputs - mean) / deviation, penalty)
-    weights = standard.weights / deviation[:, None]
-    return Correction(standard.gain, weights.astype(np.float32), (standard.offset - mean @ weights).astype(np.float32))
+def _directions(target: Target) -> np.ndarray:
+    """(directions, K): the ways in which a correction may move the logits.
 
-
-def _ridge(target: Target, sample: TargetSample, inputs: np.ndarray, penalty: float) -> Correction:
-    """For the evidential head: ridge regression of what gamma gets wrong. Its other three numbers stay."""
-    residuals = sample.labels - sample.raw[:, 0]
-    kernel = inputs @ inputs.T + penalty * np.eye(len(inputs))
-    weights = inputs.T @ scipy.linalg.solve(kernel, residuals - residuals.mean(), assume_a="pos")
-    only_gamma = np.eye(4)[0]
-    return Correction(1.0, np.outer(weights, only_gamma), residuals.mean() * only_gamma)
-
-
-def _logistic(target: Target, sample: TargetSample, inputs: np.ndarray, penalty: float) -> Correction:
-    """For logits: penalised logistic regression on top of them, with a gain and a bias for each class.
-
-    Ordered classes share one direction, which tilts the logits towards the higher or the lower ones.
+    Grades have one for each cut between two of them, and one that moves all the cuts together, so that a rare grade
+    learns from its neighbours.
     """
-    classes = target.classes
-    directions = np.eye(classes) if target.ill_from is None else np.arange(classes, dtype=float)[None]
-    logits, truth = _mean_logits(sample.raw), np.eye(classes)[sample.labels]
-    scaled = inputs / np.sqrt(penalty / 4)  # 1/4 is the most that a label's variance can be, as 1 is a residual's
+    classes = np.arange(target.classes)
+    if not target.graded:
+        return np.eye(target.classes)
+    return np.vstack([classes >= classes[1:, None], 0.7 * classes]) / 1.2
 
-    def unpack(x: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        return 1 + x[0], x[1 : 1 + classes], x[1 + classes :].reshape(inputs.shape[1], -1)
 
-    pull = np.concatenate([[1.0], np.full(classes, 0.1), np.ones(inputs.shape[1] * len(directions))])
+def _logistic(logits: np.ndarray, features: np.ndarray, labels: np.ndarray, directions: np.ndarray) -> Correction:
+    """Minimise the log loss plus half the squared weights. The gain is pulled towards 1, and the bias weakly to 0."""
+    classes = logits.shape[1]
+    truth = np.eye(classes)[labels]
+    pull = np.concatenate([[1.0], np.full(classes, 0.1), np.ones(features.shape[1] * len(directions))])
+
+    def unpack(x: np.ndarray) -> Correction:
+        weights = x[1 + classes :].reshape(features.shape[1], len(directions))
+        return Correction(float(1 + x[0]), x[1 : 1 + classes], weights @ directions)
 
     def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
-        gain, bias, weights = unpack(x)
-        logs = special.log_softmax(gain * logits + bias + scaled @ weights @ directions, axis=1)
+        logs = special.log_softmax(unpack(x)(logits, features), axis=1)
         excess = np.exp(logs) - truth
-        gradient = np.concatenate(
-            [[(excess * logits).sum()], excess.sum(0), (scaled.T @ (excess @ directions.T)).ravel()]
-        )
+        of_weights = features.T @ (excess @ directions.T)
+        gradient = np.concatenate([[(excess * logits).sum()], excess.sum(0), of_weights.ravel()])
         return -(truth * logs).sum() + pull @ x**2 / 2, gradient + pull * x
 
     best = scipy.optimize.minimize(loss_and_gradient, np.zeros(len(pull)), jac=True, method="L-BFGS-B", tol=1e-6)
-    gain, bias, weights = unpack(best.x)
-    return Correction(float(gain), weights @ directions / np.sqrt(penalty / 4), bias)
+    return unpack(best.x)
 
 
-def _mean_logits(raw: np.ndarray) -> np.ndarray:
-    return raw.mean(1) if raw.ndim == 3 else raw
+def _as_logits(raw: np.ndarray, cut_points: CutPoints | None) -> np.ndarray:
+    return raw if cut_points is None else np.log(cut_points(raw) + _LEAST_PROBABILITY)
 
 
-def _squared_error(nig: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.mean((nig[:, 0] - labels) ** 2))
-
-
-def _log_loss(raw: np.ndarray, labels: np.ndarray) -> float:
-    return float(-special.log_softmax(_mean_logits(raw), axis=1)[np.arange(len(labels)), labels].mean())
+def _mean_of_samples(logits: np.ndarray) -> np.ndarray:
+    return logits.mean(1) if logits.ndim == 3 else logits

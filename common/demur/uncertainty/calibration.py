@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from demur.targets import Target
 from demur.uncertainty.acceptance import HEALTHY, AcceptanceRule
-from demur.uncertainty.adaptation import Correction
+from demur.uncertainty.adaptation import Adaptation
 from demur.uncertainty.clearing import ClearRule
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.predictions import SET_SIZE, Predictions
@@ -86,7 +87,8 @@ class Calibration:
         settings: the inference settings that it was fitted under.
         seen: the start of the SHA-256 of each image that the model was "trained" on, or "calibrated" on.
         clear: the rule for whole studies. There is none before format 4, nor for unordered classes.
-        corrections: by target, what adapts the raw outputs to a site.
+        adaptation: what corrects the raw outputs for a site.
+        mirrored: whether the raw outputs are the mean of each frame's and its mirror image's.
         cross_fitted: whether the thresholds were set on out-of-fold outputs, which makes the guarantees approximate.
         devices: those that took the calibration images, as far as their headers said.
     """
@@ -98,11 +100,12 @@ class Calibration:
     settings: Mapping[str, Any] = field(default_factory=dict)
     seen: Mapping[str, Sequence[str]] = field(default_factory=dict)
     clear: ClearRule | None = None
-    corrections: Mapping[str, Correction] = field(default_factory=dict)
+    adaptation: Adaptation | None = None
+    mirrored: bool = False
     cross_fitted: bool = False
     devices: Sequence[str] = ()
 
-    @property
+    @cached_property
     def identifier(self) -> str:
         """A short hash of the weights and the thresholds. Results are filed under it, so its recipe must not change."""
         per_target = [

@@ -5,20 +5,21 @@ distribution, or if its uncertainty is above the certified threshold. Otherwise 
 the other files of a batch, except `validity`, which never changes a status.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from demur.targets import Target
 from demur.uncertainty.acceptance import accepted_by
-from demur.uncertainty.adaptation import correction_inputs
+from demur.uncertainty.adaptation import kernel_inputs
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import study_score
 from demur.uncertainty.out_of_distribution import FEWEST_FOR_SHIFT
 from demur.uncertainty.predictions import Predictions
 from demur.uncertainty.sample import one_per_patient
+from demur.uncertainty.scores import nig_variances
 
 ACCEPTED, REFERRED, REFUSED = STATUSES = ("accepted", "referred", "refused")
 HERE, ELSEWHERE, VOID = "here", "elsewhere", "void"
@@ -86,15 +87,27 @@ def decide(
         reasons[(reasons == "") & calibration.detector.is_outlier(distance)] = OUT_OF_DISTRIBUTION
 
     decisions = []
-    for fitted, outputs in zip(calibration.targets, raw, strict=True):
-        if (correction := calibration.corrections.get(fitted.target.name)) and features is not None:
-            outputs = correction(outputs, correction_inputs(features, descriptors))
-        predictions = fitted.predict(outputs, calibration.promises)
+    for fitted, predictions in zip(calibration.targets, _predict(calibration, raw, features, descriptors), strict=True):
         uncertainty, sets = predictions.scores[fitted.score], predictions.sets(fitted.set_thresholds)
         reason = np.where(reasons != "", reasons, _reasons_by_score(fitted, predictions.prediction, uncertainty))
         status = np.where(reason == "", ACCEPTED, REFERRED)
         decisions.append(Decisions(status, reason, predictions, uncertainty, sets, reasons == "", distance))
     return decisions
+
+
+def _predict(
+    calibration: Calibration, raw: Sequence[np.ndarray], features: np.ndarray | None, descriptors: np.ndarray | None
+) -> Iterator[Predictions]:
+    """Each target's calibrated predictions, after its correction for the site if it has one."""
+    corrections = calibration.adaptation.corrections if calibration.adaptation else {}
+    if calibration.adaptation and features is not None:
+        likeness = calibration.adaptation.kernel(kernel_inputs(features, descriptors))
+    for fitted, outputs in zip(calibration.targets, raw, strict=True):
+        correction = corrections.get(fitted.target.name)
+        predictions = fitted.predict(correction(outputs, likeness) if correction else outputs, calibration.promises)
+        if correction and correction.cut_points:  # the evidential head's own scores are still reported
+            predictions = replace(predictions, scores={**predictions.scores, **nig_variances(outputs)})
+        yield predictions
 
 
 def _reasons_by_score(fitted: TargetCalibration, prediction: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The one way to a calibration: after training, for a hospital's own images, and for another model's table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,13 +9,13 @@ import pandas as pd
 from demur.data.splits import deal
 from demur.errors import DemurError
 from demur.targets import UNKNOWN, Target
-from demur.uncertainty.adaptation import FOLDS, Correction, correction_inputs, cross_fit
+from demur.uncertainty.adaptation import FOLDS, Adaptation, Kernel, cross_fit, kernel_inputs
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import ClearRule, StudyRows, fit_clear_rule
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.promises import Promises
 from demur.uncertainty.sample import CALIBRATION, TRAINING, TUNING, Sample, TargetSample, one_per_patient
-from demur.uncertainty.scaling import SCALINGS
+from demur.uncertainty.scaling import SCALINGS, Scaling
 from demur.uncertainty.target_fitting import fit_target, referring_all, trust_in_labels
 
 TUNING_SHARE = 0.3  # most patients are kept for the thresholds, which need more
@@ -39,7 +40,7 @@ def fit(
         cross_fitted: whether the rows that set the thresholds tune too, which is sound only for out-of-fold
             outputs. By default they do when adapting; otherwise the correction learns from the tuning rows alone.
         images: how many were labelled in all, if the sample is only a part of those. Planning counts in them.
-        earlier: a calibration whose scaling and correction are kept for a target that has no labels here.
+        earlier: a calibration whose scaling is kept for a target that has no labels here.
     """
     promises, cross_fitted = promises or Promises(), adapt if cross_fitted is None else cross_fitted
     splits = _divide_patients(sample, seed)
@@ -51,31 +52,28 @@ def fit(
         tuning, calibration = splits == TUNING, splits == CALIBRATION
     images = images or int((sample.labels[labelled] != UNKNOWN).any(1).sum())
 
-    fitted, corrections, outputs = [], {}, []
-    for target, raw, labels in zip(targets, sample.raw, sample.labels.T, strict=True):
-        rows = TargetSample(sample.head, np.asarray(raw, float), labels, sample.groups, eligible)
-        known = (labels != UNKNOWN) & _has_output(rows.raw)
-        if not ((known & tuning).any() and (known & calibration).any()):  # which must not hold up the other targets
-            fitted.append(_without_labels(target, sample, earlier))
-            correction = earlier.corrections.get(target.name) if earlier else None
-            corrected = correction(rows.raw, _inputs(sample)) if correction else rows.raw
-        else:
-            correction, corrected = _adapt(target, sample, rows, known & tuning, seed) if adapt else (None, rows.raw)
-            rows = TargetSample(sample.head, corrected, labels, sample.groups, eligible)
-            parts = rows[known & tuning], rows[known & calibration]
+    rows = [
+        TargetSample(sample.head, np.asarray(raw, float), labels, sample.groups, eligible)
+        for raw, labels in zip(sample.raw, sample.labels.T, strict=True)
+    ]
+    adaptation, rows = _adapt(sample, targets, rows, tuning & eligible, seed) if adapt else (None, rows)
+
+    fitted = []
+    for target, own in zip(targets, rows, strict=True):
+        parts = own[own.known & tuning], own[own.known & calibration]
+        if all(map(len, parts)):
             fitted.append(fit_target(target, *parts, promises, seed, images, cross_fitted))
-        outputs.append(corrected)
-        if correction:
-            corrections[target.name] = correction
+        else:  # one target's lack of labels does not hold up the others
+            fitted.append(referring_all(target, _scaling_without_labels(target, own, earlier)))
     if not any(each.patients for each in fitted):
         raise DemurError("too few images have a label to calibrate on; a few hundred are needed")
 
     clear: ClearRule | None = None
     if all(target.ill_from is not None for target in targets):
-        studies = _study_rows(sample, fitted, outputs, eligible, promises)
+        studies = _study_rows(sample, fitted, rows, promises)
         trust = trust_in_labels(cross_fitted)
         clear = fit_clear_rule(targets, studies[tuning], studies[calibration], promises, seed, images, trust)
-    return Calibration(promises, fitted, detector, clear=clear, corrections=corrections, cross_fitted=cross_fitted)
+    return Calibration(promises, fitted, detector, clear=clear, adaptation=adaptation, cross_fitted=cross_fitted)
 
 
 def _given_for_tuning(sample: Sample) -> np.ndarray:
@@ -121,45 +119,37 @@ def _fit_detector(sample: Sample, splits: np.ndarray, seed: int) -> tuple[OodDet
 
 
 def _adapt(
-    target: Target, sample: Sample, rows: TargetSample, known: np.ndarray, seed: int
-) -> tuple[Correction | None, np.ndarray]:
-    """The correction and the out-of-fold outputs. A target with too few labels to learn from is left as it is."""
-    inputs, learnable = _inputs(sample), known & rows.eligible
-    if len(np.unique(rows.groups[learnable])) < _FEWEST_PATIENTS or len(np.unique(rows.labels[learnable])) < 2:
-        return None, rows.raw
-    folds = _deal(sample, learnable, {str(fold): 1 for fold in range(FOLDS)}, seed)
-    return cross_fit(target, rows, inputs, learnable, folds)
-
-
-def _inputs(sample: Sample) -> np.ndarray:
+    sample: Sample, targets: Sequence[Target], rows: Sequence[TargetSample], teaching: np.ndarray, seed: int
+) -> tuple[Adaptation, list[TargetSample]]:
+    """The adaptation that the rows in the mask `teaching` give, and each target's rows with out-of-fold logits."""
     if sample.features is None:
         raise DemurError("adapting needs the model's features, which a table does not have; adapt a bundle instead")
-    return correction_inputs(sample.features, sample.descriptors)
+    inputs = kernel_inputs(sample.features, sample.descriptors)
+    kernel, corrections, corrected = Kernel.fit(inputs[teaching], seed), {}, []
+    for target, own in zip(targets, rows, strict=True):
+        teachers = teaching & own.known
+        if len(np.unique(own.groups[teachers])) >= _FEWEST_PATIENTS and len(np.unique(own.labels[teachers])) > 1:
+            folds = _deal(sample, teachers, {str(fold): 1 for fold in range(FOLDS)}, seed)
+            corrections[target.name], logits = cross_fit(target, own, kernel, inputs, teachers, folds)
+            own = replace(own, head="logits", raw=logits)
+        corrected.append(own)
+    return Adaptation(kernel, corrections), corrected
 
 
-def _without_labels(target: Target, sample: Sample, earlier: Calibration | None) -> TargetCalibration:
-    before = {fitted.target.name: fitted.scaling for fitted in earlier.targets} if earlier else {}
-    return referring_all(target, before.get(target.name) or SCALINGS[sample.head].unchanged(target.classes))
+def _scaling_without_labels(target: Target, rows: TargetSample, earlier: Calibration | None) -> Scaling:
+    """The earlier one, unless that was for corrected outputs."""
+    before = {each.target.name: each.scaling for each in earlier.targets} if earlier and not earlier.adaptation else {}
+    return before.get(target.name) or SCALINGS[rows.head].unchanged(target.classes)
 
 
 def _study_rows(
-    sample: Sample,
-    fitted: Sequence[TargetCalibration],
-    outputs: Sequence[np.ndarray],
-    eligible: np.ndarray,
-    promises: Promises,
+    sample: Sample, fitted: Sequence[TargetCalibration], rows: Sequence[TargetSample], promises: Promises
 ) -> StudyRows:
-    p_ill, blocked = np.zeros(sample.labels.shape), ~eligible
-    for position, (each, raw) in enumerate(zip(fitted, outputs, strict=True)):
-        rows = _has_output(raw)
-        predictions = each.predict(raw[rows], promises)
-        p_ill[rows, position] = predictions.p_ill
-        blocked[rows] |= predictions.prediction >= (each.target.ill_from or 0)
-        blocked[~rows] = True
-    return StudyRows(
-        p_ill, sample.labels, blocked, sample.groups if sample.studies is None else sample.studies, sample.groups
-    )
-
-
-def _has_output(raw: np.ndarray) -> np.ndarray:
-    return np.isfinite(raw.reshape(len(raw), -1)).all(1)
+    p_ill, blocked = np.zeros(sample.labels.shape), ~rows[0].eligible
+    for position, (each, own) in enumerate(zip(fitted, rows, strict=True)):
+        predictions = each.predict(own.raw[own.answered], promises)
+        p_ill[own.answered, position] = predictions.p_ill
+        blocked[own.answered] |= predictions.prediction >= (each.target.ill_from or 0)
+        blocked |= ~own.answered
+    studies = sample.groups if sample.studies is None else sample.studies
+    return StudyRows(p_ill, sample.labels, blocked, studies, sample.groups)

@@ -12,6 +12,7 @@ from demur.uncertainty.risk import Bound, fewest_cases
 
 _USEFUL_SHARE = 0.2  # of the patients whom an answer is true of; a rule that accepts fewer is not worth labelling for
 _LARGEST_GROWTH = 100
+_LIKELY = 0.95  # on the estimated curve, which is itself uncertain: in simulations the advice then holds 9 times in 10
 _BETTER_THAN_CHANCE_P = 0.01
 _ENOUGH_TO_JUDGE = 20  # cases on each side, with which a useful model (AUROC 0.8) is told from chance nine times in ten
 
@@ -67,8 +68,7 @@ def _growth_needed(bounds: Sequence[Bound], delta: float, true_share: float) -> 
     rows = bounds[0].tuning
     thresholds = rows.candidates()
     useful = thresholds[rows.accepted(thresholds)[1] >= _USEFUL_SHARE * true_share * len(rows.score)]
-    for growth in np.geomspace(1.25, _LARGEST_GROWTH, 50):
-        # A sample of the size that only just passes on average would fail half the time.
-        if (np.max([bound.expected_p_values(useful, growth) for bound in bounds], axis=0) <= delta / 5).any():
+    for growth in np.geomspace(1.25, _LARGEST_GROWTH, 30):
+        if (np.prod([bound.chance_of_passing(useful, delta, growth) for bound in bounds], axis=0) >= _LIKELY).any():
             return float(growth)
     return None

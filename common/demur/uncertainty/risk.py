@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy
-from scipy import special
 
-_CANDIDATES = 100
+_CANDIDATES = 400
+_PREFERENCE_FOR_WIDTH = 0.3  # an exponent: of two starts that are about as likely to pass, the wider is taken
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Cases:
         return np.concatenate([[0], np.cumsum(self.bad[order])])[accepted], accepted
 
     def candidates(self) -> np.ndarray:
-        """Thresholds at each percentile of the scores, from the narrowest to the widest."""
+        """Thresholds at even steps through the scores, from the narrowest to the widest."""
         scores = self.score[np.isfinite(self.score)]
         if not len(scores):
             return scores
@@ -59,11 +59,11 @@ class Bound:
         """The exact binomial tail: the chance of so few bad cases if the rate were at the limit."""
         return scipy.stats.binom.cdf(*self._counts(self.calibration, thresholds), self.limit)
 
-    def expected_p_values(self, thresholds: np.ndarray, growth: float = 1) -> np.ndarray:
-        """That tail, if `growth` times as many calibration cases behaved just as the tuning cases do."""
+    def chance_of_passing(self, thresholds: np.ndarray, delta: float, growth: float = 1) -> np.ndarray:
+        """Of each threshold's test, if `growth` times as many calibration cases were like the tuning cases."""
         factor = growth * self._size(self.calibration) / max(self._size(self.tuning), 1e-9)
-        bad, cases = (factor * count for count in self._counts(self.tuning, thresholds))
-        return np.where(cases > bad, special.betaincc(bad + 1, np.maximum(cases - bad, 1e-9), self.limit), 1.0)
+        expected_bad, cases = (factor * count for count in self._counts(self.tuning, thresholds))
+        return scipy.stats.poisson.cdf(_most_errors(np.floor(cases + 1e-6), self.limit, delta), expected_bad)
 
     def _counts(self, cases: Cases, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each threshold, the numerator and the denominator of the rate."""
@@ -78,17 +78,24 @@ def certify(bounds: Sequence[Bound], delta: float) -> float | None:
     """The widest threshold that keeps every bound with probability ``1 - delta``, or None.
 
     Thresholds are tested in a fixed sequence, which stops at the first that fails. One that began with a few accepted
-    cases would fail at once, so it begins where the tuning cases promise the clearest pass, and widens from there.
+    cases would fail at once, so it begins where the tuning cases promise a likely pass, and widens from there.
     """
     candidates = bounds[0].tuning.candidates()
     if not len(candidates):
         return None
-    start = int(np.max([bound.expected_p_values(candidates) for bound in bounds], axis=0).argmin())
+    chance = np.prod([bound.chance_of_passing(candidates, delta) for bound in bounds], axis=0)
+    start = int(np.argmax(chance * np.arange(1, len(candidates) + 1) ** _PREFERENCE_FOR_WIDTH))
     # Last of all comes no threshold at all, for a model that is good enough everywhere.
     sequence = np.append(candidates[start:], np.finfo(float).max)
     passes = np.max([bound.p_values(sequence) for bound in bounds], axis=0) <= delta
     passed = int(np.cumprod(passes).sum())
     return float(sequence[passed - 1]) if passed else None
+
+
+def _most_errors(cases: np.ndarray, limit: float, delta: float) -> np.ndarray:
+    """With how many errors each number of cases still passes; -1 if not even with none."""
+    errors = scipy.stats.binom.ppf(delta, cases, limit)
+    return errors - (scipy.stats.binom.cdf(errors, cases, limit) > delta)
 
 
 def fewest_cases(limit: float, delta: float, errors: int = 0) -> int:

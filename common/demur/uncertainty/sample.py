@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.network_outputs import Head
+from demur.targets import UNKNOWN
 
 TRAINING, TUNING, CALIBRATION = "training", "tuning", "calibration"
 
@@ -39,7 +40,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class TargetSample:
-    """The labelled rows of one target in one split. The fields are those of `Sample`."""
+    """Some rows of one target. The fields are those of `Sample`."""
 
     head: Head
     raw: np.ndarray
@@ -52,6 +53,16 @@ class TargetSample:
 
     def __getitem__(self, rows: np.ndarray | slice) -> "TargetSample":
         return TargetSample(self.head, self.raw[rows], self.labels[rows], self.groups[rows], self.eligible[rows])
+
+    @property
+    def answered(self) -> np.ndarray:
+        """A mask of the rows that have an output."""
+        return np.isfinite(self.raw).all(axis=tuple(range(1, self.raw.ndim)))
+
+    @property
+    def known(self) -> np.ndarray:
+        """A mask of the rows that have both an output and a label."""
+        return self.answered & (self.labels != UNKNOWN)
 
     def one_each(self, seed: int, among: np.ndarray | None = None) -> np.ndarray:
         """The index of one row for each patient who has a row in the mask `among`."""

@@ -12,7 +12,7 @@ from demur.errors import DemurError
 from demur.files import write_json
 from demur.targets import Target
 from demur.uncertainty.acceptance import AcceptanceRule
-from demur.uncertainty.adaptation import Correction
+from demur.uncertainty.adaptation import Adaptation, Correction, Kernel
 from demur.uncertainty.calibration import Calibration, CoveragePoint, RiskPoint, TargetCalibration
 from demur.uncertainty.clearing import ClearRule
 from demur.uncertainty.out_of_distribution import FeatureModel, OodDetector
@@ -49,10 +49,8 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         "clear": calibration.clear and asdict(calibration.clear),
         "cross_fitted": calibration.cross_fitted,
         "devices": list(calibration.devices),
-        "corrections": {
-            name: {"gain": each.gain, "weights": _pack(each.weights), "offset": _pack(each.offset)}
-            for name, each in calibration.corrections.items()
-        },
+        "mirrored": calibration.mirrored,
+        "adaptation": calibration.adaptation and _adaptation_to_json(calibration.adaptation),
         "familiarity": None,
         "seen": {use: " ".join(digests) for use, digests in calibration.seen.items()},
     }
@@ -82,10 +80,8 @@ def from_json(content: Any, path: Path) -> Calibration:
             content["settings"],
             {use: digests.split() for use, digests in content["seen"].items()},
             clear=ClearRule(**_with_shortfall(content["clear"])) if content.get("clear") else None,
-            corrections={
-                name: Correction(each["gain"], _unpack(**each["weights"]), _unpack(**each["offset"]))
-                for name, each in content.get("corrections", {}).items()
-            },
+            adaptation=_adaptation(content["adaptation"]) if content.get("adaptation") else None,
+            mirrored=content.get("mirrored", False),
             cross_fitted=content.get("cross_fitted", False),
             devices=tuple(content.get("devices", ())),
         )
@@ -122,6 +118,28 @@ def _rule_of_gate(gate: dict[str, Any], target: Target) -> AcceptanceRule:
 
 def _with_shortfall(entry: dict[str, Any]) -> dict[str, Any]:
     return entry | {"shortfall": entry["shortfall"] and Shortfall(**entry["shortfall"])}
+
+
+def _adaptation_to_json(adaptation: Adaptation) -> dict[str, Any]:
+    corrections = {
+        name: asdict(each) | {"bias": _pack(each.bias), "weights": _pack(each.weights)}
+        for name, each in adaptation.corrections.items()
+    }
+    kernel = {name: _pack(array) for name, array in vars(adaptation.kernel).items()}
+    return {"kernel": kernel, "corrections": corrections}
+
+
+def _adaptation(entry: dict[str, Any]) -> Adaptation:
+    corrections = {
+        name: Correction(
+            each["gain"],
+            _unpack(**each["bias"]),
+            _unpack(**each["weights"]),
+            each["cut_points"] and CutPoints(**each["cut_points"]),
+        )
+        for name, each in entry["corrections"].items()
+    }
+    return Adaptation(Kernel(**{name: _unpack(**packed) for name, packed in entry["kernel"].items()}), corrections)
 
 
 def _pack(array: np.ndarray) -> dict[str, Any]:

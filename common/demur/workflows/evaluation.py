@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from demur.console import NOTICE, count, say
+from demur.console import count, say
 from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.seen import image_key, of_seen_patients
 from demur.data.sources import load_labelled
@@ -26,7 +26,7 @@ from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.prediction import write_results
 from demur.workflows.sharing import shared_results
-from demur.workflows.summary import headline, log_evaluation
+from demur.workflows.summary import closing_lines, log_evaluation
 
 
 @job
@@ -93,7 +93,7 @@ def score(
     overlays, located = Overlays(reader, results), Located(results.boxes, results.true_boxes)
     report = first_only(write_report)
     metrics = report(results.table, reader.targets, results.context, folder, costs, overlays, study, located)
-    say("\n".join([*headline(metrics), f"{tally(results.table)}. The report is {folder / 'report.html'}", NOTICE]))
+    say("\n".join([tally(results.table), *closing_lines(metrics, folder)]))
     return results.table, metrics
 
 

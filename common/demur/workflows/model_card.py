@@ -9,7 +9,7 @@ from demur.files import write_text
 from demur.report.names import metric_name, metric_text
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
-from demur.workflows.summary import HEADLINE, Metrics
+from demur.workflows.summary import Metrics, headline_keys
 
 _ORIGINAL = "\n## The card of the original bundle\n\n"
 _EXPORTED = "This copy is exported to ONNX, and only predicts. Grad-CAM and fine-tuning need the original.\n"
@@ -20,8 +20,7 @@ def write_trained_card(bundle: Bundle, calibration: Calibration, settings: Mappi
     results = [
         f"| {target} | {metric_name(key)} | {metric_text(key, measured[key])} |"
         for target, measured in test.items()
-        for key in HEADLINE
-        if key in measured
+        for key in headline_keys(measured)
     ]
     lines = [
         *_opening(bundle),
@@ -43,10 +42,11 @@ def write_trained_card(bundle: Bundle, calibration: Calibration, settings: Mappi
 
 def write_recalibrated_card(bundle: Bundle, calibration: Calibration) -> None:
     """The new promises, above the card that the bundle came with."""
+    done = "adapted and recalibrated" if calibration.adaptation else "recalibrated"
     original = bundle.card.read_text(encoding="utf-8").rpartition(_ORIGINAL)[2] if bundle.card.is_file() else ""
     lines = [
         *_opening(bundle),
-        f"It was recalibrated on {bundle.metadata['recalibrated']['images']:,} local images, with the same weights;",
+        f"It was {done} on {bundle.metadata['recalibrated']['images']:,} local images, with the same weights;",
         "these promises replace those of the original card, whose figures were not measured on these images.\n",
         *statement(calibration),
     ]

@@ -50,11 +50,12 @@ def recalibrate(
         warn(
             f"{bundle.weights} is not the file that its calibration was fitted to. If it is damaged, restore it instead"
         )
-    if earlier.corrections and not adapt:
+    if earlier.adaptation and not adapt:
         warn(f"{bundle.as_typed} was adapted to a site, and the new bundle will not be; add --adapt to adapt it again")
     trained = earlier.seen.get("trained", [])
-    cases = _fair_cases(load_labelled(data, predictor.targets), set(trained), data)
+    cases = fair_cases(load_labelled(data, predictor.targets), set(trained), data)
 
+    predictor.mirrored = adapt and not predictor.is_symmetric()  # a second view steadies the features
     entries = shared_outputs(predictor, cases, "Calibrating")
     outputs = usable(entries)
     calibration = fit_outputs(
@@ -71,7 +72,7 @@ def write_recalibrated(
     bundle: Bundle, folder: Path, calibration: Calibration, images: int, seed: int, synthetic: bool = False
 ) -> None:
     """Write `folder`, whole or not at all, as a copy of `bundle` with a calibration on that many local images."""
-    facts = {"images": images, "seed": seed, "adapted": bool(calibration.corrections)}
+    facts = {"images": images, "seed": seed, "adapted": bool(calibration.adaptation)}
     metadata = bundle.metadata | {"recalibrated": facts | {"calibration": calibration.identifier}}
     with new_folder(folder) as partial:
         copy = bundle.copy_to(partial)
@@ -108,11 +109,13 @@ def _earlier_calibration(bundle: Bundle) -> Calibration:
         return Calibration(Promises(), [])
 
 
-def _fair_cases(cases: list[Case], trained: set[str], data: object) -> list[Case]:
+def fair_cases(cases: list[Case], trained: set[str], data: object) -> list[Case]:
     """No test row, and no patient on whom the weights were trained. Val rows tune, and never set a threshold."""
     fresh = [case for case, known in zip(cases, of_seen_patients(cases, trained), strict=True) if not known]
     tuning = [case for case in cases if case.split == "val" and case.labels]
-    others = [replace(case, split="calibration") for case in fresh if case.split not in ("val", "test") and case.labels]
+    set_apart = any(case.split == "calibration" for case in fresh) and bool(tuning)
+    splits = ("calibration",) if set_apart else ("calibration", "train", "")  # train rows may have been picked as hard
+    others = [replace(case, split="calibration") for case in fresh if case.split in splits and case.labels]
     if others:
         chosen = tuning + others
     else:
