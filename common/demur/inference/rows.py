@@ -95,6 +95,7 @@ def _context(entry: RawOutput | Refusal) -> dict[str, Any]:
         "study": case.study,
         **given,
         **{name: given.get(name) or value for name, value in from_header.items()},
+        "side_assumed": int(isinstance(entry, RawOutput) and entry.region.side_assumed),
         "gradable": int(gradable),
         "suits": int(suits),
     }

@@ -2,6 +2,7 @@
 
 from demur.targets import Target
 
+SIDES_ASSUMED = "sides assumed from their place on the film"
 _SIDES = {"L": "left", "R": "right"}
 
 

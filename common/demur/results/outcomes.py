@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.results.naming import place_name, short_finding
+from demur.results.naming import SIDES_ASSUMED, place_name, short_finding
 from demur.targets import Target
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import ACCEPTED, REFUSED, VOID, StudyRow, decide_study
@@ -66,12 +66,13 @@ def _outcome(
     # Another model's table may name no target on a refused row.
     rows = [_study_row(record, targets.get(record["target"]) or calibration.targets[0].target) for record in records]
     read = [row for row in rows if row.gradable]
+    findings, assumed = _findings(read, parts), any(_is_set(record, "side_assumed", False) for record in records)
     validated = [record.get("validated", "") for record in records]
     return {
         "study": records[0].get("study", ""),
         "patient": records[0].get("patient", ""),
         **decide_study(calibration, rows)._asdict(),
-        "findings": _findings(read, parts),
+        "findings": f"{findings} ({SIDES_ASSUMED})" if findings and assumed else findings,
         "priority": max((row.p_ill for row in read), default=np.nan),
         "validated": VOID if VOID in validated else validated[0],
         "calibration": calibration.identifier,
@@ -80,11 +81,6 @@ def _outcome(
 
 
 def _study_row(record: Mapping[str, Any], target: Target) -> StudyRow:
-    """A flag that the table lacks, as one of the last release does, counts as set."""
-
-    def flag(name: str) -> bool:
-        return bool(pd.isna(record.get(name)) or record[name])
-
     answered = record["status"] != REFUSED and not pd.isna(record.get("prediction"))
     prediction = int(record["prediction"]) if answered else None
     classes = [prediction] if target.ill_from is None else range(target.ill_from, target.classes)
@@ -94,12 +90,17 @@ def _study_row(record: Mapping[str, Any], target: Target) -> StudyRow:
         target=target,
         status=record["status"],
         reason=record.get("reason", ""),
-        suits=flag("suits"),
-        gradable=answered and flag("gradable"),
-        in_distribution=flag("familiar"),
+        suits=_is_set(record, "suits"),
+        gradable=answered and _is_set(record, "gradable"),
+        in_distribution=_is_set(record, "familiar"),
         prediction=prediction,
         p_ill=sum(record[f"p{k}"] for k in classes) if answered else np.nan,
     )
+
+
+def _is_set(record: Mapping[str, Any], flag: str, default: bool = True) -> bool:
+    """The default is for a table that lacks the column, as those of the first release and of other models do."""
+    return default if pd.isna(record.get(flag)) else bool(record[flag])
 
 
 def _findings(read: Sequence[StudyRow], parts: Mapping[tuple[str, int], str]) -> str:

@@ -24,7 +24,7 @@ TEXT: tuple[str, ...] = (
     "trained_on",
 )
 TEXT += ("validated", "calibration", "warning", "date")
-WHOLE_NUMBERS = re.compile(r"instance|prediction|label|familiar|gradable|suits")
+WHOLE_NUMBERS = re.compile(r"instance|prediction|label|familiar|gradable|suits|side_assumed")
 NUMBERS = re.compile(r"p\d+|u_\w+|attention_\w+|uncertainty|severity")
 _BOX_NUMBERS = re.compile(r"instance|score|[xy][12]")
 _FORMULA_START = r"^(?='*[=+\-@\t\r])(?!-?[\d.]+$)"

@@ -215,6 +215,8 @@ def _answer(
     shown = [box for n, box in enumerate(boxes) if box.score >= target.shown_score or (n == 0 and tone == "finding")]
     shown = shown if tone in ("finding", "unsure") else []
     place = place_name(row["side"]) or (f"number {row['instance'] + 1} from the picture's left" if several else "")
+    if row.get("side_assumed"):
+        place += " (side assumed)"
     words = Words(
         title=target_title(target) + (f", {place}" if place else ""),
         result=_result(target, prediction if gradable else None, row["status"] == ACCEPTED, bool(shown)),

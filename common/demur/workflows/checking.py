@@ -17,6 +17,8 @@ from demur.uncertainty import Promises
 from demur.uncertainty.risk import fewest_cases
 from demur.uncertainty.statement import percent
 
+_USUAL_ERRORS = 1
+
 
 def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
     """All that training on `data` with the bundle's own settings would find, the table's faulty rows included."""
@@ -34,25 +36,40 @@ def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
 def too_few(cases: Sequence[Case], targets: Sequence[Target], promises: Promises) -> Iterator[Fault]:
     """Promises that not even a perfect model could be certified for, with so few calibration patients."""
     for target in targets:
-        known = [case for case in cases if target.name in case.labels]
-        calibration = [case for case in known if case.split == "calibration"]
-        needs = [
-            ("patients", calibration, math.ceil(1 / promises.alpha) - 1, f"sets at alpha {promises.alpha}"),
-            (
-                "patients",
-                calibration,
-                fewest_cases(promises.max_error, promises.delta),
-                f"an error of {percent(promises.max_error)}",
-            ),
-        ]
-        if target.ill_from is not None:
-            ill = [case for case in calibration if case.labels[target.name] >= target.ill_from]
-            needs.append(
-                ("ill patients", ill, fewest_cases(promises.max_missed, promises.delta), "the bound on misses")
-            )
-        for who, rows, needed, promise in needs:
-            if known and (patients := len({case.person for case in rows})) < needed:
+        for who, patients, needed, promise in _needs(cases, target, promises, errors=0):
+            if patients < needed:
                 yield Fault(
                     f"the calibration split has {patients} {who} for {target.name}, and even a perfect model needs "
-                    f"{needed} for {promise}; add patients, or raise its share in split_shares"
+                    f"{needed} for {promise}; add patients, raise its share in split_shares, or set cross_fit"
                 )
+
+
+def advice_before_fine_tuning(
+    cases: Sequence[Case], targets: Sequence[Target], promises: Promises, parent: str, data: str
+) -> str:
+    """What to do instead, if the split leaves too few patients to certify a model that errs now and then; or ""."""
+    for target in targets:
+        for who, patients, needed, _ in _needs(cases, target, promises, errors=_USUAL_ERRORS):
+            if patients < needed:
+                return (
+                    f"fine-tuning leaves {patients} {who} to set the thresholds for {target.name}, where about "
+                    f"{needed} are needed, so it will probably end with nothing accepted. With this few labels, use "
+                    f"them all for both jobs instead: demur calibrate {parent} --data {data} --out NEW --adapt"
+                )
+    return ""
+
+
+def _needs(
+    cases: Sequence[Case], target: Target, promises: Promises, errors: int
+) -> Iterator[tuple[str, int, int, str]]:
+    """For each promise: whom it counts, how many the calibration split has, how many it needs, and its name."""
+    if not (known := [case for case in cases if target.name in case.labels]):
+        return
+    calibration = [case for case in known if case.split == "calibration"]
+    patients = len({case.person for case in calibration})
+    yield "patients", patients, math.ceil(1 / promises.alpha) - 1, f"sets at alpha {promises.alpha}"
+    for_errors = fewest_cases(promises.max_error, promises.delta, errors)
+    yield "patients", patients, for_errors, f"an error of {percent(promises.max_error)}"
+    if target.ill_from is not None:
+        ill = len({case.person for case in calibration if case.labels[target.name] >= target.ill_from})
+        yield "ill patients", ill, fewest_cases(promises.max_missed, promises.delta, errors), "the bound on misses"
