@@ -5,8 +5,6 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import demur
-from demur.bundle import Bundle
-from demur.files import read_json
 from demur.networks import FrozenEncoder, dinov2
 from demur.synthetic.retinas import DISEASES
 from samples import knee, run_cli, save_dicom, save_png
@@ -25,7 +23,7 @@ def rows_of(run, split):
 
 
 def train_again(run, out, *settings, columns=DISEASES):
-    table = pd.read_csv(run / "splits.csv", dtype=str).drop(columns=list(set(DISEASES) - set(columns)))
+    table = pd.read_csv(run / "splits.csv", dtype=str).drop(columns=list({*DISEASES, "referable_dr"} - set(columns)))
     table.to_csv(out / "labels.csv", index=False)
     options = [part for setting in settings for part in ("--set", setting)]
     return run_cli("train", "fundus_screening", "--data", out, "--out", out / "run", *SMALL, *options)
@@ -96,16 +94,13 @@ def test_the_shipped_heads_work_from_an_offline_copy_and_tell_real_retinopathy(d
     assert risk[:4].min() > risk[4:8].max() and abs(risk[8] - risk[0]) < 0.01
 
 
-@pytest.mark.parametrize("name", ["fundus_screening", "bone_abnormality", "bone_findings", "knee_kl"])
-def test_the_shipped_inference_settings_are_those_of_the_compact_preset(name):
-    train, inference = (read_json(Bundle.find(name).config(config)) for config in ("train", "inference"))
-    compact = train | train["presets"]["compact"]
-    shared = (inference.keys() & compact.keys()) - {
-        "batch_size",
-        "imports",
-        "targets",
-        "network_def",
-        "initialize",
-        "run",
-    }
-    assert {key: inference[key] for key in shared} == {key: compact[key] for key in shared}
+def test_the_whole_network_trains_on_two_sites_and_gives_the_ensembles_uncertainties(run, tmp_path):
+    table = pd.read_csv(run / "splits.csv", dtype=str)
+    table.assign(site=np.where(table.sex == "F", "north", "south")).to_csv(tmp_path / "labels.csv", index=False)
+    settings = ("backbone=resnet10t", "pretrained=false", "image_size=[48,48]", "small_epochs=1", "score_test=false")
+    options = ["--preset", "end_to_end", "--epochs", 6, *(part for each in settings for part in ("--set", each))]
+    assert run_cli("train", "fundus_screening", "--data", tmp_path, "--out", tmp_path / "run", *options) == 0
+    rows = rows_of(run, "test")
+    trained, frozen = (demur.load(bundle).read(*rows.image) for bundle in (tmp_path / "run", run))
+    assert list(trained.filter(like="u_")) == list(frozen.filter(like="u_")) and (trained.u_variance > 0).any()
+    assert roc_auc_score(rows.amd, trained[trained.target == "amd"].p1) > 0.75

@@ -3,8 +3,11 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Engine
+from monai.transforms import RandShiftIntensity
 
-from demur.engines import Augmentation, PrepareFrames, WarmCosine, parameter_groups
+from demur.engines import Augmentation, CpuAutocast, PrepareFrames, ResizeSchedule, WarmCosine, parameter_groups
+from demur.networks.backbone import Backbone
 
 STILL = Augmentation(**{field.name: 0 for field in fields(Augmentation)} | {"zoom": 1})
 BATCH = {"image": 0.1 + 0.8 * torch.rand(3, 1, 24, 40), "side": torch.tensor([1.0, -1.0, 0.0])}
@@ -51,3 +54,49 @@ def test_a_part_learns_at_its_share_of_the_rate():
         {"backbone": torch.nn.Linear(1, 1), "act": torch.nn.ReLU(), "head": torch.nn.Linear(1, 1)}
     )
     assert [group["lr"] for group in parameter_groups(network, 2.0, {"backbone": 0.1})] == [0.2, 2.0]
+
+
+def test_a_monai_transform_is_applied_to_each_image_after_the_augmentation():
+    images, _ = PrepareFrames(0, STILL, transform=RandShiftIntensity((0.1, 0.1), prob=1))(BATCH)
+    assert type(images) is torch.Tensor
+    torch.testing.assert_close(images, BATCH["image"] + 0.1, atol=1e-4, rtol=0)
+
+
+def test_another_vendors_processing_sharpens_some_images_and_softens_others_but_keeps_their_level():
+    torch.manual_seed(0)
+    frames = (0.45 + 0.1 * torch.rand(1, 1, 32, 32)).expand(40, -1, -1, -1)
+    images = replace(STILL, processing=1)(frames)[0]
+    gains = images.std((1, 2, 3)) / frames.std()
+    assert gains.min() < 0.7 and gains.max() > 2 and (images.mean((1, 2, 3)) - frames.mean()).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("change", ["processing", "camera", "degrade"])
+def test_a_change_of_equipment_is_made_by_its_chance_and_a_generator_makes_it_the_same_for_all(change):
+    torch.manual_seed(0)
+    frames = (0.1 + 0.8 * torch.rand(1, 1, 8, 256)).expand(200, -1, -1, -1)
+    chance = 1 - 0.7 ** (1 / 4 if change == "degrade" else 1)  # which has four faults
+    changed = (replace(STILL, **{change: chance})(frames)[0] - frames).abs().amax((1, 2, 3)) > 1e-4
+    assert changed.float().mean() == pytest.approx(0.3, abs=0.1)
+    one, other = replace(STILL, **{change: 1})(frames[:2], generator=torch.Generator().manual_seed(1))[0]
+    assert torch.allclose(one, other, atol=1e-6) and not torch.allclose(one, frames[0], atol=1e-3)
+
+
+@pytest.mark.parametrize(("has_it", "enabled"), [(True, True), (True, False), (False, True)])
+def test_the_forward_pass_is_in_bfloat16_only_if_wanted_and_the_cpu_has_it(monkeypatch, has_it, enabled):
+    monkeypatch.setattr("demur.engines.hardware.cpu_has_bfloat16", lambda: has_it)
+    output = CpuAutocast(enabled)(torch.ones(1, 2), torch.nn.Linear(2, 1))
+    assert output.dtype == (torch.bfloat16 if has_it and enabled else torch.float32)
+
+
+def test_early_epochs_see_smaller_images_and_later_ones_freeze_the_first_layers():
+    backbone, seen = Backbone("test_resnet", 1), []
+    schedule = ResizeSchedule(0.5, epochs=1, freeze_through="layer1")
+
+    def step(engine, batch):
+        images, _ = PrepareFrames(4, crops=schedule)(batch)
+        seen.append((images.shape[-2:], next(backbone.parameters()).requires_grad))
+
+    schedule.attach(engine := Engine(step))
+    engine.network = backbone
+    engine.run([BATCH], max_epochs=2)
+    assert seen == [((8, 16), True), ((16, 32), False)]

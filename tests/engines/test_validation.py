@@ -87,3 +87,17 @@ def test_with_boxes_the_key_metric_is_the_mean_of_auroc_and_ap():
     metrics = screening_metrics([Target("fracture", boxes="own")])
     assert next(iter(metrics)) == "auroc_and_ap"
     assert measured(metrics, outputs, truth) == {"auroc_and_ap": 0.75, "auroc": 1, "ap": 0.5}
+
+
+def test_a_network_that_only_tells_the_site_scores_no_better_than_chance():
+    sites = np.repeat([0, 1], 10)
+    labels = np.array([1] + [0] * 9 + [1] * 9 + [0])[:, None]
+    outputs = {"logits": np.stack([0.0 * sites, sites], -1)[:, None]}
+    assert measured(screening_metrics([Target("a")]), outputs, {"label": labels, "site": sites}) == {"auroc": 0.5}
+
+
+def test_grades_are_scored_from_a_network_that_samples():
+    logits, _, labels = draw(1, 5)
+    outputs = {"logits": np.stack([logits, logits], 2)}
+    accuracy = mean_over_targets(sk.accuracy_score, labels, logits.argmax(-1))
+    assert measured(grading_metrics(5), outputs, {"label": labels})["accuracy"] == pytest.approx(accuracy)

@@ -8,7 +8,7 @@ from torch import nn
 
 from demur.engines import PrepareFrames, WarmCosine
 from demur.handlers import CheckpointHandler, GradientHandler, MemoryBankHandler
-from demur.networks.memory import MemoryBank
+from demur.networks.clinnet import MemoryBank
 
 BATCH = {"image": torch.tensor([[3.0, 4.0]]), "label": torch.tensor([[2]])}
 

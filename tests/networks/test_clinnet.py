@@ -9,9 +9,7 @@ from torch import distributed, multiprocessing
 from demur.errors import DemurError
 from demur.losses import ClinNetLoss
 from demur.networks import ClinNet
-from demur.networks.asymmetry import AsymmetryEncoder
-from demur.networks.evidential import EvidentialHead
-from demur.networks.memory import MemoryBank
+from demur.networks.clinnet import AsymmetryEncoder, EvidentialHead, MemoryBank
 from samples import ROOT
 
 TRUTH = {"label": torch.tensor([[0], [3]]), "side": torch.tensor([1.0, -1.0])}

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from demur.networks.memory import MemoryBank
+from demur.networks.clinnet import MemoryBank
 
 
 def test_a_descriptor_gains_the_prototypes_that_it_attends_to_by_cosine_and_at_first_nothing():

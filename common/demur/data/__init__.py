@@ -6,6 +6,7 @@ Trained bundles store the names below as `demur.data.NAME`, so those of `preproc
 from demur.data.cache import FrameCache
 from demur.data.feature_cache import FeatureCache, FeatureDataset
 from demur.data.training_data import TrainingData
+from demur.data.training_rows import TrainingRows
 from demur.preprocessing.bone import whole_radiograph
 from demur.preprocessing.fundus import find_retina
 from demur.preprocessing.knee_finder import KneeFinder
@@ -24,6 +25,7 @@ __all__ = [
     "KneeFraming",
     "PaddedFraming",
     "TrainingData",
+    "TrainingRows",
     "find_retina",
     "whole_picture",
     "whole_radiograph",

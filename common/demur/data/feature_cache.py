@@ -1,6 +1,5 @@
 """A frozen backbone sees each image once; training, calibrating and scoring read what it made of it."""
 
-import hashlib
 import io
 import random
 import threading
@@ -14,12 +13,12 @@ import numpy as np
 from demur.console import track
 from demur.data.cache import FrameCache
 from demur.data.frame_dataset import FrameDataset
+from demur.data.training_rows import members_taught
 from demur.files import write_bytes
 from demur.imaging import Picture, read_image
 from demur.prefetch import prefetch
 from demur.preprocessing.regions import Framing, Locator, Region
 
-_MEMBER_SHARE = 0.75
 _BATCH = 16
 
 
@@ -99,8 +98,7 @@ class FeatureDataset:
 
     Args:
         views: augmented ones beside the plain one, drawn from each image's hash.
-        members: an item's "members" says which heads learn from it: the first always, and each of these others
-            from three patients in four, drawn from `seed`.
+        members, seed: as for `TrainingRows`.
     """
 
     def __init__(self, dataset: FrameDataset, views: int = 0, members: int = 0, seed: int = 0) -> None:
@@ -110,14 +108,17 @@ class FeatureDataset:
         firsts = {case.path: int(cache.digests[case.path][:7], 16) + 1000 for case, _ in dataset.items}
         seeds = {path: [0, *range(first, first + views)] for path, first in firsts.items()}
         cache.compute(list(seeds.items()))
-        features, taught = np.empty((len(dataset), 1 + views, len(cache.encoder.columns)), np.float32), []
+        features = np.empty((len(dataset), 1 + views, len(cache.encoder.columns)), np.float32)
         for row, (case, instance) in enumerate(track(dataset.items, "Loading features")):
             features[row] = cache.features(case.path, instance, seeds[case.path])
-            patient = hashlib.sha256(case.person.encode()).digest()
-            taught.append([True, *(np.random.default_rng([seed, *patient[:8]]).random(members) < _MEMBER_SHARE)])
-        self.arrays = {"image": features.reshape(-1, features.shape[2]), "label": dataset.labels.repeat(1 + views, 0)}
+        self.targets = dataset.targets
+        self.labels, self.sites = dataset.labels.repeat(1 + views, 0), dataset.sites.repeat(1 + views)
+        self.patients = [patient for patient in dataset.patients for _ in range(1 + views)]
+        self.arrays = {"image": features.reshape(-1, features.shape[2]), "label": self.labels}
+        if self.sites.any():
+            self.arrays["site"] = self.sites
         if members:
-            self.arrays["members"] = np.array(taught, np.float32).repeat(1 + views, 0)
+            self.arrays["members"] = members_taught(self.patients, members, seed)
 
     def __len__(self) -> int:
         return len(self.arrays["label"])

@@ -20,7 +20,8 @@ class FrameDataset:
 
     An item has "image", "label" (T,) and "side". If a target has boxes, it also has "boxes" (M, 5), in pixels of the
     frame without its margin and with the target's number last, padded with -1 there; and "located" (T,), which says
-    whether those boxes are all that the image has of each target.
+    whether those boxes are all that the image has of each target. If the cases come from several sites, it has the
+    number of its "site".
     """
 
     def __init__(self, cases: Sequence[Case], targets: Sequence[Target], cache: FrameCache) -> None:
@@ -38,6 +39,9 @@ class FrameDataset:
                 elif case.labels:
                     self.items.append((case, instance))
         self.labels = np.array([[case.labels.get(t.name, UNKNOWN) for t in targets] for case, _ in self.items])
+        self.patients = [case.person for case, _ in self.items]
+        names = [case.extras.get("site", "") for case, _ in self.items]
+        self.sites = np.unique(names, return_inverse=True)[1]
         self.most_boxes = max((sum(len(case.boxes_of(t)) for t in targets) for case, _ in self.items), default=0)
 
     def __len__(self) -> int:
@@ -50,6 +54,8 @@ class FrameDataset:
             "label": self.labels[index],
             "side": np.float32(_SIDE_SIGNS[case.side]),
         }
+        if self.sites.any():
+            item["site"] = self.sites[index]
         return item | self._boxes(index) if any(target.boxes for target in self.targets) else item
 
     @property
@@ -73,7 +79,8 @@ class FrameDataset:
 
     def _boxes(self, index: int) -> dict[str, np.ndarray]:
         (case, instance), framing = self.items[index], self.cache.framing
-        found = [(*box, number) for number, target in enumerate(self.targets) for box in case.boxes_of(target)]
+        placement = self.cache.summaries[case.path].placement
+        found = [(*placement.to_picture(box), n) for n, t in enumerate(self.targets) for box in case.boxes_of(t)]
         boxes = np.array(found + [(0, 0, 1, 1, -1)] * (max(self.most_boxes, 1) - len(found)), np.float32)
         window = framing.window(self.cache.regions[case.path][instance].box)
         boxes[:, :4] = carry(boxes[:, :4], window, Box(0, 0, framing.columns, framing.rows))

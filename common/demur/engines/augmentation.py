@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from demur.engines.acquisition import DEGRADATIONS, other_camera, other_processing
 from demur.engines.boxes import Truth, in_view, moved
+from demur.engines.draws import Draws
 from demur.engines.mixing import mix
 from demur.networks.intensity import blur
+
+_ACQUISITION = ("processing", "camera", "degrade")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,9 @@ class Augmentation:
         zoom: a fixed enlargement, before the random one.
         colour: the logarithm of a gain for each channel, and of the saturation.
         mixup, cutmix: the chance of each, for binary targets.
+        processing: the chance of imitating another vendor's processing, which sharpens or softens detail by its size.
+        camera: the chance of imitating another fundus camera's lighting and sensor.
+        degrade: the chance of each of four mild faults: poor focus, poor exposure, haze and noise.
     """
 
     mirror: float = 0.5
@@ -47,39 +54,67 @@ class Augmentation:
     colour: float = 0.0
     mixup: float = 0.0
     cutmix: float = 0.0
+    processing: float = 0.0
+    camera: float = 0.0
+    degrade: float = 0.0
 
-    def __call__(self, frames: Tensor, margin: int = 0, truth: Truth | None = None) -> tuple[Tensor, Truth]:
-        """(B, C, H + 2 margin, W + 2 margin) to (B, C, H, W), and the truth about them as they now are."""
-        images, truth = self._move(frames, margin, dict(truth or {}))
-        images = images.clamp(1e-4, 1.0) ** _either_way(frames, self.gamma).exp()
-        images = (images - 0.5) * _either_way(images, self.contrast).exp() + 0.5 + _either_way(images, self.brightness)
-        if self.colour:
-            images = images * torch.cat([_either_way(images, self.colour) for _ in range(images.shape[1])], 1).exp()
-            images = torch.lerp(images.mean(1, keepdim=True), images, _either_way(images, self.colour).exp())
+    @property
+    def settings(self) -> dict[str, float]:
+        """As a calibration stores them. Those that older calibrations lack are left out while they are 0."""
+        return {name: value for name, value in vars(self).items() if value or name not in _ACQUISITION}
 
-        sigma = images.shape[-1] / 224 * (0.4 + 0.7 * torch.rand(()))
-        images = torch.where(_chance(images, self.blur), blur(images, sigma), images)
-        images = images + _chance(images, self.noise) * _either_way(images, 0.02) * torch.randn_like(images)
-        hole = _chance(images, self.erase) & _band(images, -2)[..., :, None] & _band(images, -1)[..., None, :]
-        if "boxes" in truth:
-            hole &= ~_hides_a_box(hole, truth["boxes"])
-        images = torch.where(hole, images.mean((2, 3), keepdim=True), images)
+    def __call__(
+        self, frames: Tensor, margin: int = 0, truth: Truth | None = None, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Truth]:
+        """(B, C, H + 2 margin, W + 2 margin) to (B, C, H, W), and the truth about them as they now are.
+
+        With a `generator`, every image of the batch gets the same change; see `Draws`.
+        """
+        draws = Draws(frames, generator)
+        images, truth = self._move(frames, margin, dict(truth or {}), draws)
+        images = self._shade(self._acquire(images, draws), draws)
+
+        sigma = images.shape[-1] / 224 * (0.4 + 0.7 * draws.one_for_all())
+        images = draws.sometimes(self.blur, images, lambda some, _: blur(some, sigma))
+        images = images + draws.chance(self.noise) * draws.either_way(0.02) * draws.normal_like(images)
+        images = self._erase(images, truth, draws)
         if "label" in truth and (self.mixup or self.cutmix):
             return mix(images, truth, self.mixup, self.cutmix)
         return images, truth
 
-    def _move(self, frames: Tensor, margin: int, truth: Truth) -> tuple[Tensor, Truth]:
+    def _acquire(self, images: Tensor, draws: Draws) -> Tensor:
+        changes = [(self.camera, other_camera), *((self.degrade, each) for each in DEGRADATIONS)]
+        for chance, change in (*changes, (self.processing, other_processing)):
+            if chance:  # a draw that is not needed would shift those of a stored bundle's views
+                images = draws.sometimes(chance, images, change)
+        return images
+
+    def _shade(self, images: Tensor, draws: Draws) -> Tensor:
+        images = images.clamp(1e-4, 1.0) ** draws.either_way(self.gamma).exp()
+        images = (images - 0.5) * draws.either_way(self.contrast).exp() + 0.5 + draws.either_way(self.brightness)
+        if self.colour:
+            images = images * torch.cat([draws.either_way(self.colour) for _ in range(images.shape[1])], 1).exp()
+            images = torch.lerp(images.mean(1, keepdim=True), images, draws.either_way(self.colour).exp())
+        return images
+
+    def _erase(self, images: Tensor, truth: Truth, draws: Draws) -> Tensor:
+        hole = draws.chance(self.erase) & _band(images, -2, draws)[..., None] & _band(images, -1, draws)[..., None, :]
+        if "boxes" in truth:
+            hole &= ~_hides_a_box(hole, truth["boxes"])
+        return torch.where(hole, images.mean((2, 3), keepdim=True), images) if self.erase else images
+
+    def _move(self, frames: Tensor, margin: int, truth: Truth, draws: Draws) -> tuple[Tensor, Truth]:
         batch, channels, outer_rows, outer_columns = frames.shape
         rows, columns = outer_rows - 2 * margin, outer_columns - 2 * margin
-        mirrored = torch.where(_chance(frames, self.mirror).flatten(), -1.0, 1.0)
+        mirrored = torch.where(draws.chance(self.mirror).flatten(), -1.0, 1.0)
         angle, zoom, stretch, across, down = (
-            _either_way(frames, amount).flatten()
+            draws.either_way(amount).flatten()
             for amount in (math.radians(self.rotate), self.scale, self.stretch, self.shift, self.shift)
         )
         x, y = mirrored * zoom.exp() / self.zoom, (zoom + stretch).exp() / self.zoom
         if self.flip or self.turn:
-            y = torch.where(_chance(frames, self.flip).flatten(), -y, y)
-            angle = angle + math.pi / 2 * _chance(frames, self.turn * (rows == columns)).flatten()
+            y = torch.where(draws.chance(self.flip).flatten(), -y, y)
+            angle = angle + math.pi / 2 * draws.chance(self.turn * (rows == columns)).flatten()
         # From the result's pixels to the frame's, both from their middle, so that a turn stays a turn on any shape.
         cos, sin = angle.cos(), angle.sin()
         matrix = torch.stack([x * cos, -y * sin, x * sin, y * cos], 1).view(batch, 2, 2)
@@ -103,19 +138,7 @@ def _hides_a_box(hole: Tensor, boxes: Tensor) -> Tensor:
     return hidden.any(1).view(-1, 1, 1, 1)
 
 
-def _uniform(like: Tensor) -> Tensor:
-    return torch.rand(len(like), 1, 1, 1, device=like.device)
-
-
-def _either_way(like: Tensor, amount: float) -> Tensor:
-    return (2 * _uniform(like) - 1) * amount
-
-
-def _chance(like: Tensor, probability: float) -> Tensor:
-    return _uniform(like) < probability
-
-
-def _band(like: Tensor, axis: int) -> Tensor:
+def _band(like: Tensor, axis: int, draws: Draws) -> Tensor:
     """A random stretch of 10% to 30% of one axis, as a mask (B, 1, length)."""
     position = torch.linspace(0, 1, like.shape[axis], device=like.device)
-    return (position - _uniform(like)[..., 0]).abs() < 0.05 + 0.1 * _uniform(like)[..., 0]
+    return (position - draws.uniform()[..., 0]).abs() < 0.05 + 0.1 * draws.uniform()[..., 0]

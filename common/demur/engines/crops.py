@@ -10,6 +10,7 @@ from ignite.engine import Engine, Events
 from monai.engines import SupervisedTrainer
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.data import BatchSampler, RandomSampler, Sampler, WeightedRandomSampler
 
 from demur.console import say
 from demur.data.frame_dataset import FrameDataset
@@ -52,12 +53,13 @@ class CropSchedule:
 
     def __iter__(self) -> Iterator[list[int]]:
         size = self.crops if self.cropping else self.batch_size
+        rows: Sampler[int]
         if self.steps:
             chances = 1 / torch.bincount(self.ill.long())[self.ill.long()]
-            order = torch.multinomial(chances, self.steps * size, replacement=True)
+            rows = WeightedRandomSampler(chances.tolist(), self.steps * size)
         else:
-            order = torch.randperm(len(self.ill))[: len(self) * size]
-        yield from order.view(-1, size).tolist()
+            rows = RandomSampler(range(len(self.ill)))
+        yield from BatchSampler(rows, size, drop_last=True)
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, self._begin)
@@ -74,9 +76,9 @@ class CropSchedule:
         boxes, side = truth["boxes"], min(self.crop_size + 2 * margin, *frames.shape[-2:])
         real = boxes[..., 4] >= 0
         box = boxes[torch.arange(len(boxes)), torch.multinomial(real + 1e-9, 1)[:, 0]]
-        play = ((box[:, 2:4] - box[:, :2]) / 2).clamp(min=0.3 * self.crop_size)
-        near = (box[:, :2] + box[:, 2:4]) / 2 + margin + play * (2 * torch.rand_like(play) - 1)
-        aimed = real.any(1, keepdim=True) & (torch.rand_like(play[:, :1]) < _ON_A_FINDING)
+        jitter = ((box[:, 2:4] - box[:, :2]) / 2).clamp(min=0.3 * self.crop_size)
+        near = (box[:, :2] + box[:, 2:4]) / 2 + margin + jitter * (2 * torch.rand_like(jitter) - 1)
+        aimed = real.any(1, keepdim=True) & (torch.rand_like(jitter[:, :1]) < _ON_A_FINDING)
         corners = (torch.where(aimed, near, _detailed_places(frames)) - side / 2).round().clamp(min=0)
         corners = corners.minimum(corners.new_tensor(frames.shape[:1:-1]) - side)
         places = corners.long().tolist()

@@ -2,10 +2,13 @@
 
 import ctypes
 import platform
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from monai.inferers import SimpleInferer
+from torch import Tensor, nn
 
 from demur.bundle import Bundle
 from demur.networks.weights import load_weights
@@ -33,3 +36,23 @@ def autocast_options(device: torch.device) -> dict[str, torch.dtype]:
     """bfloat16 on a GPU that has it, since it cannot overflow; else float16, for which MONAI scales the loss."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return {"dtype": torch.bfloat16 if native else torch.float16}
+
+
+class CpuAutocast(SimpleInferer):
+    """The trainer's inferer: the forward pass in bfloat16, on a CPU that has instructions for it.
+
+    MONAI's own `amp` serves GPUs only. Weights, losses, validation and prediction all stay in float32.
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        super().__init__()
+        self.enabled = enabled and cpu_has_bfloat16()
+
+    def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.enabled and inputs.is_cpu):
+            return network(inputs, *args, **kwargs)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Other CPUs emulate it, which is several times slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,7 +1,8 @@
 """The score that chooses a checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,31 +14,35 @@ from demur.evaluation.agreement import quadratic_kappa
 from demur.evaluation.detection import Matches
 from demur.evaluation.ranking import Ranking
 from demur.inference.findings import suppress
+from demur.network_outputs import NetworkOutputs
 from demur.targets import UNKNOWN, Target
 
-Tensors = Mapping[str, Tensor]
-Row = tuple[np.ndarray, np.ndarray]
-"""What was predicted for one image, and the truth."""
+Truth = Mapping[str, Tensor]
+
+
+class _Row(NamedTuple):
+    """What was predicted for one image, its truth, and the number of its site."""
+
+    predicted: np.ndarray
+    true: np.ndarray
+    site: int = 0
 
 
 def grading_metrics(classes: int) -> dict[str, Metric]:
     """QWK, which comes first and so is the key metric, and accuracy: of the rounded gamma or the likeliest grade."""
 
-    def grades(outputs: Tensors, truth: Tensors) -> list[Row]:
-        if "nig" in outputs:
-            predicted = outputs["nig"][..., 0].nan_to_num().round().clamp(0, classes - 1).long()
-        else:
-            predicted = outputs["logits"].argmax(-1)
-        return _rows(predicted, truth["label"])
+    def grades(outputs: NetworkOutputs[Tensor], truth: Truth) -> list[_Row]:
+        if outputs.head == "nig":
+            return _rows(outputs.answer[..., 0].nan_to_num().round().clamp(0, classes - 1).long(), truth)
+        return _rows(_probabilities(outputs).argmax(-1), truth)
 
     def mean_of(measure: Callable[[np.ndarray], Any]) -> Metric:
-        def over_targets(rows: Sequence[Row]) -> float:
-            predicted, labels = (np.array(part).T for part in zip(*rows, strict=True))
+        def over_targets(predicted: np.ndarray, labels: np.ndarray) -> float:
             cells = [(y * classes + p)[y != UNKNOWN] for p, y in zip(predicted, labels, strict=True)]
             counts = [np.bincount(each, minlength=classes**2).reshape(classes, classes) for each in cells if len(each)]
             return _mean([measure(each) for each in counts])
 
-        return _OverRows(grades, over_targets)
+        return _EpochMetric(grades, lambda rows: _within_sites(rows, over_targets))
 
     return {"qwk": mean_of(quadratic_kappa), "accuracy": mean_of(lambda counts: np.trace(counts) / counts.sum())}
 
@@ -47,35 +52,50 @@ def screening_metrics(targets: Sequence[Target]) -> dict[str, Metric]:
 
     A target of unordered kinds counts with the mean AUROC of each kind against the others.
     """
-    auroc = _OverRows(_probabilities, lambda rows: _mean_auroc(rows, targets))
+    auroc = _EpochMetric(
+        lambda outputs, truth: _rows(_probabilities(outputs), truth),
+        lambda rows: _within_sites(rows, partial(_mean_auroc, targets)),
+    )
     if not any(target.boxes == "own" for target in targets):
         return {"auroc": auroc}
-    precision = _OverRows(_found_and_true, _pooled_precision)
+    precision = _EpochMetric(_found_and_true, _pooled_precision)
     both = MetricsLambda(lambda area, ap: area if np.isnan(ap) else (area + ap) / 2, auroc, precision)
     return {"auroc_and_ap": both, "auroc": auroc, "ap": precision}
 
 
-class _OverRows(Metric):
+class _EpochMetric(Metric):
     """A `measure` of all the rows that `collect` has taken from the batches of every process."""
 
     def __init__(
-        self, collect: Callable[[Tensors, Tensors], list[Row]], measure: Callable[[Sequence[Row]], float]
+        self, collect: Callable[[NetworkOutputs[Tensor], Truth], list[_Row]], measure: Callable[[Sequence[_Row]], float]
     ) -> None:
         self.collect, self.measure = collect, measure
         super().__init__(lambda output: (output["pred"], output["label"]))
 
     def reset(self) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[_Row] = []
 
-    def update(self, output: tuple[Tensors, Tensors]) -> None:
-        self.rows += self.collect(*output)
+    def update(self, output: tuple[Mapping[str, Tensor], Truth]) -> None:
+        self.rows += self.collect(NetworkOutputs.of(output[0]), output[1])
 
     def compute(self) -> float:
         return self.measure([row for rows in processes.gather(self.rows) for row in rows])
 
 
-def _rows(predicted: Tensor, true: Tensor) -> list[Row]:
-    return list(zip(predicted.cpu().numpy(), true.cpu().numpy(), strict=True))
+def _rows(predicted: Tensor, truth: Truth) -> list[_Row]:
+    sites = truth["site"].tolist() if "site" in truth else [0] * len(predicted)
+    return [_Row(*row) for row in zip(predicted.cpu().numpy(), truth["label"].cpu().numpy(), sites, strict=True)]
+
+
+def _within_sites(rows: Sequence[_Row], measure: Callable[[np.ndarray, np.ndarray], float]) -> float:
+    """The mean of each site's own figure, weighted by its rows. A pooled one would reward recognising the site.
+
+    `measure` takes the predictions and the labels, each with the targets on its first axis.
+    """
+    predicted, labels, sites = (np.array(part) for part in zip(*rows, strict=True))
+    masks = [sites == site for site in np.unique(sites)]
+    figures = [measure(predicted[mask].swapaxes(0, 1), labels[mask].T) for mask in masks]
+    return _mean(np.repeat(figures, [mask.sum() for mask in masks]).tolist())
 
 
 def _mean(values: Sequence[float]) -> float:
@@ -83,13 +103,13 @@ def _mean(values: Sequence[float]) -> float:
     return float(np.mean(defined)) if defined else float("nan")
 
 
-def _probabilities(outputs: Tensors, truth: Tensors) -> list[Row]:
-    probabilities = outputs["logits"].float().softmax(-1).nan_to_num()
-    return _rows(probabilities.mean(2) if probabilities.ndim == 4 else probabilities, truth["label"])
+def _probabilities(outputs: NetworkOutputs[Tensor]) -> Tensor:
+    """(B, T, K), as a mean over any samples."""
+    probabilities = outputs.answer.float().softmax(-1).nan_to_num()
+    return probabilities.mean(2) if probabilities.ndim == 4 else probabilities
 
 
-def _mean_auroc(rows: Sequence[Row], targets: Sequence[Target]) -> float:
-    probabilities, labels = (np.array(part).swapaxes(0, 1) for part in zip(*rows, strict=True))
+def _mean_auroc(targets: Sequence[Target], probabilities: np.ndarray, labels: np.ndarray) -> float:
     areas = []
     for target, p, y in zip(targets, probabilities, labels, strict=True):
         classes = list(range(target.classes))
@@ -99,16 +119,16 @@ def _mean_auroc(rows: Sequence[Row], targets: Sequence[Target]) -> float:
     return _mean(areas)
 
 
-def _found_and_true(outputs: Tensors, truth: Tensors) -> list[Row]:
-    if "candidates" not in outputs:
+def _found_and_true(outputs: NetworkOutputs[Tensor], truth: Truth) -> list[_Row]:
+    if outputs.candidates is None:
         return []
-    candidates, boxes = outputs["candidates"].float().cpu().numpy(), truth["boxes"].cpu().numpy()
+    candidates, boxes = outputs.candidates.float().cpu().numpy(), truth["boxes"].cpu().numpy()
     return [
-        (suppress(candidates[image, target]), boxes[image][boxes[image, :, 4] == target, :4])
+        _Row(suppress(candidates[image, target]), boxes[image][boxes[image, :, 4] == target, :4])
         for image, target in torch.nonzero(truth["located"]).tolist()
     ]
 
 
-def _pooled_precision(rows: Sequence[Row]) -> float:
+def _pooled_precision(rows: Sequence[_Row]) -> float:
     """All findings ranked together, so that the few boxes of a rare one cannot choose the epoch."""
-    return Matches.of([found for found, _ in rows], [true for _, true in rows]).average_precision(np.ones(len(rows)))
+    return Matches.of([row.predicted for row in rows], [row.true for row in rows]).average_precision(np.ones(len(rows)))

@@ -77,10 +77,12 @@ class CheckpointHandler:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
 
     def restore(self, trainer: SupervisedTrainer) -> None:
-        state = load_tensors(self.path)
+        state = load_tensors(self.path, "restore it from a copy, or start a new run with --finetune-from this one")
         trainer.network.load_state_dict(state["network"])
         trainer.optimizer.load_state_dict(state["optimizer"])
         self.scheduler.load_state_dict(state["scheduler"])
+        if trainer.scaler is not None and state.get("scaler"):
+            trainer.scaler.load_state_dict(state["scaler"])
         self.history, self.best_weights = [Epoch(**epoch) for epoch in state["history"]], state["best_weights"]
         trainer.state.epoch = len(self.history)
         trainer.state.iteration = trainer.state.epoch * trainer.state.epoch_length
@@ -103,6 +105,7 @@ class CheckpointHandler:
             "network": weights,
             "optimizer": trainer.optimizer.state_dict(),
             "scheduler": self.scheduler.state_dict(),
+            "scaler": trainer.scaler and trainer.scaler.state_dict(),
             "history": [asdict(epoch) for epoch in self.history],
             "best_weights": self.best_weights,
         }

@@ -5,6 +5,7 @@ from ignite.engine import Engine, Events
 from monai.engines import Evaluator
 
 from demur import processes
+from demur.network_outputs import NetworkOutputs
 from demur.uncertainty.scores import nig_variances
 
 
@@ -17,8 +18,8 @@ class EvidentialStatsHandler:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
 
     def _collect(self, engine: Evaluator) -> None:
-        if (nig := engine.state.output["pred"].get("nig")) is not None:
-            self._batches.append(nig.reshape(-1, 4).cpu().numpy())
+        if (outputs := NetworkOutputs.of(engine.state.output["pred"])).head == "nig":
+            self._batches.append(outputs.answer.reshape(-1, 4).cpu().numpy())
 
     def _summarise(self, engine: Evaluator) -> None:
         batches, self._batches = [batch for each in processes.gather(self._batches) for batch in each], []

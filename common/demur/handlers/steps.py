@@ -5,6 +5,7 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer
 
 from demur.errors import DemurError
+from demur.networks.clinnet import MemoryBank
 
 
 class SeedHandler:
@@ -48,6 +49,5 @@ class MemoryBankHandler:
 
     def __call__(self, engine: SupervisedTrainer) -> None:
         output = engine.state.output
-        if "descriptor" in output["pred"]:
-            bank = engine.network.get_submodule("memory")
-            bank.update(output["pred"]["descriptor"], output["label"]["label"][:, 0])  # type: ignore[operator]
+        for bank in (part for part in engine.network.modules() if isinstance(part, MemoryBank)):
+            bank.update(output["pred"]["descriptor"], output["label"]["label"][:, 0])

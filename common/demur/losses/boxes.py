@@ -15,6 +15,7 @@ from torch.nn import functional
 from demur.losses.classes import ClassLoss
 
 _SPREAD = 0.2  # of the Gaussian around a box's centre, as a share of its width and height
+_FEWEST_CELLS = 200  # about one finding's, so that a batch with none does not weigh more
 
 
 def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
@@ -28,9 +29,9 @@ def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor,
     cell = (centres[0, 0] * 2).mean()
     middle, spread = (boxes[..., :2] + boxes[..., 2:4]) / 2, (boxes[..., 2:4] - boxes[..., :2]) * _SPREAD
     spread = spread.clamp(min=0.6 * cell)  # else a small box could fall between the cells
-    bells = ((centres - middle[:, :, None, None]) / spread[:, :, None, None]).square().sum(-1).clamp(max=40)
-    owned = boxes[:, None, :, 4] == torch.arange(heat.shape[1], device=heat.device)[:, None]
-    wanted, whose = ((-0.5 * bells).exp()[:, None] * owned[..., None, None]).max(2)
+    distances = ((centres - middle[:, :, None, None]) / spread[:, :, None, None]).square().sum(-1).clamp(max=40)
+    owned = _owned(boxes, heat.shape[1])
+    wanted, whose = ((-0.5 * distances).exp()[:, None] * owned[..., None, None]).max(2)
     # Else the many cells of an implant would drown the few of a fracture.
     mass = (2 * torch.pi * spread.prod(-1) / cell**2).gather(1, whose.flatten(1)).view_as(wanted)
     near = (wanted > 0.1) & located[..., None, None]
@@ -44,6 +45,21 @@ def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor,
         true = boxes[inner.nonzero()[:, 0], whose[inner], :4]
         loss = loss + 5 * ((weight * wanted)[inner] * (1 - box_pair_giou(cell_boxes[inner], true))).sum()
     return loss / positives
+
+
+def outline_loss(heat: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
+    """Cross-entropy on whether each cell lies within a box of each target, over the number of cells that do."""
+    corners = boxes[:, :, None, None]
+    within = ((centres >= corners[..., :2]) & (centres <= corners[..., 2:4])).all(-1)
+    wanted = (within[:, None] & _owned(boxes, heat.shape[1])[..., None, None]).any(2).float()
+    counted = located[..., None, None]
+    entropy = functional.binary_cross_entropy_with_logits(heat, wanted, reduction="none")
+    return (entropy * counted).sum() / (wanted * counted).sum().clamp(min=_FEWEST_CELLS)
+
+
+def _owned(boxes: Tensor, targets: int) -> Tensor:
+    """(B, T, M): whether each box is of each target."""
+    return boxes[:, None, :, 4] == torch.arange(targets, device=boxes.device)[:, None]
 
 
 def slot_loss(slot_boxes: Tensor, slot_logits: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
@@ -67,26 +83,43 @@ def slot_loss(slot_boxes: Tensor, slot_logits: Tensor, boxes: Tensor, located: T
 
 
 class HybridLoss(nn.Module):
-    """``(1 - box_weight) * classes + box_weight * boxes + l2 * |penalised|^2``; with no box head, all is classes."""
+    """``(1 - box_weight) * classes + box_weight * boxes + l2 * |penalised|^2``; with no box head, all is classes.
+
+    Args:
+        outlined: as for `DenseHead`.
+    """
 
     def __init__(
-        self, classes: ClassLoss, box_weight: float = 0.35, l2: float = 0.0, penalised: Sequence[Tensor] = ()
+        self,
+        classes: ClassLoss,
+        box_weight: float = 0.35,
+        l2: float = 0.0,
+        penalised: Sequence[Tensor] = (),
+        outlined: Sequence[bool] = (),
     ) -> None:
         super().__init__()
         self.classes = classes
         self.box_weight = box_weight
         self.l2 = l2
         self.penalised = list(penalised)
+        self.outlined = list(outlined)
 
     def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
         with torch.autocast(truth["label"].device.type, enabled=False):
             loss = self.classes(outputs, truth)
             boxes = None
             if "heat" in outputs:
-                cells = outputs["heat"], outputs["cell_boxes"], outputs["cell_centres"]
-                boxes = dense_loss(*cells, truth["boxes"], truth["located"])
+                boxes = self._dense(outputs, truth["boxes"], truth["located"])
             elif "slot_boxes" in outputs:
                 boxes = slot_loss(outputs["slot_boxes"], outputs["slot_logits"], truth["boxes"], truth["located"])
             if boxes is not None:
                 loss = (1 - self.box_weight) * loss + self.box_weight * boxes
             return loss + self.l2 * sum(weight.square().sum() for weight in self.penalised) if self.l2 else loss
+
+    def _dense(self, outputs: Mapping[str, Tensor], boxes: Tensor, located: Tensor) -> Tensor:
+        heat, centres = outputs["heat"], outputs["cell_centres"]
+        if not any(self.outlined):
+            return dense_loss(heat, outputs["cell_boxes"], centres, boxes, located)
+        outlined = located.new_tensor(self.outlined)
+        centred = dense_loss(heat, outputs["cell_boxes"], centres, boxes, located & ~outlined)
+        return centred + outline_loss(heat, centres, boxes, located & outlined)

@@ -26,6 +26,7 @@ class ClassLoss(nn.Module):
     """The mean over targets of each one's loss on the rows where it is known, summed over members.
 
     "logits" are (B, T, K), or (B, T, members, K) with "members" (B, members) in the truth saying whom a row teaches.
+    The truth's "site_offset" (B, T, K), if it has one, is added to them; see `demur.data.TrainingRows`.
 
     Args:
         kind: "cross_entropy" or "flsd53".
@@ -47,6 +48,8 @@ class ClassLoss(nn.Module):
     def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
         logits = outputs["logits"].float()
         logits = logits if logits.ndim == 4 else logits[:, :, None]
+        if "site_offset" in truth:
+            logits = logits + truth["site_offset"][:, :, None]
         shares = class_shares(truth["label"], logits.shape[-1])[:, :, None]
         if "members" in truth:
             shares = shares * truth["members"][:, None, :, None]

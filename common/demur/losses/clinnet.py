@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.errors import DemurError
-from demur.losses.evidential import evidence_penalty, nig_kl, nig_nll
+from demur.losses.evidential import evidence_penalty, nig_kl, nig_nll, shifted_by_prior
+from demur.network_outputs import NetworkOutputs
 
 
 class ClinNetLoss(nn.Module):
@@ -53,17 +54,19 @@ class ClinNetLoss(nn.Module):
         """`truth` has "label" (B, 1), and "side" (B,): 1 for a left knee as shown, -1 for a right one, else 0."""
         if truth["label"].shape[1] != 1:
             raise DemurError("ClinNet learns one graded target; use HybridNet for several, or a bundle for each")
-        grade = truth["label"][:, 0]
+        typed, grade = NetworkOutputs.of(outputs), truth["label"][:, 0]
+        offset = truth["site_offset"][:, 0] if "site_offset" in truth else None
         with torch.autocast(grade.device.type, enabled=False):
-            if "nig" in outputs:
-                loss = self._evidential(outputs["nig"][:, 0].float(), grade.float())
+            if typed.head == "nig":
+                nig = typed.answer[:, 0].float()
+                loss = self._evidential(nig if offset is None else shifted_by_prior(nig, offset), grade.float())
             else:
-                loss = functional.cross_entropy(outputs["logits"][:, 0].float(), grade)
+                loss = _cross_entropy(typed.answer[:, 0].float(), grade, offset)
             if "similarity" in outputs:
                 logits = outputs["similarity"].float() / self.prototype_temperature
-                loss = loss + self.prototype_weight * functional.cross_entropy(logits, grade)
-            if outputs["attention"].shape[1] == 2:
-                loss = loss + self.side_weight * side_loss(outputs["attention"].float(), truth["side"])
+                loss = loss + self.prototype_weight * _cross_entropy(logits, grade, offset)
+            if typed.attention is not None and typed.attention.shape[1] == 2:
+                loss = loss + self.side_weight * side_loss(typed.attention.float(), truth["side"])
         return loss
 
     def _evidential(self, nig: Tensor, y: Tensor) -> Tensor:
@@ -73,6 +76,10 @@ class ClinNetLoss(nn.Module):
             penalty = nig_kl(nig, self.prior) if self.regulariser == "kl" else evidence_penalty(nig, y)
             loss = loss + self.regulariser_weight * penalty
         return (self.likelihood_weight * loss + self.squared_error_weight * (nig[:, 0] - y) ** 2).mean()
+
+
+def _cross_entropy(logits: Tensor, grade: Tensor, offset: Tensor | None) -> Tensor:
+    return functional.cross_entropy(logits if offset is None else logits + offset, grade)
 
 
 def side_loss(attention: Tensor, side: Tensor) -> Tensor:

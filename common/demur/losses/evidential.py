@@ -39,3 +39,15 @@ def evidence_penalty(nig: Tensor, y: Tensor) -> Tensor:
     """``|y - gamma| (2 nu + alpha)``: evidence costs in proportion to the error."""
     gamma, nu, alpha, _ = nig.float().unbind(-1)
     return (y - gamma).abs() * (2 * nu + alpha)
+
+
+def shifted_by_prior(nig: Tensor, offset: Tensor) -> Tensor:
+    """`nig`, with gamma moved as far as adding `offset` (..., K) to the grades' logits moves the expected grade.
+
+    The logits are those of a normal around gamma with the aleatoric variance, so a sure grade hardly moves.
+    """
+    gamma, _, alpha, beta = nig.detach()[..., None].unbind(-2)
+    grades = torch.arange(offset.shape[-1], device=nig.device)
+    logits = -0.5 * (grades - gamma).square() * (alpha - 1) / beta
+    shift = (((logits + offset).softmax(-1) - logits.softmax(-1)) * grades).sum(-1, keepdim=True)
+    return torch.cat([nig[..., :1] + shift, nig[..., 1:]], -1)

@@ -1,10 +1,22 @@
 """The networks, as plain torch modules."""
 
+from demur.networks.averaging import averaged
 from demur.networks.clinnet import ClinNet
 from demur.networks.frozen import FrozenEncoder
 from demur.networks.hybrid import HybridNet
 from demur.networks.joint_detector import JointDetector
-from demur.networks.screener import Screener
+from demur.networks.screener import Screener, screening_encoder
+from demur.networks.trained_encoder import TrainedEncoder
 from demur.networks.weights import choose_device
 
-__all__ = ["ClinNet", "FrozenEncoder", "HybridNet", "JointDetector", "Screener", "choose_device"]
+__all__ = [
+    "ClinNet",
+    "FrozenEncoder",
+    "HybridNet",
+    "JointDetector",
+    "Screener",
+    "TrainedEncoder",
+    "averaged",
+    "choose_device",
+    "screening_encoder",
+]

@@ -14,6 +14,7 @@ from demur.networks.per_target import PerTarget
 from demur.targets import Target
 
 _CANDIDATES = 20
+_INSIDE = 0.35  # the least probability of a cell within an outlined finding
 
 
 class SlotHead(nn.Module):
@@ -41,10 +42,17 @@ class DenseHead(nn.Module):
 
     After Liu and others, Training-Time-Friendly Network (arXiv:1909.00700). No layer depends on the size of the
     input, so what is learnt on crops holds for whole images. "peak" (B, T) is the logit of the strongest cells.
+
+    Args:
+        outlined: for each target, whether a cell says instead that it lies within a finding. The box is then drawn
+            around such cells that touch. That suits a finding longer than a crop, whose centre looks like the rest.
     """
 
-    def __init__(self, targets: Sequence[Target], channels: Sequence[int], width: int = 96) -> None:
+    def __init__(
+        self, targets: Sequence[Target], channels: Sequence[int], width: int = 96, outlined: Sequence[bool] = ()
+    ) -> None:
         super().__init__()
+        self.outlined = tuple(outlined)
         self.fine = nn.Conv2d(channels[0], width, 1)
         self.coarse = nn.Conv2d(channels[1], width, 1)
         self.context = nn.ModuleList(nn.Conv2d(width, width, 3, padding=gap, dilation=gap) for gap in (2, 4))
@@ -56,21 +64,50 @@ class DenseHead(nn.Module):
         for layer in self.context:
             coarse = coarse + layer(functional.gelu(coarse))
         fine = self.fine(maps[0]) + functional.interpolate(coarse, maps[0].shape[-2:], mode="bilinear")
-        cells = self.cells(self.tower(fine)).float()
+        hidden = self.tower(fine)
+        cells = self.cells(hidden).float()
         heat, reach = cells[:, :, 0], cells[:, :, 1:].clamp(max=5).exp().movedim(2, -1) * 16
         centres = cell_centres(heat, size)
         boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
         outputs = {"peak": heat.flatten(2).topk(2).values.mean(2)}
         if self.training:
             return outputs | {"heat": heat, "cell_boxes": boxes, "cell_centres": centres}
-        summits = heat.sigmoid() * (heat == functional.max_pool2d(heat, 3, 1, 1))
-        scores, where = summits.flatten(2).topk(min(_CANDIDATES, heat.shape[2] * heat.shape[3]))
-        # A summit's neighbours vote on its box, by their heat.
-        votes = heat.sigmoid().square()[:, :, None] * functional.pad(boxes, (0, 1), value=1).movedim(-1, 2)
-        votes = functional.avg_pool2d(votes.flatten(1, 2), 3, 1, 1).view_as(votes).movedim(2, -1)
-        boxes = votes[..., :4] / votes[..., 4:].clamp(min=1e-30)
+        maxima = heat.sigmoid() * (heat == functional.max_pool2d(heat, 3, 1, 1))
+        boxes = _voted(boxes, heat)
+        if any(self.outlined):
+            each = [
+                outlines(heat[:, target].sigmoid(), centres) if outlined else (boxes[:, target], maxima[:, target])
+                for target, outlined in enumerate(self.outlined)
+            ]
+            boxes, maxima = (torch.stack(part, 1) for part in zip(*each, strict=True))
+        scores, where = maxima.flatten(2).topk(min(_CANDIDATES, heat.shape[2] * heat.shape[3]))
         chosen = boxes.flatten(2, 3).gather(2, where[..., None].expand(*where.shape, 4))
-        return outputs | {"candidates": torch.cat([chosen, scores[..., None]], -1)}
+        # What the head saw at its strongest cells, which is what adapting to a site has to work with.
+        descriptor = (heat.flatten(2).softmax(2) @ hidden.flatten(2).mT.float()).flatten(1)
+        return outputs | {"candidates": torch.cat([chosen, scores[..., None]], -1), "descriptor": descriptor}
+
+
+def _voted(boxes: Tensor, heat: Tensor) -> Tensor:
+    """Each cell's box (B, T, h, w, 4) as the mean of its neighbours', weighted by their heat."""
+    votes = heat.sigmoid().square()[:, :, None] * functional.pad(boxes, (0, 1), value=1).movedim(-1, 2)
+    votes = functional.avg_pool2d(votes.flatten(1, 2), 3, 1, 1).view_as(votes).movedim(2, -1)
+    return votes[..., :4] / votes[..., 4:].clamp(min=1e-30)
+
+
+def outlines(inside: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """From probabilities (B, h, w), the box (B, h, w, 4) around each cell's connected component, and its score.
+
+    The score is the component's highest probability, at the cell that has it, and zero elsewhere. Components grow by
+    repeated max pooling, which unlike a labelling algorithm can be exported to ONNX.
+    """
+    half_cell, far = centres[0, 0], 2 * centres[-1, -1].max()
+    edges = torch.cat([far - (centres - half_cell), centres + half_cell], -1).movedim(-1, 0)  # all are to be maximised
+    within = (inside >= _INSIDE)[:, None]
+    spread = torch.cat([edges.expand(inside.shape[0], -1, -1, -1), inside[:, None]], 1) * within
+    for _ in range(max(inside.shape[-2:])):
+        spread = functional.max_pool2d(spread, 3, 1, 1) * within
+    boxes = torch.cat([far - spread[:, :2], spread[:, 2:4]], 1) * within
+    return boxes.movedim(1, -1), inside * (inside == spread[:, 4])
 
 
 def cell_centres(grid: Tensor, size: Sequence[int]) -> Tensor:

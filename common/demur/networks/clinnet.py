@@ -2,14 +2,14 @@
 Osteoarthritis Grading."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.nn import functional
 
-from demur.networks.asymmetry import AsymmetryEncoder
 from demur.networks.backbone import Backbone
-from demur.networks.evidential import EvidentialHead
 from demur.networks.intensity import Normalise
-from demur.networks.memory import MemoryBank
 from demur.networks.tracing import Traceable
+
+_EPSILON = 1e-3
 
 
 class ClinNet(Traceable):
@@ -59,3 +59,87 @@ class ClinNet(Traceable):
             h, outputs["similarity"] = self.memory(h)
         outputs[self.answer] = self.head(h)[:, None]
         return outputs
+
+
+class AsymmetryEncoder(nn.Module):
+    """Pool a medial and a lateral descriptor by attention, and compare them.
+
+    ``h = MLP([z_m; z_l; |z_m - z_l|])``, where ``z = sum_xy softmax_xy(conv1x1(F)) F``.
+    """
+
+    def __init__(self, channels: int, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.attend = nn.Conv2d(channels, 2, 1)
+        self.mlp = nn.Sequential(
+            nn.Linear(3 * channels, channels),
+            nn.LayerNorm(channels),
+            nn.GELU(),
+            nn.Dropout(dropout),
+            nn.Linear(channels, channels),
+        )
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, C, H, W) to `h` (B, C) and the attention maps (B, 2, H, W), medial first, each summing to 1."""
+        logits = self.attend(features)
+        attention = logits.flatten(2).float().softmax(-1)
+        medial, lateral = (attention.to(features.dtype) @ features.flatten(2).transpose(1, 2)).unbind(1)
+        return self.mlp(torch.cat([medial, lateral, (medial - lateral).abs()], 1)), attention.reshape(logits.shape)
+
+
+class MemoryBank(nn.Module):
+    """One prototype per class: a moving average of the normalised descriptors of that class.
+
+    A descriptor reads ``softmax(cos(h, P) / temperature) P`` and adds it to itself, through a learnt projection
+    that starts at zero. The paper gives no formula; this one is ours.
+    """
+
+    prototypes: Tensor
+
+    def __init__(self, classes: int, channels: int, momentum: float = 0.95, temperature: float = 0.2) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.temperature = temperature
+        self.register_buffer("prototypes", torch.zeros(classes, channels))
+        self.read = nn.Linear(channels, channels, bias=False)
+        nn.init.zeros_(self.read.weight)
+
+    def forward(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, C) to the descriptor with what it read (B, C), and its cosine similarity to each prototype (B, K)."""
+        prototypes = functional.normalize(self.prototypes, dim=1)
+        similarity = functional.normalize(h, dim=1) @ prototypes.T
+        return h + self.read((similarity / self.temperature).softmax(1) @ prototypes), similarity
+
+    @torch.no_grad()
+    def update(self, h: Tensor, labels: Tensor) -> None:
+        """Move the prototypes of the classes in `labels` (B,), over the batches of all processes. Only in training."""
+        if not self.training:
+            return
+        members = labels[:, None] == torch.arange(len(self.prototypes), device=labels.device)
+        sums = members.float().T @ functional.normalize(h.float(), dim=1)
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.all_reduce(sums)
+        moved = torch.lerp(functional.normalize(sums, dim=1), self.prototypes, self.momentum)
+        self.prototypes.copy_(torch.where(sums.any(1, keepdim=True), moved, self.prototypes))
+
+
+class EvidentialHead(nn.Module):
+    """(B, C) to the four numbers of a Normal-Inverse-Gamma, (B, 4): gamma, nu > 0, alpha > 1 and beta > 0.
+
+    After Amini and others, Deep Evidential Regression (arXiv:1910.02600).
+
+    Args:
+        start: the untrained head's gamma.
+    """
+
+    def __init__(self, channels: int, start: float) -> None:
+        super().__init__()
+        self.linear = nn.Linear(channels, 4)
+        nn.init.normal_(self.linear.weight, std=1e-3)
+        self.linear.bias.data = torch.tensor([start, 0.0, 0.0, 0.0])
+
+    def forward(self, h: Tensor) -> Tensor:
+        # In half precision alpha would round to 1, and gamma to a coarse grid.
+        with torch.autocast(h.device.type, enabled=False):
+            raw = self.linear(h.float())
+            nu, alpha, beta = (functional.softplus(raw[:, 1:]) + _EPSILON).unbind(1)
+            return torch.stack([raw[:, 0], nu, alpha + 1, beta], 1)

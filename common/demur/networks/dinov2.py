@@ -13,6 +13,7 @@ from demur.errors import DemurError
 from demur.files import sha256
 
 ARCHITECTURE = "vit_small_patch14_dinov2"
+WIDTH = 384
 REPOSITORY, FILE = "facebook/dinov2-small", "model.safetensors"
 SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
 IN_BUNDLE = "dinov2-small.safetensors"

@@ -1,7 +1,8 @@
 """A backbone that is never trained, and the ways to pool what it sees into one vector."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,43 @@ from torch import Tensor, nn
 from demur.errors import DemurError
 from demur.networks import dinov2
 from demur.networks.backbone import create_model
-from demur.networks.tracing import FixedDraws, untraced
+from demur.networks.tracing import untraced
+from demur.networks.views import Augment, seeded_view
+from demur.networks.weights import without_tf32
 
 POOLS = ("token", "mean", "max", "min", "spread", "centre")
 DEPTHS = 4
-_RETFOUND_GREEN = "vit_small_patch14_reg4_dinov2"
-_RETFOUND_INPUT = {"mean": 0.5, "std": 0.5}
 _FIELD, _CENTRE = 0.92, 0.4  # as shares of the radius
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where a backbone's weights come from, and how its authors run it.
+
+    Args:
+        architecture: its name in timm.
+        pinned: the weights are the file of `demur.networks.dinov2`, and never part of a trained bundle.
+        needs_file: why the user must bring the weights, if that is so.
+        normalisation: "mean" and "std" of its input, where they differ from timm's.
+        global_pool: the same for its own summary.
+    """
+
+    architecture: str
+    pinned: bool = False
+    needs_file: str = ""
+    normalisation: Mapping[str, float] | None = None
+    global_pool: str = ""
+
+
+_SOURCES = {
+    "dinov2": _Source(dinov2.ARCHITECTURE, pinned=True),
+    "retfound_green": _Source(
+        "vit_small_patch14_reg4_dinov2",
+        needs_file="RETFound-Green's weights are not ours to fetch",
+        normalisation={"mean": 0.5, "std": 0.5},
+        global_pool="avg",
+    ),
+}
 
 
 class FrozenEncoder(nn.Module):
@@ -51,23 +82,24 @@ class FrozenEncoder(nn.Module):
         depths: int = 1,
         file: str | None = None,
         pretrained: bool = False,
-        augmentation: Callable[[Tensor], tuple[Tensor, Any]] | None = None,
+        augmentation: Augment | None = None,
         models: str | None = None,
     ) -> None:
         super().__init__()
         if isinstance(pooling, str) or not pooling or set(pooling) - set(POOLS) or depths not in range(1, DEPTHS + 1):
             raise DemurError(f"pooling must be a list out of {', '.join(POOLS)}, and depths from 1 to {DEPTHS}")
-        if backbone == "dinov2" and file:
+        self.source = _SOURCES.get(backbone, _Source(backbone))
+        if self.source.pinned and file:
             raise DemurError(
-                "backbone_file is given, but backbone is dinov2; set that to retfound_green or a timm name"
+                f"backbone_file is given, but backbone is {backbone}; set that to retfound_green or a timm name"
             )
         self.name, self.size, self.augmentation = backbone, tuple(image_size), augmentation
         self.models = Path(models) if models else None
-        self.model = None if backbone == "dinov2" else _build(backbone, image_size, file, pretrained)
+        self.model = None if self.source.pinned else _build(self.source, image_size, file, pretrained)
         self._fetched: list[nn.Module] = []  # in a list, which keeps it out of the state dict
         self.register_buffer("anchor", torch.empty(0), persistent=False)  # follows the module to its device
 
-        widths = [384] * DEPTHS if self.model is None else _widths(self.model)
+        widths = [dinov2.WIDTH] * DEPTHS if self.model is None else _widths(self.model)
         if depths > len(widths):
             raise DemurError(f'depths is {depths}, but backbone "{backbone}" has only {len(widths)}')
         starts = np.cumsum([0, *widths]) * len(POOLS)
@@ -79,6 +111,7 @@ class FrozenEncoder(nn.Module):
                 for pool in pooling
             ]
         )
+        self.width, self.feature_width = len(self.columns), widths[0]
         self.settings = {"backbone": backbone, "pooling": self.pooling, "depths": depths}
 
     @cached_property
@@ -98,14 +131,15 @@ class FrozenEncoder(nn.Module):
 
     def forward(self, images: Tensor, seeds: Sequence[int] = (0,)) -> Tensor:
         """(B, views, D). A seed above 0 is that view of each image: the same change, whatever else is in the batch."""
-        views = torch.stack([self._view(images, seed) for seed in seeds], 1)
-        return self._everything(views.flatten(0, 1))[:, self.columns.tolist()].unflatten(0, (-1, len(seeds)))
+        views = torch.stack([seeded_view(images, self.augmentation, seed) for seed in seeds], 1)
+        return self._all_pools(views.flatten(0, 1))[:, self.columns.tolist()].unflatten(0, (-1, len(seeds)))
 
     @torch.inference_mode()
     def summarise(self, frames: np.ndarray, seed: int = 0) -> np.ndarray:
         """Every pool at every depth of one view of each frame, (B, D), of which `columns` are those in use."""
         images = torch.from_numpy(frames).to(self.get_buffer("anchor").device)
-        return self._everything(self._view(images, seed)).cpu().numpy()
+        with without_tf32(images.device):
+            return self._all_pools(seeded_view(images, self.augmentation, seed)).cpu().numpy()
 
     def patches(self, images: Tensor) -> Tensor:
         """(B, D, h, w): the summary of an image that is like each patch all over; zero outside the field."""
@@ -114,19 +148,13 @@ class FrozenEncoder(nn.Module):
         field = images.new_tensor(_radius(maps[0]) < _FIELD)
         return torch.cat([each for each in maps for _ in self.pooling], 1) * field
 
-    def _view(self, images: Tensor, seed: int) -> Tensor:
-        if not seed or self.augmentation is None:
-            return images
-        with FixedDraws(seed):
-            return self.augmentation(images)[0]
-
-    def _everything(self, images: Tensor) -> Tensor:
+    def _all_pools(self, images: Tensor) -> Tensor:
         return torch.cat([pool for patches, token in self._taps(images) for pool in pooled(patches, token)], 1)
 
     def _taps(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The deepest first: patches (B, C, h, w), and the backbone's own summary (B, C)."""
         model: Any = self._dinov2() if self.model is None else self.model
-        expected = _RETFOUND_INPUT if self.name == "retfound_green" else model.pretrained_cfg
+        expected = self.source.normalisation or model.pretrained_cfg
         mean, deviation = (images.new_tensor(expected[key]).view(-1, 1, 1) for key in ("mean", "std"))
         images = (images - mean) / deviation
         if not isinstance(model, VisionTransformer):
@@ -158,7 +186,7 @@ class FrozenEncoder(nn.Module):
 
     def _load_dinov2(self) -> nn.Module:
         with torch.device("meta"):  # random weights would take a second, and move the run's random numbers on
-            model = timm.create_model(dinov2.ARCHITECTURE, img_size=self.size, num_classes=0)
+            model = timm.create_model(self.source.architecture, img_size=self.size, num_classes=0)
         weights = checkpoint_filter_fn(dinov2.read_weights(dinov2.find_file(self.models)), model)
         model.load_state_dict(weights, assign=True)
         return model.eval().requires_grad_(False)
@@ -191,19 +219,18 @@ def _widths(model: Any) -> list[int]:
     return model.feature_info.channels()[::-1][:DEPTHS]
 
 
-def _build(name: str, size: Sequence[int], file: str | None, pretrained: bool) -> nn.Module:
-    if name == "retfound_green":
-        if pretrained and not file:
-            raise DemurError("RETFound-Green's weights are not ours to fetch; give your own copy as backbone_file")
-        name = _RETFOUND_GREEN
+def _build(source: _Source, size: Sequence[int], file: str | None, pretrained: bool) -> nn.Module:
+    if source.needs_file and pretrained and not file:
+        raise DemurError(f"{source.needs_file}; give your own copy as backbone_file")
+    name = source.architecture
     with torch.device("meta"):
         plain = isinstance(create_model(name, size, False), VisionTransformer)
     options = {"num_classes": 0} if plain else {"features_only": True}
     model = create_model(name, size, pretrained and not file, **options)
     if pretrained and file:
         _load_file(model, Path(file), name)
-    if name == _RETFOUND_GREEN:
-        model.global_pool = "avg"  # as its authors set it: after building, which keeps the last normalisation
+    if source.global_pool:
+        model.global_pool = source.global_pool  # after building, which keeps the last normalisation
     return model.eval().requires_grad_(False)
 
 

@@ -70,6 +70,7 @@ class HybridNet(Traceable):
             teach the classifier.
         exclusive: a softmax over the targets, for images that each have exactly one finding.
         freeze_through: the last of the backbone's layers to leave untrained; see `Backbone.freeze`.
+        outlined: the names of the targets whose boxes the dense head draws around an area; see `DenseHead`.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class HybridNet(Traceable):
         pretrained: bool = False,
         width: int = 128,
         depth: int = 6,
+        outlined: Sequence[str] = (),
     ) -> None:
         super().__init__((1, *image_size))
         classes = shared_classes(targets)
@@ -114,10 +116,15 @@ class HybridNet(Traceable):
             PerTarget(targets, lambda: nn.Linear(width, classes - 1)),
         )
         self.box_head: nn.Module | None = None
-        if box_head != "none":
-            self.box_head = DenseHead(targets, channels) if box_head == "dense" else SlotHead(targets, width, dropout)
+        self.outlined = [box_head == "dense" and target.name in outlined for target in targets]
+        if box_head == "dense":
+            self.box_head = DenseHead(targets, channels, outlined=self.outlined)
+        elif box_head == "slots":
+            self.box_head = SlotHead(targets, width, dropout)
         self.exclusive = exclusive
-        self.settings = {"normalisation": normalisation, "exclusive": exclusive}
+        self.settings: dict[str, Any] = {"normalisation": normalisation, "exclusive": exclusive}
+        if any(self.outlined):
+            self.settings["outlined"] = self.outlined
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         maps = self._maps(images)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from demur.errors import DemurError
 
@@ -25,23 +26,44 @@ def standardise(images: Tensor) -> Tensor:
     return (images - mean) / (deviation + 1e-4)
 
 
+def retinal_detail(images: Tensor) -> Tensor:
+    """Fundus photographs (B, 3, H, W) without their camera's lighting, and zero outside the field of view.
+
+    That is each photo less its local mean, in units of that difference's mean size, plus the photo less its mean
+    colour. The means are taken on a coarse grid, and over the field alone, or its rim would outshine every lesion.
+    """
+    brightness = images.mean(1, keepdim=True)
+    level = brightness.mean((2, 3), keepdim=True) + 1e-3
+    field = (brightness / level / 0.15 - 1).clamp(0, 1)
+    area = field.sum((2, 3), keepdim=True) + 1
+    coarse = functional.avg_pool2d(torch.cat([images * field, field], 1), 4)
+    coarse = blur(coarse, coarse.shape[-1] / 48)
+    local = functional.interpolate(coarse[:, :3] / (coarse[:, 3:] + 1e-3), images.shape[-2:], mode="bilinear")
+    detail = (images - local) * field
+    detail = detail / (detail.abs().sum((1, 2, 3), keepdim=True) / (3 * area) + 0.002)
+    colour = images - (images * field).sum((2, 3), keepdim=True) / area
+    return 6 * functional.softsign(detail / 5) + colour * (field / level)
+
+
 class Normalise(nn.Module):
     """Images in [0, 1], (B, C, H, W), as a backbone wants them.
 
     Args:
-        kind: "imagenet" (three channels, ImageNet's mean and deviation) or "unit" (three, as they are); or for grey
-            images, "standard" (each by its own mean and deviation); "local": detail relative to the contrast around
-            it, which shows bone margins equally well in the over- and under-exposed parts of a film, plus a faint
-            copy of the standardised image; or "detail": the same from nearby pixels alone, so that a crop comes
-            out as its part of the whole does.
+        kind: "imagenet" (three channels, ImageNet's mean and deviation) or "unit" (three, as they are). For fundus
+            photographs, "retinal"; see `retinal_detail`. For grey images, "standard" (each by its own mean and
+            deviation); "local": detail relative to the contrast around it, which shows bone margins equally well in
+            the over- and under-exposed parts of a film, plus a faint copy of the standardised image; or "detail":
+            the same from nearby pixels alone, so that a crop comes out as its part of the whole does.
     """
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        if kind not in ("imagenet", "unit", "standard", "local", "detail"):
-            raise DemurError(f'normalisation is "{kind}", but must be imagenet, unit, standard, local or detail')
+        if kind not in ("imagenet", "unit", "retinal", "standard", "local", "detail"):
+            raise DemurError(
+                f'normalisation is "{kind}", but must be imagenet, unit, retinal, standard, local or detail'
+            )
         self.kind = kind
-        self.channels = 3 if kind in ("imagenet", "unit") else 1
+        self.channels = 3 if kind in ("imagenet", "unit", "retinal") else 1
 
     def forward(self, images: Tensor) -> Tensor:
         if self.kind == "imagenet":
@@ -50,6 +72,8 @@ class Normalise(nn.Module):
         if self.kind == "unit":
             return images.expand(-1, 3, -1, -1)
         with torch.autocast(images.device.type, enabled=False):
+            if self.kind == "retinal":
+                return retinal_detail(images.float())
             if self.kind == "detail":
                 detail = images.float() - blur(images.float(), 5)
                 return 1.5 * detail / (blur(detail.square(), 8) + 0.012**2).sqrt() + 2.5 * (images - 0.35)

@@ -1,4 +1,4 @@
-"""Linear heads on one frozen backbone, with the ways of sampling them that give an uncertainty."""
+"""Linear heads on one backbone, with the ways of sampling them that give an uncertainty."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,35 @@ from demur.errors import DemurError
 from demur.networks.frozen import FrozenEncoder
 from demur.networks.per_target import PerTarget, against_class_zero, shared_classes
 from demur.networks.tracing import Traceable
+from demur.networks.trained_encoder import TrainedEncoder
+from demur.networks.views import Augment
 from demur.targets import Target
 
 METHODS = ("msp", "entropy", "mc_dropout", "tta", "ensemble", "conformal")
 
 
+def screening_encoder(
+    train_backbone: bool,
+    backbone: str,
+    image_size: Sequence[int],
+    stage: int = -1,
+    pooling: Sequence[str] = ("token",),
+    depths: int = 1,
+    file: str | None = None,
+    pretrained: bool = False,
+    augmentation: Augment | None = None,
+    models: str | None = None,
+) -> FrozenEncoder | TrainedEncoder:
+    """The encoder that `train_backbone` asks for, each of which takes the arguments that concern it."""
+    if not train_backbone:
+        return FrozenEncoder(backbone, image_size, pooling, depths, file, pretrained, augmentation, models)
+    if file:
+        raise DemurError("backbone_file is for a frozen backbone; leave it out, or set train_backbone to false")
+    return TrainedEncoder(backbone, image_size, stage, pretrained=pretrained, augmentation=augmentation)
+
+
 class LinearHeads(nn.Module):
-    """Dropout and a linear layer: summaries (B, D) to "logits" (B, T, 1 + members, K). This is all that is trained.
+    """Dropout and a linear layer: summaries (B, D) to "logits" (B, T, 1 + members, K).
 
     The first head is the single model. The others are the ensemble, each of which learns from its own patients.
 
@@ -41,7 +63,8 @@ class LinearHeads(nn.Module):
         return [weights, {"params": [layer.bias for layer in layers]}]
 
     def forward(self, summaries: Tensor) -> dict[str, Tensor]:
-        return {"logits": self._logits(self.dropout(self.scale(summaries)))}
+        with torch.autocast(summaries.device.type, enabled=False):
+            return {"logits": self._logits(self.dropout(self.scale(summaries.float())))}
 
     def dropped_out(self, summaries: Tensor, masks: Tensor) -> Tensor:
         """The first head's logits (B, T, passes, K) under each of `masks` (passes, D), which are already scaled."""
@@ -66,7 +89,7 @@ class Screener(Traceable):
     def __init__(
         self,
         targets: Sequence[Target],
-        encoder: FrozenEncoder,
+        encoder: FrozenEncoder | TrainedEncoder,
         method: str = "msp",
         standardise: bool = False,
         dropout: float = 0.1,
@@ -81,20 +104,22 @@ class Screener(Traceable):
             raise DemurError("members, passes and views must each be at least 1, and dropout from 0 to below 1")
         self.names = [target.name for target in targets]
         self.encoder = encoder
-        self.heads = LinearHeads(targets, len(encoder.columns), members, dropout, standardise)
+        self.heads = LinearHeads(targets, encoder.width, members, dropout, standardise)
         self.method = method
         self.seeds = list(range(1 + views * (method == "tta")))
         # NumPy keeps the stream of this generator fixed for ever, so a calibration outlives an upgrade.
-        masks = np.random.RandomState(0).random_sample((passes, len(encoder.columns))) >= dropout
+        masks = np.random.RandomState(0).random_sample((passes, encoder.width)) >= dropout
         self.register_buffer("masks", torch.from_numpy(masks / (1 - dropout)).float(), persistent=False)
         samples: dict[str, list[float]] = {"mc_dropout": [passes, dropout], "tta": [views], "ensemble": [members]}
         self.settings = {**encoder.settings, "sampling": [method, *samples[method]] if method in samples else []}
         if method == "tta":
             if encoder.augmentation is None:
                 raise DemurError("test-time augmentation needs an encoder with an augmentation")
-            self.settings["augmentation"] = dict(vars(encoder.augmentation))
+            self.settings["augmentation"] = encoder.augmentation.settings
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        if self.training and isinstance(self.encoder, TrainedEncoder):
+            return self.heads(self.encoder(images)[:, 0])
         views = images if images.ndim == 3 else self.encoder(images, self.seeds)
         if self.method == "tta":
             logits = torch.stack([self.heads(view)["logits"][:, :, 0] for view in views.unbind(1)], 2)
@@ -102,7 +127,10 @@ class Screener(Traceable):
             logits = self.heads.dropped_out(views[:, 0], self.get_buffer("masks"))
         else:
             logits = self.heads(views[:, 0])["logits"][:, :, slice(1, None) if self.method == "ensemble" else 0]
-        return {"logits": logits, "features": views[:, 0, : self.encoder.widths[0]]}
+        outputs = {"logits": logits, "features": views[:, 0, : self.encoder.feature_width]}
+        if isinstance(self.encoder, TrainedEncoder):
+            outputs["descriptor"] = views[:, 0, self.encoder.feature_width :]
+        return outputs
 
     @torch.no_grad()
     def explain(self, image: Tensor) -> dict[str, Tensor]:

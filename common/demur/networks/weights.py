@@ -1,6 +1,7 @@
 """Weights on disk, and the device that they run on."""
 
 import io
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ from torch import nn
 from demur.errors import DemurError
 from demur.files import write_bytes
 from demur.networks.per_target import OWN_LAYER
+
+_RESTORE_WEIGHTS = (
+    "restore it from a copy (for a shipped bundle, install Demur again). In the folder of a training run, "
+    "`demur train RUN --resume` writes model.pt again from the checkpoint"
+)
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -23,19 +29,26 @@ def choose_device(name: str = "auto") -> torch.device:
     return device
 
 
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
+    """By default cuDNN rounds what it convolves to ten bits, and a calibration would then hold for that GPU alone."""
+    if device.type != "cuda":
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+
+
 def save_tensors(content: Any, path: Path) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     write_bytes(path, buffer.getbuffer())
 
 
-def load_tensors(path: Path) -> Any:
+def load_tensors(path: Path, way_out: str = _RESTORE_WEIGHTS) -> Any:
     if not path.is_file():
-        raise DemurError(f"{path} is missing; if its training was stopped, finish it with --resume")
+        raise DemurError(f"{path} is missing; {way_out}")
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # the unpickler and the zip reader each have their own
-        raise DemurError(f"{path} is damaged, or holds more than tensors; restore it from a copy") from error
+        raise DemurError(f"{path} is damaged, or holds more than tensors; {way_out}") from error
 
 
 def load_weights(network: nn.Module, path: Path, other_targets: bool = False) -> nn.Module:
