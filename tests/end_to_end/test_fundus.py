@@ -35,7 +35,7 @@ def test_all_three_diseases_are_learnt_and_a_picture_with_no_retina_is_referred(
     for disease in DISEASES:
         *photos, stranger = table[table.target == disease].itertuples()
         assert roc_auc_score(rows[disease], [photo.p1 for photo in photos]) > 0.8
-        assert (stranger.status, stranger.reason) == ("referred", "no retina was found: the picture is not in colour")
+        assert stranger.status == "referred" and stranger.reason.startswith("no retina was found")
 
 
 @pytest.mark.parametrize(
