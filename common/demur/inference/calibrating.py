@@ -97,6 +97,7 @@ def sample_of(outputs: Sequence[RawOutput], targets: Sequence[Target]) -> Sample
     if not outputs:
         raise DemurError("none of the images shows what this bundle reads; `demur predict` gives each one's reason")
     cases = [output.case for output in outputs]
+    body_parts = [case.extras.get("body_part", "") for case in cases]
     raw, features, descriptors = stacked(outputs)
     # Copies of one picture would count as several patients, and make the sample look larger than it is.
     copies = find_near_duplicates(np.stack([output.image.signature for output in outputs]))
@@ -110,4 +111,5 @@ def sample_of(outputs: Sequence[RawOutput], targets: Sequence[Target]) -> Sample
         eligible=np.array([not output.region.doubt for output in outputs]),
         features=features,
         descriptors=descriptors,
+        body_parts=np.array(body_parts) if any(body_parts) else None,
     )

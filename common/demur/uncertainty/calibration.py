@@ -12,6 +12,7 @@ import numpy as np
 from demur.targets import Target
 from demur.uncertainty.acceptance import HEALTHY, AcceptanceRule
 from demur.uncertainty.adaptation import Adaptation
+from demur.uncertainty.body_parts import BodyPartCheck
 from demur.uncertainty.clearing import ClearRule
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.predictions import SET_SIZE, Predictions
@@ -91,6 +92,7 @@ class Calibration:
         mirrored: whether the raw outputs are the mean of each frame's and its mirror image's.
         cross_fitted: whether the thresholds were set on out-of-fold outputs, which makes the guarantees approximate.
         devices: those that took the calibration images, as far as their headers said.
+        body_parts: refers the body parts of which it has too few ill cases.
     """
 
     promises: Promises
@@ -104,6 +106,7 @@ class Calibration:
     mirrored: bool = False
     cross_fitted: bool = False
     devices: Sequence[str] = ()
+    body_parts: BodyPartCheck | None = None
 
     @cached_property
     def identifier(self) -> str:

@@ -85,6 +85,8 @@ def decide(
             raise ValueError("this calibration was fitted with features, so deciding needs them too")
         distance = calibration.detector.model.distance(features)
         reasons[(reasons == "") & calibration.detector.is_outlier(distance)] = OUT_OF_DISTRIBUTION
+        if calibration.body_parts is not None:
+            reasons = np.where(reasons == "", calibration.body_parts.reasons(features), reasons)
 
     decisions = []
     for fitted, predictions in zip(calibration.targets, _predict(calibration, raw, features, descriptors), strict=True):

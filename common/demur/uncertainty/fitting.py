@@ -10,6 +10,7 @@ from demur.data.splits import deal
 from demur.errors import DemurError
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty.adaptation import FOLDS, Adaptation, Kernel, cross_fit, kernel_inputs
+from demur.uncertainty.body_parts import BodyPartCheck
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import ClearRule, StudyRows, fit_clear_rule
 from demur.uncertainty.out_of_distribution import OodDetector
@@ -46,6 +47,9 @@ def fit(
     splits = _divide_patients(sample, seed)
     detector, eligible = _fit_detector(sample, splits, seed)
     labelled = splits != TRAINING
+    body_parts = _check_body_parts(sample, targets, labelled, earlier)
+    if body_parts is not None and sample.features is not None:
+        eligible = eligible & (body_parts.reasons(sample.features) == "")
     if cross_fitted:
         tuning, calibration = labelled, labelled & ~_given_for_tuning(sample)
     else:
@@ -73,7 +77,20 @@ def fit(
         studies = _study_rows(sample, fitted, rows, promises)
         trust = trust_in_labels(cross_fitted)
         clear = fit_clear_rule(targets, studies[tuning], studies[calibration], promises, seed, images, trust)
-    return Calibration(promises, fitted, detector, clear=clear, adaptation=adaptation, cross_fitted=cross_fitted)
+    return Calibration(
+        promises, fitted, detector, clear=clear, adaptation=adaptation, cross_fitted=cross_fitted, body_parts=body_parts
+    )
+
+
+def _check_body_parts(
+    sample: Sample, targets: Sequence[Target], held_out: np.ndarray, earlier: Calibration | None
+) -> BodyPartCheck | None:
+    """A sample that names no body parts adds no evidence about any, so an earlier check stays."""
+    if sample.features is None or sample.body_parts is None:
+        return earlier.body_parts if earlier else None
+    ill = (sample.labels >= [target.ill_from or 0 for target in targets]).any(1)
+    patients = np.unique(sample.groups, return_inverse=True)[1]
+    return BodyPartCheck.fit(sample.features, sample.body_parts, np.where(ill & held_out, patients, -1))
 
 
 def _given_for_tuning(sample: Sample) -> np.ndarray:

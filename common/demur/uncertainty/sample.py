@@ -25,6 +25,7 @@ class Sample:
         eligible: (N,), false for a row that is referred whatever its score, such as one too poor to read.
         features: (N, D), for telling out-of-distribution input and for adapting.
         descriptors: (N, C), further inputs for adapting.
+        body_parts: (N,), each row's name for it, or "". A part with too few ill patients is then never accepted.
     """
 
     raw: Sequence[np.ndarray]
@@ -36,6 +37,7 @@ class Sample:
     eligible: np.ndarray | None = None
     features: np.ndarray | None = None
     descriptors: np.ndarray | None = None
+    body_parts: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

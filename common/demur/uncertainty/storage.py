@@ -13,6 +13,7 @@ from demur.files import write_json
 from demur.targets import Target
 from demur.uncertainty.acceptance import AcceptanceRule
 from demur.uncertainty.adaptation import Adaptation, Correction, Kernel
+from demur.uncertainty.body_parts import BodyPartCheck
 from demur.uncertainty.calibration import Calibration, CoveragePoint, RiskPoint, TargetCalibration
 from demur.uncertainty.clearing import ClearRule
 from demur.uncertainty.out_of_distribution import FeatureModel, OodDetector
@@ -51,6 +52,7 @@ def to_json(calibration: Calibration) -> dict[str, Any]:
         "devices": list(calibration.devices),
         "mirrored": calibration.mirrored,
         "adaptation": calibration.adaptation and _adaptation_to_json(calibration.adaptation),
+        "body_parts": calibration.body_parts and _body_parts_to_json(calibration.body_parts),
         "familiarity": None,
         "seen": {use: " ".join(digests) for use, digests in calibration.seen.items()},
     }
@@ -84,9 +86,18 @@ def from_json(content: Any, path: Path) -> Calibration:
             mirrored=content.get("mirrored", False),
             cross_fitted=content.get("cross_fitted", False),
             devices=tuple(content.get("devices", ())),
+            body_parts=_body_parts(content["body_parts"]) if content.get("body_parts") else None,
         )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DemurError(f"{path} is not a whole calibration ({error!r}); {WAY_OUT}") from error
+
+
+def _body_parts_to_json(check: BodyPartCheck) -> dict[str, Any]:
+    return asdict(check) | {"weights": _pack(check.weights), "bias": _pack(check.bias)}
+
+
+def _body_parts(entry: dict[str, Any]) -> BodyPartCheck:
+    return BodyPartCheck(**entry | {name: _unpack(**entry[name]) for name in ("weights", "bias")})
 
 
 def _target(entry: dict[str, Any]) -> TargetCalibration:
