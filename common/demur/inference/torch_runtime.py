@@ -1,13 +1,12 @@
 """A network on torch."""
 
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
-from demur.networks.weights import choose_device, load_weights
+from demur.networks.weights import choose_device, load_weights, without_tf32
 
 
 class TorchRuntime:
@@ -22,7 +21,7 @@ class TorchRuntime:
 
     @torch.inference_mode()
     def __call__(self, batch: np.ndarray) -> dict[str, np.ndarray]:
-        with _without_tf32() if self.device.type == "cuda" else nullcontext():
+        with without_tf32(self.device):
             outputs = self.network(torch.from_numpy(batch).to(self.device))
         named = outputs if isinstance(outputs, dict) else {"output": outputs}
         return {name: values.cpu().numpy() for name, values in named.items()}
@@ -32,8 +31,3 @@ class TorchRuntime:
             return {}
         maps = explain(torch.from_numpy(frame)[None].to(self.device))
         return {title: weights.cpu().numpy() for title, weights in maps.items()}
-
-
-def _without_tf32() -> AbstractContextManager[None]:
-    """By default, cuDNN rounds what it convolves to ten bits."""
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
