@@ -10,10 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 MEGABYTE = 1_000_000
 
 _OWN_NAMES = ("127.0.0.1", "localhost")
+_POLICY = "Content-Security-Policy"  # the one header that a route may set for itself
 _HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
+    _POLICY: ("default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -26,10 +25,15 @@ class Guard:
 
     Listening on the loopback is not enough: any page in the user's browser can send requests there, and can read the
     answers if it points a name of its own at 127.0.0.1. Any port is allowed in `Host`, so that an SSH tunnel works.
+
+    Args:
+        address: the origin under which other machines reach the server, such as "https://demur.example.org:8443".
     """
 
-    def __init__(self, app: ASGIApp, megabytes: int) -> None:
+    def __init__(self, app: ASGIApp, megabytes: int, address: str = "") -> None:
         self.app = app
+        self.address = address.rstrip("/")
+        self.names = [*_OWN_NAMES, *filter(None, [urlsplit(address).hostname])]
         self.limit = megabytes * MEGABYTE
         self.too_large = f"the upload is above the limit of {megabytes:,} MB; send fewer or smaller files"
 
@@ -48,7 +52,9 @@ class Guard:
 
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                headers = MutableHeaders(scope=message)
+                own_policy = {_POLICY: headers[_POLICY]} if _POLICY in headers else {}
+                headers.update(_HEADERS | own_policy)
             await send(message)
 
         await (self._refusal(scope) or self.app)(scope, receive_within_limit, send_guarded)
@@ -56,11 +62,13 @@ class Guard:
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
         host = headers.get("host", "")
-        if "[" in host or "]" in host or urlsplit(f"//{host}").hostname not in _OWN_NAMES:
-            return JSONResponse({"detail": "this server answers only as 127.0.0.1 or localhost"}, 403)
+        if "[" in host or "]" in host or urlsplit(f"//{host}").hostname not in self.names:
+            return JSONResponse({"detail": f"this server answers only as {' or '.join(self.names)}"}, 403)
         follows_link = (scope["method"], scope["path"], headers.get("sec-fetch-dest")) == ("GET", "/", "document")
         from_elsewhere = headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not follows_link
-        if from_elsewhere or headers.get("origin", f"http://{host}") != f"http://{host}":
+        on_loopback = urlsplit(f"//{host}").hostname in _OWN_NAMES
+        own_origins = {None, self.address or None, f"http://{host}" if on_loopback else None}
+        if from_elsewhere or headers.get("origin") not in own_origins:
             return JSONResponse({"detail": "this server answers only its own page"}, 403)
         if int(headers.get("content-length", 0)) > self.limit:
             return JSONResponse({"detail": self.too_large}, 413)

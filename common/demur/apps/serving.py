@@ -4,6 +4,7 @@ import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -18,17 +19,18 @@ from demur.errors import DemurError
 _STATIC = Path(__file__).with_name("static")
 
 
-def listen(port: int) -> socket.socket:
-    """Taken before the slow start, so that a busy port is known at once. There is no login, hence the loopback."""
+def listen(port: int, host: str = "127.0.0.1") -> socket.socket:
+    """Taken before the slow start, so that a busy port is known at once. Another `host` needs a login."""
     try:
-        return socket.create_server(("127.0.0.1", port))
+        return socket.create_server((host, port))
     except OSError as error:
         raise DemurError(f"port {port} is in use or not allowed; choose another with --port") from error
 
 
-def server_for(app: ASGIApp) -> uvicorn.Server:
-    """With no access log, since an image's name may be a patient's."""
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none", proxy_headers=False))
+def server_for(app: ASGIApp, **options: Any) -> uvicorn.Server:
+    """With no access log, since an image's name may be a patient's. The `options` are uvicorn's."""
+    settings: dict[str, Any] = {"log_level": "warning", "access_log": False, "ws": "none", "proxy_headers": False}
+    return uvicorn.Server(uvicorn.Config(app, **settings | options))
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:

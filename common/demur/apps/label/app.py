@@ -1,4 +1,4 @@
-"""Demur's suggestions, worklist and fine-tuning as MONAI Label's tasks."""
+"""Demur's suggestions, worklist and rounds as MONAI Label's tasks."""
 
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,22 @@ from monailabel.interfaces.tasks.train import TrainTask
 from monailabel.utils.async_tasks.utils import tasks
 
 from demur import __version__
+from demur.apps.display import questions
 from demur.apps.label.datastore import StudiesDatastore
 from demur.apps.label.export import labelled_cases
+from demur.apps.label.holds import Holds
 from demur.apps.label.labels import LabelStore
+from demur.apps.label.learning import FINETUNE, Learner
 from demur.apps.label.ranking import Ranking
-from demur.apps.label.rounds import Rounds
+from demur.apps.label.rounds import Rounds, calibration_of
 from demur.apps.label.studies import Studies
 from demur.apps.label.suggestions import Suggester
 from demur.apps.label.worklist import STRATEGIES, Worklist
 from demur.bundle import Bundle
 from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.errors import DemurError
-from demur.results.naming import class_names, target_title
+from demur.results.wording import VALIDATION
+from demur.uncertainty.decision import ELSEWHERE, HERE
 
 
 class Suggest(InferTask):
@@ -54,24 +58,33 @@ class NextCase(Strategy):
         skipped = request.get("skip", [])
         if not (isinstance(skipped, list) and all(isinstance(image, str) for image in skipped)):
             raise DemurError("skip must be a list of images")
-        return {"id": self.worklist.next(self.name, str(request.get("client_id", "")), skipped)}
+        client, annotator = (str(request.get(key, "")) for key in ("client_id", "annotator"))
+        return {"id": self.worklist.next(self.name, client, annotator[:64], skipped)}
 
 
-class FineTune(TrainTask):
-    def __init__(self, rounds: Rounds, store: LabelStore) -> None:
-        super().__init__("Fine-tune on the labels, and calibrate on those given blind")
-        self.rounds, self.store = rounds, store
+class RunRound(TrainTask):
+    def __init__(self, learner: Learner, store: LabelStore) -> None:
+        super().__init__("Adapt or fine-tune on the labels, and calibrate on those given blind")
+        self.learner, self.store = learner, store
 
     def config(self) -> dict[str, Any]:
-        return {"epochs": None}
+        return {"method": None, "epochs": None, "switch": True}
 
     def stats(self) -> dict[str, Any]:
         running = any(task["status"] in ("SUBMITTED", "RUNNING") for task in tasks("train"))
-        lack = self.rounds.lack(labelled_cases(self.rounds.studies, self.store))
-        return {"running": running, "lack": lack, "latest": None if running else self.rounds.latest()}
+        cases = labelled_cases(self.learner.studies, self.store)
+        return {
+            "running": running,
+            "progress": self.learner.progress() if running else None,
+            "lack": self.learner.lack(cases),
+            "methods": self.learner.methods(cases),
+            "latest": None if running else self.learner.rounds.latest(),
+        }
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
-        return self.rounds.run(labelled_cases(self.rounds.studies, self.store), request.get("epochs"))
+        cases, epochs = labelled_cases(self.learner.studies, self.store), request.get("epochs")
+        method = request.get("method") or (FINETUNE if epochs else self.learner.methods(cases)[0])
+        return self.learner.run(cases, method, epochs, bool(request.get("switch", True)))
 
 
 class DemurLabelApp(MONAILabelApp):
@@ -81,11 +94,12 @@ class DemurLabelApp(MONAILabelApp):
         self.bundle, self.out = Bundle.find(conf["bundle"]), Path(conf["out"])
         images = Studies(Path(studies), self.bundle.trainable_targets)
         self.store = LabelStore(self.out / "labels")
-        self.rounds = Rounds(self.bundle, images, self.out, conf["device"])
-        self.suggester = Suggester(images, self.rounds)
+        self.rounds = Rounds(self.bundle, self.out)
+        self.learner = Learner(self.rounds, images, conf["device"])
+        self.suggester = Suggester(images, self.rounds, conf["device"])
         suggested = [image for image in images.images if not images.is_blind(image)]
         self.ranking = Ranking(self.suggester, suggested, self.out / "cache")
-        self.worklist = Worklist(images, self.store, self.ranking)
+        self.worklist = Worklist(images, self.store, self.ranking, Holds(self.out / "cache" / "holds.json"))
         super().__init__(app_dir, studies, conf, f"Demur {self.bundle.name}", NOTICE, __version__)
 
     def init_datastore(self) -> Datastore:
@@ -98,17 +112,22 @@ class DemurLabelApp(MONAILabelApp):
         return {name: NextCase(name, self.worklist) for name in STRATEGIES}
 
     def init_trainers(self) -> dict[str, TrainTask]:
-        return {self.bundle.name: FineTune(self.rounds, self.store)}
+        return {self.bundle.name: RunRound(self.learner, self.store)}
 
     def info(self) -> dict[str, Any]:
         model = self.rounds.current()
-        drawn = [SYNTHETIC_NOTICE] if model.bundle.synthetic else []
-        targets = [
-            {"name": t.name, "title": target_title(t), "classes": class_names(t), "boxes": t.boxes == "own"}
-            for t in self.bundle.trainable_targets
-        ]
-        unranked = len(self.ranking.images) - len(self.ranking.scores())
-        own = {"model": model.name, "warnings": [*model.warnings, *drawn], "targets": targets, "unranked": unranked}
+        validated = HERE if model.bundle.calibrated_here else ELSEWHERE
+        own = {
+            "model": model.name,
+            "round": model.round,
+            "rounds": [{"round": each.round, "name": each.name} for each in self.rounds.models()],
+            "validated": validated,
+            "validation": VALIDATION[validated],
+            "calibration": calibration_of(model),
+            "warnings": [*model.warnings, *[SYNTHETIC_NOTICE] * model.bundle.synthetic],
+            "targets": questions(self.bundle.trainable_targets),
+            "unranked": len(self.ranking.images) - len(self.ranking.scores()),
+        }
         return super().info() | {"demur": own}
 
     def infer(self, request: dict[str, Any], datastore: Datastore | None = None) -> dict[str, Any]:
@@ -124,6 +143,7 @@ class DemurLabelApp(MONAILabelApp):
         self._require(model)
         if lack := self._trainers[model].stats()["lack"]:
             raise DemurError(lack)
+        self.learner.report("Starting")
         return str(self.bundle.models)
 
     def _require(self, model: object) -> None:

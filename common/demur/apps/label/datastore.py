@@ -31,16 +31,19 @@ class StudiesDatastore(Datastore):
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
         if label_tag != _FINAL:
             raise DemurError(f'the tag is "{label_tag}", but only "{_FINAL}" labels are kept')
+        replaces = label_info.get("replaces") if isinstance(label_info, dict) else None
+        if replaces is not None and not isinstance(replaces, int):
+            raise DemurError("replaces must be the revision that /datastore/image/info gave")
         label, layout = Label.parse(Path(label_filename).read_bytes()), self.suggester.layout(image_id)
         label.check(self.targets, list(layout.sides), layout.width, layout.height)
         if layout.fault and not label.sides[0].ungradable:
             raise DemurError(f"{layout.fault}. It can only be marked as ungradable")
         model = None if self.studies.is_blind(image_id) else self.suggester.rounds.current().name
-        self._add(Entry(image=image_id, label=label, suggested_by=model))
+        self._add(Entry(image=image_id, label=label, suggested_by=model), replaces)
         return image_id
 
-    def remove_label(self, label_id: str, label_tag: str) -> None:
-        self._add(Entry(image=self._entry(label_id, label_tag).image, label=None))
+    def remove_label(self, label_id: str, label_tag: str, replaces: int | None = None) -> None:
+        self._add(Entry(image=self._entry(label_id, label_tag).image, label=None), replaces)
 
     def get_label_uri(self, label_id: str, label_tag: str) -> str:
         return str(self.store.files[self._entry(label_id, label_tag).image])
@@ -64,7 +67,9 @@ class StudiesDatastore(Datastore):
         return io.BytesIO(self.studies.path(image_id).read_bytes())
 
     def get_image_info(self, image_id: str) -> dict[str, Any]:
-        layout, entry = self.suggester.layout(image_id), self.store.entries.get(image_id)
+        layout = self.suggester.layout(image_id)
+        with self.store.lock:
+            entry, revision = self.store.entries.get(image_id), self.store.revision(image_id)
         return {
             "blind": self.studies.is_blind(image_id),
             "width": layout.width,
@@ -72,6 +77,8 @@ class StudiesDatastore(Datastore):
             "sides": [{"side": side, "box": box and list(map(float, box))} for side, box in layout.sides.items()],
             "fault": layout.fault,
             "label": entry and entry.label and entry.label.model_dump(),
+            "saved_at": entry and entry.saved_at.isoformat(),
+            "revision": revision,
         }
 
     def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
@@ -124,9 +131,10 @@ class StudiesDatastore(Datastore):
     def description(self) -> str:
         return "Images to label"
 
-    def _add(self, entry: Entry) -> None:
-        self.store.add(entry)
-        self.refresh()
+    def _add(self, entry: Entry, replaces: int | None) -> None:
+        with self.store.lock:
+            self.store.add(entry, replaces)
+            self.refresh()
 
     def _entry(self, image: str, tag: str) -> Entry:
         if tag != _FINAL or image not in self.store.entries:

@@ -1,5 +1,6 @@
 """What an annotator says of an image, and the files in which it is kept."""
 
+import threading
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +13,11 @@ from demur.files import write_text
 from demur.targets import Target
 
 # It goes into a table, so it must not start as a spreadsheet's formula does.
-Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=64, pattern=r"^\w[\w .,'@-]*$")]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=64, pattern=r"^[^=+@\p{Cc}-]\P{Cc}*$")]
+
+
+class Superseded(DemurError):
+    """A save or a withdrawal that would replace a label which its sender has not seen."""
 
 
 class _Strict(BaseModel):
@@ -89,13 +94,18 @@ class Entry(_Strict):
 
 
 class LabelStore:
-    """Every save is a new numbered file, written whole and synced; none is changed or deleted. The latest counts."""
+    """Every save is a new numbered file, written whole and synced; none is changed or deleted. The latest counts.
+
+    An image's revision is the number of its latest file, a withdrawal included, or 0 if it has none.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.files: dict[str, Path] = {}
+        self._revisions: dict[str, int] = {}
         self._last = 0
+        self.lock = threading.RLock()
         for number, path in sorted((int(p.stem), p) for p in folder.glob("*.json") if p.stem.isdecimal()):
             try:
                 self._take(Entry.model_validate_json(path.read_bytes()), number, path)
@@ -105,13 +115,24 @@ class LabelStore:
                     "file, or move it away"
                 ) from error
 
-    def add(self, entry: Entry) -> None:
-        path = self.folder / f"{self._last + 1:06}.json"
-        write_text(path, entry.model_dump_json(indent=2) + "\n")
-        self._take(entry, self._last + 1, path)
+    def revision(self, image: str) -> int:
+        return self._revisions.get(image, 0)
+
+    def add(self, entry: Entry, replaces: int | None = None) -> None:
+        """Store `entry`, unless `replaces` is given and is no longer the image's revision."""
+        with self.lock:
+            if replaces not in (None, self.revision(entry.image)):
+                newer = self.entries.get(entry.image)
+                change = (
+                    f"{newer.label.annotator} has saved a label" if newer and newer.label else "the label was withdrawn"
+                )
+                raise Superseded(f"{change} for {entry.image} since it was opened here, so nothing was changed")
+            path = self.folder / f"{self._last + 1:06}.json"
+            write_text(path, entry.model_dump_json(indent=2) + "\n")
+            self._take(entry, self._last + 1, path)
 
     def _take(self, entry: Entry, number: int, path: Path) -> None:
-        self._last = number
+        self._last = self._revisions[entry.image] = number
         if entry.label is None:
             self.entries.pop(entry.image, None)
             self.files.pop(entry.image, None)
@@ -122,5 +143,5 @@ class LabelStore:
 def _first_fault(error: ValidationError) -> str:
     fault = error.errors()[0]
     if fault["loc"][-1:] == ("annotator",):
-        return "annotator must be a name of up to 64 letters, digits, spaces and .,'@-"
+        return "annotator must be a name of up to 64 characters, which does not start with =, +, - or @"
     return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))

@@ -10,8 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from filelock import FileLock, Timeout
@@ -22,20 +21,20 @@ from monailabel.utils.async_tasks.task import AsyncTask
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from demur.apps.guard import Guard
+from demur.apps.label.labels import Superseded
+from demur.apps.label.routes import page_routes
 from demur.apps.label.studies import UnknownImage
 from demur.apps.label.suggestions import Withheld
 from demur.apps.serving import app_with_page, bad_request
 from demur.bundle import Bundle
 from demur.console import count, say
 from demur.errors import DemurError
-from demur.imaging import read_image
-from demur.imaging.geometry import resize
 from demur.workflows.outputs import output_folder
 
 _OPEN_ROUTES = re.compile(r"/(info|infer|activelearning|train)(/[^/]*)?|/datastore(/.*)?")
 """The others proxy to other hosts, show logs, load code from other sites or, like /infer/wsi/, take server paths."""
 _UPLOAD_MEGABYTES = 200
-_LONGEST_SIDE = 4096
+_STATUS_CODES = {Withheld: 403, UnknownImage: 404, Superseded: 409}
 
 
 @contextmanager
@@ -60,11 +59,7 @@ def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "au
 
         app = app_with_page("label.html")
         app.add_exception_handler(DemurError, _refusal)
-
-        @app.get("/pixels")
-        def pixels(image: str) -> Response:
-            return _pixels(label.suggester.studies.path(image))
-
+        app.include_router(page_routes(label))
         app.mount("/", _restricted(_monai_label(), uploads))
         label.ranking.start()
         stack.callback(label.ranking.stop)
@@ -105,20 +100,10 @@ def _restricted(app: ASGIApp, uploads: Path) -> ASGIApp:
 
 
 def _refusal(request: Request, error: Exception) -> JSONResponse:
-    status = 404 if isinstance(error, UnknownImage) else 403 if isinstance(error, Withheld) else 400
+    status = next((code for kind, code in _STATUS_CODES.items() if isinstance(error, kind)), 400)
     if isinstance(error, json.JSONDecodeError):
         return JSONResponse({"detail": f"the parameters are not valid JSON ({error})"}, status)
     return JSONResponse({"detail": getattr(error, "msg", str(error))}, status)
-
-
-def _pixels(path: Path) -> Response:
-    """The picture as 16-bit little-endian numbers, since windowing needs more levels than a browser's images have."""
-    values = np.atleast_3d(read_image(path).pixels)
-    if (scale := _LONGEST_SIDE / max(values.shape)) < 1:
-        size = max(1, round(values.shape[0] * scale)), max(1, round(values.shape[1] * scale))
-        values = np.dstack([resize(plane, size) for plane in values.transpose(2, 0, 1)])
-    content = np.rint(values.clip(0, 1) * 65535).astype("<u2").tobytes()
-    return Response(content, headers={"Shape": json.dumps(values.shape)}, media_type="application/octet-stream")
 
 
 @contextmanager

@@ -38,11 +38,11 @@ class Layout:
 
 
 class Suggester:
-    """Shares one Reader between threads, and changes it when a round of fine-tuning has ended."""
+    """Shares one Reader between threads, and changes it when another model is chosen."""
 
-    def __init__(self, studies: Studies, rounds: Rounds) -> None:
+    def __init__(self, studies: Studies, rounds: Rounds, device: str) -> None:
         self.studies, self.rounds = studies, rounds
-        self._readers = lru_cache(1)(lambda model: demur.load(model.bundle.root, rounds.device))
+        self._readers = lru_cache(1)(lambda model: demur.load(model.bundle.root, device))
         self._layouts = lru_cache(32)(self._layout)
 
     def reader(self) -> tuple[Model, Reader]:
@@ -61,10 +61,10 @@ class Suggester:
             return Layout(0, 0, {"": None}, str(error))
         regions = self.reader()[1].predictor.locator(picture)
         sides = {
-            case.side: region.box
+            case.side: picture.placement.to_stored(region.box)
             for case, region in match_cases(self.studies.rows(image), regions, picture.header.side)
         }
-        height, width = picture.pixels.shape[:2]
+        height, width = picture.stored_size
         return Layout(width, height, {**sides} if len(sides) > 1 else dict.fromkeys(sides))
 
     def for_image(self, image: str) -> dict[str, Any]:
@@ -91,6 +91,9 @@ def _prefilled(image: ImageAnswers) -> dict[str, Any]:
     sides: dict[str, dict[str, int]] = {}
     boxes = []
     for answer in image.answers:
-        if sides.setdefault(answer.side, {}).setdefault(answer.target, answer.prediction) == answer.prediction == 1:
+        labels = sides.setdefault(answer.side, {})
+        if answer.prediction is None or not answer.gradable:
+            continue
+        if labels.setdefault(answer.target, answer.prediction) == answer.prediction == 1:
             boxes += [{key: value for key, value in asdict(box).items() if key != "score"} for box in answer.boxes]
     return {"sides": [{"side": side, "labels": labels} for side, labels in sides.items()], "boxes": boxes}

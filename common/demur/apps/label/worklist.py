@@ -1,9 +1,9 @@
 """Which image an annotator gets next."""
 
 import random
-import time
 from collections.abc import Collection
 
+from demur.apps.label.holds import Holds
 from demur.apps.label.labels import LabelStore
 from demur.apps.label.ranking import MEASURES, Ranking
 from demur.apps.label.studies import BLIND_SHARE, Studies
@@ -13,30 +13,30 @@ STRATEGIES = {
     "unfamiliar": "The image least like those that the model knows",
     "random": "Any image",
 }
-_HELD_SECONDS = 15 * 60
 
 
 class Worklist:
     """Whatever the strategy, the blind share is kept up. An image is held for whoever got it, for a while."""
 
-    def __init__(self, studies: Studies, store: LabelStore, ranking: Ranking) -> None:
-        self.studies, self.store, self.ranking = studies, store, ranking
-        self._held: dict[str, tuple[str, float]] = {}
+    def __init__(self, studies: Studies, store: LabelStore, ranking: Ranking, holds: Holds) -> None:
+        self.studies, self.store, self.ranking, self.holds = studies, store, ranking, holds
 
-    def next(self, strategy: str, client: str, skipped: Collection[str] = ()) -> str | None:
-        self._held.pop(client, None)
-        held = [image for image, since in self._held.values() if time.monotonic() - since < _HELD_SECONDS]
-        taken = {*self.store.entries, *skipped, *held}
+    def next(self, strategy: str, client: str, annotator: str = "", skipped: Collection[str] = ()) -> str | None:
+        with self.holds.lock:
+            held = [hold.image for hold in self.holds.of_others(client)]
+            image = self._first_free(strategy, {*self.store.entries, *skipped, *held})
+            if image is None:
+                self.holds.release(client)
+            else:
+                self.holds.take(client, annotator, image)
+            return image
+
+    def _first_free(self, strategy: str, taken: Collection[str]) -> str | None:
         free = [image for image in self.studies.images if image not in taken]
         blind = [image for image in free if self.studies.is_blind(image)]
         if blind and (len(blind) == len(free) or self._blind_is_due()):
-            image = blind[0]
-        elif free:
-            image = self._pick(strategy, free[len(blind) :])  # the lowest lots come first
-        else:
-            return None
-        self._held[client] = image, time.monotonic()
-        return image
+            return blind[0]
+        return self._pick(strategy, free[len(blind) :]) if free else None  # the lowest lots come first
 
     def _blind_is_due(self) -> bool:
         blind = sum(entry.suggested_by is None for entry in self.store.entries.values())

@@ -1,12 +1,23 @@
-// The label of the image in view. Each change keeps answers and boxes consistent, and can be undone.
+// A person's answers for the image in view. Each change keeps answers and boxes consistent, and can be undone.
+
+/**
+ * @typedef {{label: string, x1: number, y1: number, x2: number, y2: number}} LabelBox
+ * @typedef {{side: string, labels: Record<string, number | null>, ungradable?: boolean}} SideLabel
+ *   a target that `labels` lacks is unanswered, and null means "cannot tell"
+ * @typedef {{sides: SideLabel[], boxes: LabelBox[]}} Label
+ */
 
 export class Draft {
+  /** @type {string[]} */
   #earlier = [];
 
-  // `start` is a saved label, a suggestion, or null.
+  /** @param {string[]} sides @param {Label | null} [start] a saved label or a suggestion */
   constructor(sides, start) {
-    const given = (side) => structuredClone(start?.sides.find((part) => part.side === side));
-    this.sides = sides.map((side) => ({ side, labels: {}, ungradable: false, ...given(side) }));
+    /** @type {SideLabel[]} */
+    this.sides = sides.map((side) => {
+      const given = start?.sides.find((part) => part.side === side);
+      return { side, labels: { ...given?.labels }, ungradable: given?.ungradable ?? false };
+    });
     this.boxes = start?.boxes ?? [];
   }
 
@@ -14,40 +25,71 @@ export class Draft {
     return this.#earlier.length > 0;
   }
 
+  /** As it is stored, where "cannot tell" is a target left out. @returns {Label} */
+  get label() {
+    const sides = this.sides.map((part) => {
+      const known = Object.entries(part.labels).filter(([, number]) => number !== null);
+      return { ...part, labels: Object.fromEntries(known) };
+    });
+    return { sides, boxes: this.boxes };
+  }
+
+  /** @param {number} side @param {string} target */
+  isAnswered(side, target) {
+    return this.sides[side].ungradable || target in this.sides[side].labels;
+  }
+
+  /** Only a finding that is present has boxes. @param {number} side @param {string} target @param {number | null} number */
   answer(side, target, number) {
     this.#change(() => {
-      const part = this.sides[side];
-      part.ungradable = false;
-      if (number === null) delete part.labels[target];
-      else part.labels[target] = number;
-      if (number !== 1) this.boxes = this.boxes.filter((box) => box.label !== target);
+      this.sides[side].labels[target] = number;
+      this.#dropStrayBoxes();
     });
   }
 
+  /** @param {number} side */
   toggleUngradable(side) {
     this.#change(() => {
       Object.assign(this.sides[side], { labels: {}, ungradable: !this.sides[side].ungradable });
-      this.boxes = [];
+      this.#dropStrayBoxes();
     });
   }
 
+  /**
+   * A box makes its finding present. A finding that loses its last box is unanswered again, since the box may have
+   * been wrong or only misplaced.
+   * @param {number} side @param {LabelBox[]} boxes
+   */
   setBoxes(side, boxes) {
     this.#change(() => {
+      const { labels } = this.sides[side];
+      for (const { label } of this.boxes) delete labels[label];
+      for (const { label } of boxes) labels[label] = 1;
       this.boxes = boxes;
-      for (const { label } of boxes) {
-        this.sides[side].labels[label] = 1;
-        this.sides[side].ungradable = false;
-      }
     });
   }
 
   undo() {
-    Object.assign(this, JSON.parse(this.#earlier.pop()));
+    Object.assign(this, JSON.parse(this.#earlier.pop() ?? "{}"));
   }
 
+  #dropStrayBoxes() {
+    this.boxes = this.boxes.filter((box) => this.sides.some(({ labels }) => labels[box.label] === 1));
+  }
+
+  /** @param {() => void} apply */
   #change(apply) {
-    const before = JSON.stringify(this);
+    const before = this.#state();
     apply();
-    if (JSON.stringify(this) !== before) this.#earlier.push(before);
+    if (this.#state() !== before) this.#earlier.push(before);
+  }
+
+  /** With the answers in a fixed order, so that equal drafts have equal states. */
+  #state() {
+    const sides = this.sides.map((part) => ({
+      ...part,
+      labels: Object.fromEntries(Object.entries(part.labels).sort()),
+    }));
+    return JSON.stringify({ sides, boxes: this.boxes });
   }
 }

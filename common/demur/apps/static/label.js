@@ -1,243 +1,326 @@
 // The annotators' page.
 
-import { Draft } from "./draft.js";
+import { ask } from "./ask.js";
+import { button, byId, count, element, fill, paragraph, sentence } from "./dom.js";
+import { EntryList } from "./entry_list.js";
+import { bindKeys, keyHelp } from "./keys.js";
 import * as server from "./monai_label.js";
-import { byId, element, paragraph, percent, sentence, statusBadge } from "./page.js";
+import { Questions } from "./questions.js";
+import { messageOf, RequestError } from "./requests.js";
+import { RoundsPanel } from "./rounds.js";
+import { tabIdentity } from "./tab.js";
 import { Viewer } from "./viewer.js";
 
-const SIDES = { L: "left", R: "right" };
+/** @typedef {import("./monai_label.js").About} About */
+
+/** @type {Record<string, string>} */
 const STRATEGIES = { uncertain: "Most uncertain", unfamiliar: "Most unfamiliar", random: "Random" };
 const POLL_MILLISECONDS = 2000;
+const CONFLICT = 409;
 
-// One for each tab, and the same after a reload, which thus brings the same case back.
-const client = (sessionStorage.client ??= crypto.randomUUID());
-const skipped = [];
-const saved = []; // {image, draft, before} for each save that can be undone
+const client = await tabIdentity();
 let info = await server.info();
 const [model] = Object.keys(info.models);
-let current = null; // {image, about, suggestion, draft, questions, active}
+/** @type {{image: string, about: About, fault: string} | null} */
+let current = null;
+/** What other tabs hold, and the newest revision of the image in view. */
+let others = { held: /** @type {any[]} */ ([]), revision: 0 };
+/** @type {string[]} */
+const skipped = [];
+/** The images that this tab has saved, the latest last. @type {string[]} */
+let saved = [];
 let busy = false;
+let active = false; // whether the annotator has done anything since the last poll
 
-const viewer = new Viewer(
-  byId("picture"),
-  (boxes, selected) =>
-    edit(({ side }) => {
-      current.draft.setBoxes(side, boxes);
-      viewer.selected = selected;
-    }),
-  ({ level, width }) => {
-    byId("level").value = level;
-    byId("width").value = width;
-  },
-);
+const viewer = new Viewer(byId("viewer"), { maps: false });
+const form = new Questions(byId("questions"), viewer, info.demur.targets);
+const list = new EntryList(byId("labelled"), (image) => leave(() => openImage(image)));
+const rounds = new RoundsPanel(byId("rounds"), attempt);
+const who = () => ({ client_id: client, annotator: byId("annotator").value.trim() });
 
-// Work that talks to the server, one piece at a time. If it fails, the case and its changes stay in view.
-async function attempt(work) {
+/**
+ * Work that talks to the server, one piece at a time. If it fails, the case and its changes stay in view.
+ * @param {string} doing @param {() => Promise<unknown>} work may give a sentence that says what was done
+ */
+async function attempt(doing, work) {
   if (busy) return;
-  document.body.ariaBusy = busy = true;
+  setBusy(true, doing);
   byId("error").textContent = "";
+  let done;
   try {
-    await work();
-    await refresh();
+    done = await work();
   } catch (error) {
-    byId("error").textContent = sentence(error.message);
-  } finally {
-    showCase();
-    document.body.ariaBusy = busy = false;
+    byId("error").textContent = sentence(messageOf(error));
   }
+  active = true;
+  await refresh();
+  setBusy(false, typeof done === "string" ? done : "");
 }
 
-function edit(change) {
-  if (busy || !current) return;
-  change(current.questions[current.active]);
-  showCase();
+/** @param {boolean} state @param {string} status */
+function setBusy(state, status) {
+  busy = form.locked = state;
+  document.body.ariaBusy = String(state);
+  byId("status").textContent = status;
 }
 
-async function open(image, about, draft) {
-  const [pixels, suggestion] = await Promise.all([
-    about.fault ? null : server.pixels(image),
-    about.fault || about.blind ? null : server.suggest(model, image),
+/** @param {string} image @param {About} about */
+async function open(image, about) {
+  byId("status").textContent = `Loading ${image}…`;
+  let fault = about.fault;
+  const [picture, suggestion] = await Promise.all([
+    fault ? null : server.picture(image),
+    fault || about.blind
+      ? null
+      : server.suggest(model, image).catch((error) => {
+          fault = `there is no suggestion: ${messageOf(error)}`; // the image can be labelled all the same
+        }),
   ]);
-  draft ??= new Draft(about.sides.map(({ side }) => side), about.label ?? suggestion?.label);
-  const questions = about.sides.flatMap((_, side) => info.demur.targets.map((target) => ({ side, target })));
-  current = { image, about, suggestion, draft, questions, active: 0 };
-  viewer.show(pixels && { ...pixels, width: about.width, height: about.height });
-  byId("error").textContent = about.fault;
+  current = { image, about, fault };
+  others.revision = about.revision;
+  sessionStorage.setItem("image", image);
+  if (picture) viewer.show(picture);
+  else viewer.say("This file cannot be shown.");
+  form.open(about.sides, about.label ? withUnknowns(about.label) : suggestion?.label, suggestion?.answers);
+}
+
+/** @param {string} image */
+const openImage = async (image) => open(image, await server.describe(image));
+
+/** What a saved label leaves out, its annotator could not tell. @param {import("./draft.js").Label} label */
+function withUnknowns({ sides, boxes }) {
+  const unknown = Object.fromEntries(form.targets.map(({ name }) => [name, null]));
+  return {
+    sides: sides.map((part) => (part.ungradable ? part : { ...part, labels: { ...unknown, ...part.labels } })),
+    boxes,
+  };
+}
+
+function close() {
+  current = null;
+  sessionStorage.removeItem("image");
+  viewer.say("");
+  form.open([]);
 }
 
 async function openNext() {
-  current = null;
-  viewer.show(null);
-  const about = await server.next(byId("strategy").value, client, skipped);
+  const about = await server.next(byId("strategy").value, who(), skipped);
   if (about.id) await open(about.id, about);
+  else close();
 }
 
-const save = () =>
-  attempt(async () => {
-    if (!current) return openNext();
-    const annotator = byId("annotator").value.trim();
+/** Go to another case, but never lose changes unasked. @param {() => Promise<unknown>} go */
+async function leave(go) {
+  const warning = [paragraph("", "The answers and boxes that you changed have not been saved.")];
+  if (busy || (form.draft.changed && !(await ask("Leave this case?", warning, ["Stay", "Discard the changes"]))))
+    return;
+  await attempt("Loading…", go);
+}
+
+function save() {
+  if (!current) return attempt("Loading…", openNext);
+  const { image, about } = current;
+  if (busy || !form.check()) return;
+  return attempt("Saving…", async () => {
+    const { annotator } = who();
     if (!annotator) {
       byId("annotator").focus();
-      throw new Error("enter your name first; each label records who gave it");
+      throw new Error("not saved: enter your name first, since each label records who gave it");
     }
-    const { image, about, draft } = current;
-    await server.save(image, { annotator, sides: draft.sides, boxes: draft.boxes });
-    saved.push({ image, draft, before: about.label });
-    await openNext();
+    const label = { annotator, ...form.label };
+    if (!(await unlessNewer(image, about.revision, "Replace it with mine", (seen) => server.save(image, label, seen))))
+      return;
+    saved = [...saved.filter((other) => other !== image), image];
+    close();
+    await openNext().catch((error) => {
+      throw new Error(`${image} was saved, but the next case did not load: ${messageOf(error)}`);
+    });
+    return `Saved ${image}.`;
   });
+}
+
+/**
+ * Change an image's label. If someone has changed it meanwhile, show what they did, and let the annotator decide.
+ * @param {string} image @param {number} revision @param {string} insist the words of the choice to go ahead
+ * @param {(revision: number) => Promise<unknown>} change @returns {Promise<boolean>} whether it was changed
+ */
+async function unlessNewer(image, revision, insist, change) {
+  try {
+    await change(revision);
+    return true;
+  } catch (error) {
+    if (!(error instanceof RequestError && error.status === CONFLICT)) throw error;
+    const [about, { labels }] = await Promise.all([server.describe(image), server.labels(image)]);
+    const theirs = labels.find((/** @type {any} */ row) => row.image === image);
+    const boxes = about.label?.boxes.length ? `, with ${count(about.label.boxes.length, "box", "boxes")}` : "";
+    const content = [
+      paragraph("", sentence(error.message)),
+      theirs && paragraph("theirs", `Theirs: ${theirs.answers}${boxes}.`),
+    ];
+    const choice = await ask("This image has a newer label", content, ["Cancel", "Open theirs, and drop mine", insist]);
+    if (choice === 1) await open(image, about);
+    return choice === 2 && unlessNewer(image, about.revision, insist, change);
+  }
+}
+
+async function withdraw() {
+  const warning = [paragraph("", "The image goes back among those to label.")];
+  if (!current || busy || !(await ask("Withdraw this label?", warning, ["Keep it", "Withdraw it"]))) return;
+  const { image, about } = current;
+  await attempt("Withdrawing…", async () => {
+    if (!(await unlessNewer(image, about.revision, "Withdraw theirs", (seen) => server.withdraw(image, seen)))) return;
+    await openImage(image);
+    return `Withdrew the label of ${image}.`;
+  });
+}
 
 const skip = () =>
-  attempt(() => {
+  leave(() => {
     if (current) skipped.push(current.image);
     else skipped.length = 0;
     return openNext();
   });
 
+/** The image that this tab saved before the one in view. */
+function previous() {
+  const position = current ? saved.indexOf(current.image) : -1;
+  return saved[(position < 0 ? saved.length : position) - 1];
+}
+
 function undo() {
-  if (current?.draft.changed) {
-    viewer.selected = null;
-    edit(() => current.draft.undo());
-  } else if (saved.length) {
-    attempt(async () => {
-      const { image, draft, before } = saved.at(-1);
-      await (before ? server.save(image, before) : server.withdraw(image));
-      saved.pop();
-      await open(image, await server.describe(image), draft);
-    });
-  }
+  const image = previous();
+  if (form.draft.changed) form.undo();
+  else if (image) attempt("Loading…", () => openImage(image));
 }
 
-function answer(number) {
-  edit(({ side, target }) => {
-    if (number >= target.classes.length) return;
-    current.draft.answer(side, target.name, number);
-    viewer.selected = null;
-    if (!(target.boxes && number === 1)) step(1); // else its boxes are drawn next
-  });
-}
-
-function step(by) {
-  current.active = Math.min(Math.max(current.active + by, 0), current.questions.length - 1);
-}
-
-function removeBox(index) {
-  viewer.selected = null;
-  edit(({ side }) => current.draft.setBoxes(side, current.draft.boxes.filter((_, other) => other !== index)));
-}
-
-function questionCard({ side, target }, position) {
-  const part = current.draft.sides[side];
-  const suggested = current.suggestion?.answers.find((a) => a.side === part.side && a.target === target.name);
-  const button = (properties, pressed, change, ...content) =>
-    element("button", { ...properties, ariaPressed: pressed, onclick: change }, ...content);
-  const choices = target.classes.map((name, number) => {
-    const chosen = part.labels[target.name] === number;
-    const change = () => edit(() => current.draft.answer(side, target.name, chosen ? null : number));
-    const word = name.replace(new RegExp(` ${number}$`), ""); // "Grade 2" shows its number as the key
-    const chance = suggested && element("small", {}, percent(suggested.probabilities[number]));
-    return button({ value: number }, chosen, change, `${word} `, element("kbd", {}, `${number}`), chance);
-  });
-  const boxes = current.draft.boxes.map(
-    (box, index) =>
-      box.label === target.name && button({ className: "small" }, null, () => removeBox(index), `Remove box ${index + 1}`),
-  );
-  const toggle = () => edit(() => current.draft.toggleUngradable(side));
-  const title = element("h3", {}, [target.title, SIDES[part.side]].filter(Boolean).join(", "));
-  const first = target === current.questions[0].target;
-  const card = element(
-    "div",
-    { className: position === current.active ? "question active" : "question" },
-    element(
-      "div",
-      { className: "row spread" },
-      title,
-      first && button({ className: "small" }, part.ungradable, toggle, "Ungradable ", element("kbd", {}, "U")),
-    ),
-    element("div", { className: "choices" }, ...choices),
-    element("div", { className: "row" }, ...boxes),
-    suggested &&
-      element(
-        "p",
-        { className: "quiet suggestion", title: `${suggested.words.set}\n${suggested.words.decision}` },
-        `Suggested: ${suggested.words.result}. `,
-        statusBadge(suggested.status),
-        suggested.reason && ` ${sentence(suggested.reason)}`,
+/** What must be known about the case in view. */
+function aboutCase() {
+  if (!current) return whyIdle();
+  const { image, about, fault } = current;
+  const holder = others.held.find((hold) => hold.image === image);
+  const when = new Date(about.saved_at ?? 0).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const withdrawal = button({ className: "small", name: "withdraw", onclick: withdraw }, "Withdraw");
+  return [
+    paragraph("error", sentence(fault)),
+    about.label &&
+      element("p", { className: "labelled row spread" }, `Labelled by ${about.label.annotator}, ${when}.`, withdrawal),
+    others.revision > about.revision &&
+      paragraph("warning newer", "Someone has changed this label since you opened it."),
+    holder && paragraph("warning held", `${holder.annotator || "Someone else"} has this image open too.`),
+    about.blind &&
+      paragraph(
+        "warning blind",
+        "No suggestion: this case is of a random share that checks the model. Please do not skip it.",
       ),
-    target.boxes && position === current.active && paragraph("quiet", "Drag on the image to draw a box."),
-  );
-  card.addEventListener("click", () => edit(() => (current.active = position)));
-  return card;
+  ];
 }
+
+function whyIdle() {
+  const waiting = others.held.filter(({ labelled }) => !labelled);
+  const held = waiting.map(({ image, annotator, minutes }) => {
+    const onclick = () => attempt("Loading…", () => openImage(image));
+    const words = `${annotator || "Someone else"} has ${image}. It comes here if they leave it for ${count(minutes, "more minute")}. `;
+    return element(
+      "p",
+      { className: "warning held" },
+      words,
+      button({ className: "small", name: image, onclick }, "Open it anyway"),
+    );
+  });
+  const more = unlabelled() > waiting.length;
+  return [
+    ...held,
+    more && paragraph("", skipped.length ? "N goes through the skipped images again." : "N asks for the next."),
+  ];
+}
+
+const unlabelled = () => info.datastore.total - info.datastore.completed;
 
 function showCase() {
-  const { side, target } = current?.questions[current.active] ?? {};
-  const left = info.datastore.total - info.datastore.completed;
-  const idle = left ? "No case is open. Skip asks for one, those that were skipped included." : "Every image has a label.";
+  const idle = unlabelled()
+    ? `No case is open. ${count(unlabelled(), "image")} still to label.`
+    : "Every image has a label.";
   byId("image").textContent = current?.image ?? idle;
-  byId("blind").hidden = !current?.about.blind;
-  byId("questions").replaceChildren(...(current?.questions.map(questionCard) ?? []));
+  const about = element("div", {}, ...aboutCase());
+  if (about.textContent !== byId("about").textContent) fill(byId("about"), about);
   byId("save").disabled = !current;
-  byId("undo").disabled = !current?.draft.changed && !saved.length;
-  viewer.boxes = current?.draft.boxes ?? [];
-  viewer.drawing = target?.boxes ? target.name : null;
-  viewer.regions = (current?.about.sides ?? [])
-    .map((part, index) => ({ name: SIDES[part.side], box: part.box, active: index === side }))
-    .filter(({ box }) => box);
-  viewer.draw();
+  byId("undo").disabled = !form.draft.changed && !previous();
+  byId("undo").firstChild.textContent = form.draft.changed ? "Undo" : "Back";
+}
+
+async function showList() {
+  const search = byId("search").value;
+  const { found, labels } = await server.labels(search);
+  if (search !== byId("search").value) return;
+  const entries = labels.map((/** @type {any} */ { image, answers, annotator }) => ({
+    key: image,
+    title: image,
+    lines: [answers, annotator],
+  }));
+  list.show(entries, current?.image ?? null);
+  byId("found").textContent =
+    (found > labels.length ? `Newest ${labels.length} of ` : "") + count(found, "labelled image");
 }
 
 async function refresh() {
-  info = await server.info();
+  const [image, wasActive] = [current?.image, active];
+  active = false;
+  try {
+    const [news, presence] = await Promise.all([server.info(), server.presence(who(), image, wasActive), showList()]);
+    info = news;
+    if (image === current?.image) others = presence;
+    byId("lost").hidden = true;
+  } catch {
+    byId("lost").hidden = false;
+  }
   const { total, completed, completed_blind: blind } = info.datastore;
-  const { running, lack, latest } = info.train_stats[model];
-  const { unranked, warnings } = info.demur;
-  const failure = latest?.error && `round ${latest.round} failed: ${latest.error}`;
-  byId("progress").textContent =
-    `${completed} of ${total} labelled, ${blind} blind` + (unranked ? `; ${unranked} still to be ranked` : "");
-  byId("model").textContent = `Model: ${info.demur.model}`;
-  byId("warnings").replaceChildren(...warnings.map((warning) => paragraph("warning", warning)));
-  byId("training").textContent = running
-    ? "Fine-tuning. You can go on labelling."
-    : [failure, lack].filter(Boolean).map(sentence).join(" ");
-  byId("promises").hidden = !latest?.promises.length;
-  byId("promises").lastChild.replaceChildren(...(latest?.promises ?? []).map((line) => paragraph("", line)));
-  byId("train").disabled = running || Boolean(lack);
+  const ranking = info.demur.unranked ? `; ${info.demur.unranked} still to be ranked` : "";
+  byId("progress").textContent = `${completed} of ${count(total, "image")} labelled, ${blind} blind${ranking}`;
   byId("export").hidden = !completed;
+  rounds.show(info);
+  showCase();
 }
 
-const invert = () => viewer.setWindow({ inverted: !viewer.window.inverted });
-const [zoomIn, zoomOut, reset] = [() => viewer.zoom(1.25), () => viewer.zoom(0.8), () => viewer.reset()];
-const train = () => attempt(() => server.train(model));
-const removeSelected = () => viewer.selected !== null && removeBox(viewer.selected);
-const KEYS = {
-  ...{ enter: save, n: skip, z: undo, i: invert, r: reset, "+": zoomIn, "=": zoomIn, "-": zoomOut },
-  ...{ arrowup: () => edit(() => step(-1)), arrowdown: () => edit(() => step(1)) },
-  ...{ delete: removeSelected, backspace: removeSelected },
-  u: () => edit(({ side }) => current.draft.toggleUngradable(side)),
-};
-
-document.onkeydown = (event) => {
-  const key = event.key.toLowerCase();
-  if (event.target === byId("annotator")) return key === "enter" ? event.target.blur() : undefined;
-  if (key === "enter" && event.target.matches("button, a, summary")) return; // reached with Tab
-  const action = /^\d$/.test(key) ? () => answer(Number(key)) : KEYS[key];
-  if (!action || event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z")) return;
-  event.preventDefault();
-  if (!event.repeat) action(); // a key that is held down must not accept case after case
-};
-// After a click, Enter should still save, and not press that control again.
-document.onclick = (event) => event.detail && event.target.closest("button, a, summary")?.blur();
-for (const [id, action] of Object.entries({ save, skip, undo, train, invert, reset, "zoom-in": zoomIn, "zoom-out": zoomOut })) {
-  byId(id).onclick = action;
+async function poll() {
+  const waitingFor = () => others.held.filter(({ labelled }) => !labelled).length;
+  const before = waitingFor();
+  if (!busy) await refresh();
+  if (!current && waitingFor() < before && unlabelled()) await attempt("Loading…", openNext);
+  setTimeout(poll, POLL_MILLISECONDS);
 }
-for (const id of ["level", "width"]) byId(id).oninput = ({ target }) => viewer.setWindow({ [id]: target.valueAsNumber });
+
+/** @type {import("./keys.js").Binding[]} */
+const keys = [
+  { shown: "Enter", help: "save, and go to the next case", keys: { enter: save } },
+  { shown: "N", help: "go to the next case without saving", keys: { n: skip } },
+  { shown: "Z", help: "undo a change, or else go back to the case you saved before", keys: { z: undo } },
+  ...form.keys,
+  ...viewer.keys,
+  { shown: "/", help: "search the labelled images", keys: { "/": () => byId("search").focus() } },
+];
+bindKeys(keys);
+byId("help").append(keyHelp(keys));
+form.onChange = showCase;
+for (const [id, action] of Object.entries({ save, skip, undo })) byId(id).onclick = action;
+for (const kind of ["keydown", "pointerdown", "wheel"]) document.addEventListener(kind, () => (active = true), true);
+window.onbeforeunload = (event) => (form.draft.changed ? event.preventDefault() : undefined);
+
 byId("notice").textContent = info.description;
-byId("annotator").value = localStorage.annotator ?? "";
-byId("annotator").oninput = ({ target }) => (localStorage.annotator = target.value);
 byId("strategy").append(...Object.keys(info.strategies).map((name) => new Option(STRATEGIES[name] ?? name, name)));
-byId("strategy").onchange = ({ target }) => target.blur();
-window.onbeforeunload = (event) => (current?.draft.changed ? event.preventDefault() : undefined);
-setInterval(() => (info.train_stats[model].running || info.demur.unranked) && refresh().catch(() => {}), POLL_MILLISECONDS);
+byId("annotator").value = sessionStorage.getItem("annotator") ?? "";
+byId("annotator").oninput = () => sessionStorage.setItem("annotator", byId("annotator").value);
+byId("annotator").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
+  if (key === "Enter") byId("annotator").blur();
+};
+byId("search").oninput = () => showList().catch(() => (byId("lost").hidden = false));
+byId("search").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
+  if (key !== "Enter" || !list.entries.length) return;
+  byId("search").blur();
+  list.onPick(list.entries[0].key);
+};
 
-const wanted = new URLSearchParams(location.search).get("image");
-await attempt(async () => (wanted ? open(wanted, await server.describe(wanted)) : openNext()));
+const wanted = new URLSearchParams(location.search).get("image") ?? sessionStorage.getItem("image");
+history.replaceState(null, "", "/");
+await attempt("Loading…", () => (wanted ? openImage(wanted) : openNext()));
+if (!who().annotator) byId("annotator").focus();
+poll();

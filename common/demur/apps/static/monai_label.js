@@ -1,24 +1,49 @@
-// MONAI Label's REST interface, as far as the annotators' page uses it.
+// The labelling server's routes, as far as the annotators' page uses them. Most are MONAI Label's.
 
-import { request, requestJson } from "./page.js";
+import { fetchPicture } from "./picture.js";
+import { posting, request, requestJson } from "./requests.js";
 
-const query = (parameters) => new URLSearchParams(parameters);
-const json = (content) => ({ method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(content) });
+/**
+ * @typedef {object} About  what there is to label on an image, and its label so far
+ * @property {import("./questions.js").Side[]} sides
+ * @property {boolean} blind
+ * @property {string} fault
+ * @property {(import("./draft.js").Label & {annotator: string}) | null} label
+ * @property {string | null} saved_at
+ * @property {number} revision
+ *
+ * @typedef {{client_id: string, annotator: string}} Who
+ */
+
+/** @param {string} path @param {Record<string, any>} parameters */
+const at = (path, parameters) => `${path}?${new URLSearchParams(parameters)}`;
 
 export const info = () => requestJson("/info/");
-export const describe = (image) => requestJson(`/datastore/image/info?${query({ image })}`);
-export const next = (strategy, client_id, skip) => requestJson(`/activelearning/${strategy}`, json({ client_id, skip }));
-export const suggest = (model, image) => requestJson(`/infer/${model}?${query({ image, output: "json" })}`, { method: "POST" });
-export const withdraw = (id) => request(`/datastore/label?${query({ id, tag: "final" })}`, { method: "DELETE" });
-export const train = (model) => request(`/train/${model}`, json({}));
+/** @param {string} image @returns {Promise<About>} */
+export const describe = (image) => requestJson(at("/datastore/image/info", { image }));
+/** @param {string} image */
+export const picture = (image) => fetchPicture(at("/pixels", { image }));
+/** @param {string} strategy @param {Who} who @param {string[]} skip @returns {Promise<About & {id?: string}>} */
+export const next = (strategy, who, skip) => requestJson(`/activelearning/${strategy}`, posting({ ...who, skip }));
+/** @param {string} model @param {string} image */
+export const suggest = (model, image) =>
+  requestJson(at(`/infer/${model}`, { image, output: "json" }), { method: "POST" });
+/** @param {Who} who @param {string | undefined} image @param {boolean} active */
+export const presence = (who, image, active) => requestJson("/presence", posting({ ...who, image, active }));
+/** @param {string} search */
+export const labels = (search) => requestJson(at("/labels", { search }));
+/** @param {string} image @param {number} replaces */
+export const withdraw = (image, replaces) => request(at("/labels", { image, replaces }), { method: "DELETE" });
+/** @param {string} model @param {string} method */
+export const startRound = (model, method) => request(`/train/${model}`, posting({ method, switch: false }));
+export const stopRound = () => request("/train/", { method: "DELETE" });
+/** @param {number} round */
+export const chooseModel = (round) => request(at("/model", { round }), { method: "PUT" });
 
-export function save(image, label) {
+/** @param {string} image @param {object} label @param {number} replaces the revision that the annotator has seen */
+export function save(image, label, replaces) {
   const body = new FormData();
   body.append("label", new Blob([JSON.stringify(label)]), "label.json");
-  return request(`/datastore/label?${query({ image })}`, { method: "PUT", body });
-}
-
-export async function pixels(image) {
-  const response = await request(`/pixels?${query({ image })}`);
-  return { shape: JSON.parse(response.headers.get("Shape")), values: new Uint16Array(await response.arrayBuffer()) };
+  body.append("params", JSON.stringify({ replaces }));
+  return request(at("/datastore/label", { image }), { method: "PUT", body });
 }

@@ -1,122 +1,253 @@
 // The page of `demur serve`.
 
-import { byId, element, paragraph, percent, requestJson, sentence, statusBadge } from "./page.js";
+import { badge } from "./answers.js";
+import { Batch, upload } from "./batch.js";
+import { button, byId, count, element, fill, paragraph, sentence } from "./dom.js";
+import { chosenFiles, droppedFiles } from "./dropped_files.js";
+import { EntryList } from "./entry_list.js";
+import { bindKeys, keyHelp } from "./keys.js";
+import { fetchPicture } from "./picture.js";
+import { queueOf } from "./queue.js";
+import { messageOf, requestJson } from "./requests.js";
+import { StudyView } from "./study_view.js";
 
-const FORM_BYTES_PER_FILE = 500;
+/** @typedef {import("./answers.js").Study} Study */
+
+const EXAMPLES_NOTE =
+  "These images were drawn by a program. They show the page, and say nothing of how good a model is.";
+const LOOKED_AT = 3; // files of each addition, from which the task is suggested
+
 const info = await requestJson("/info");
-let busy = false;
+/** @type {Record<string, string>} */
+const tasks = Object.fromEntries(info.bundles.map((/** @type {any} */ { name, task }) => [name, task]));
+const batch = new Batch(info.most_bytes, show);
+const list = new EntryList(byId("studies"), pick);
+const view = new StudyView(byId("viewer"), byId("answers"), {
+  picture: (image, signal) => fetchPicture("/pixels", { ...upload({ file: batch.file(image) }), signal }),
+  maps: (image) => requestJson(`/maps/${encodeURIComponent(batch.task)}`, upload({ file: batch.file(image) })),
+});
+/** The key of the study that the user picked. Until then, the first of the list is open. */
+let picked = "";
+/** The tone of the studies to list; with none, all. */
+let filter = "";
+/** Whether the user chose the task, which then stays when the batch is cleared. */
+let chosen = false;
+let looking = new AbortController();
 
-function send(bundle, files) {
-  const body = new FormData();
-  for (const file of files) body.append("files", file);
-  return requestJson(`/read/${encodeURIComponent(bundle)}`, { method: "POST", body });
+/** @param {string} key */
+function pick(key) {
+  picked = key;
+  show();
 }
 
-function answerCard({ words, status, probabilities, set }) {
-  const bars = probabilities.flatMap((probability, number) => {
-    const bar = element("div", { className: set.includes(number) ? "bar in-set" : "bar" });
-    bar.style.width = `${100 * probability}%`;
-    return [element("span", {}, words.classes[number]), bar, element("span", {}, percent(probability))];
-  });
-  return element(
-    "section",
-    { className: "answer" },
-    element("div", { className: "row spread" }, element("h3", {}, words.title), statusBadge(status)),
-    paragraph("result", status === "accepted" ? words.result : "No answer to rely on"),
-    paragraph("", words.decision),
-    status !== "accepted" && paragraph("quiet", `The model's best guess: ${words.result}.`),
-    element("div", { className: "bars" }, ...bars),
-    paragraph("quiet", words.set),
-  );
+/** @param {string} task @param {boolean} byUser */
+function setTask(task, byUser) {
+  looking.abort();
+  [chosen, picked, filter] = [byUser && Boolean(task), "", ""];
+  byId("bundle").value = task;
+  fill(byId("task"));
+  batch.setTask(task);
 }
 
-const overlayPicture = (src) => element("img", { src, alt: "The image, with what the model looked at" });
-
-// The server keeps nothing, so a later overlay means sending its file again.
-function overlayButton(bundle, file) {
-  const button = element("button", {}, "Show the overlay");
-  button.onclick = async () => {
-    button.disabled = true;
-    try {
-      button.replaceWith(overlayPicture((await send(bundle, [file])).images[0].overlay));
-    } catch (error) {
-      button.replaceWith(paragraph("error", sentence(error.message)));
-    }
-  };
-  return button;
-}
-
-function imageCard({ image, answers, refusal, overlay }, bundle, file) {
-  const heading = element("div", { className: "row spread" }, element("h2", {}, image), refusal && statusBadge("refused"));
-  const body = refusal
-    ? paragraph("", refusal)
-    : element(
-        "div",
-        { className: "body" },
-        overlay ? overlayPicture(overlay) : overlayButton(bundle, file),
-        element("div", { className: "answers" }, ...answers.map(answerCard)),
-      );
-  return element("article", { className: "image" }, heading, body);
-}
-
-function summary({ images, model }) {
-  const refused = images.filter((image) => image.refusal).length;
-  const referred = images.filter((image) => image.answers.some((answer) => answer.status === "referred")).length;
-  const accepted = images.length - refused - referred;
-  return `${accepted} accepted, ${referred} for a person to read, ${refused} unreadable. Model: ${model}.`;
-}
-
-async function read(files) {
-  if (busy || !files.length) return;
-  busy = byId("bundle").disabled = byId("download").hidden = true;
-  byId("error").textContent = "";
-  byId("results").replaceChildren();
-  byId("summary").textContent = `Reading ${files.length === 1 ? files[0].name : `${files.length} files`}…`;
-  try {
-    const bytes = files.reduce((sum, file) => sum + file.size + FORM_BYTES_PER_FILE, 0);
-    if (bytes > info.most_bytes || files.length > info.most_files) {
-      throw new Error(`that is above the limit of ${limits}; send fewer or smaller files`);
-    }
-    const bundle = byId("bundle").value;
-    const result = await send(bundle, files);
-    byId("summary").textContent = summary(result);
-    byId("results").append(
-      ...result.warnings.map((warning) => paragraph("warning", warning)),
-      ...result.images.map((image, index) => imageCard(image, bundle, files[index])),
+/** @param {import("./dropped_files.js").Given[]} files @param {boolean} [areExamples] */
+async function add(files, areExamples = false) {
+  const added = batch.add(files);
+  if (added.length) return suggestTask(added, areExamples);
+  if (batch.task)
+    fill(
+      byId("task"),
+      paragraph("quiet", files.length ? "Those files are in the batch already." : "There are no files there."),
     );
-    URL.revokeObjectURL(byId("download").href);
-    byId("download").href = URL.createObjectURL(new Blob([result.table], { type: "text/csv" }));
-    byId("download").hidden = false;
-  } catch (error) {
-    byId("summary").textContent = "";
-    byId("error").textContent = sentence(error.message);
-  } finally {
-    busy = byId("bundle").disabled = false;
+}
+
+/**
+ * Choose the task if the images leave no doubt, and else ask. A task that is set is only ever questioned.
+ * @param {import("./batch.js").Item[]} items @param {boolean} [areExamples]
+ */
+async function suggestTask(items, areExamples) {
+  if (info.bundles.length === 1) return batch.task || setTask(info.bundles[0].name, false);
+  looking.abort();
+  looking = new AbortController();
+  const { signal } = looking;
+  fill(byId("task"), !batch.task && paragraph("quiet", "Looking at the images, to choose the task…"));
+  const { suitable, likeliest } = await suggestion(items, signal);
+  if (signal.aborted) return;
+
+  /** @param {string} question @param {string[]} names */
+  const offer = (question, names) => {
+    const choices = names.map((name) =>
+      button({ className: "small", name, onclick: () => setTask(name, true) }, `${tasks[name]} (${name})`),
+    );
+    fill(byId("task"), element("p", { className: "warning row" }, question, ...choices));
+  };
+  if (likeliest.length && (areExamples ? !likeliest.includes(batch.task) : !batch.task && likeliest.length === 1)) {
+    setTask(likeliest.at(-1) ?? "", false);
+    fill(
+      byId("task"),
+      paragraph("quiet", areExamples ? EXAMPLES_NOTE : "The task was chosen from the images. You can change it above."),
+    );
+  } else if (!batch.task) {
+    offer(
+      suitable.length ? "Which task are these images for?" : "No task recognises these images. Choose one:",
+      suitable.length ? suitable : Object.keys(tasks),
+    );
+  } else if (likeliest.length && !likeliest.includes(batch.task)) {
+    offer("The images just added look like another task's. Read the whole batch for:", likeliest);
   }
 }
 
-const limits = `${info.most_files} files and ${info.most_bytes / 1e6} MB at a time`;
-byId("notice").textContent = info.notice;
-byId("limits").textContent = `Up to ${limits}. They are read by this server and not kept.`;
-byId("bundle").append(...info.bundles.map(({ name, task }) => new Option(`${task} (${name})`, name)));
-byId("choose").onclick = () => byId("files").click();
-byId("files").onchange = ({ target }) => {
-  read([...target.files]);
-  target.value = ""; // so that the same file can be chosen again, for another task
-};
+/** @param {import("./batch.js").Item[]} items @param {AbortSignal} signal @returns {Promise<Record<string, string[]>>} */
+function suggestion(items, signal) {
+  const sendable = items.filter(({ state }) => state !== "failed");
+  const stride = Math.ceil(sendable.length / LOOKED_AT);
+  const body = new FormData();
+  for (const { file } of sendable.filter((_, index) => index % stride === 0)) body.append("files", file);
+  return requestJson("/suggest", { method: "POST", body, signal }).catch(() => ({
+    suitable: Object.keys(tasks),
+    likeliest: [],
+  }));
+}
 
-// A file that misses the box must not make the browser leave the page.
+/** @param {string} kind */
+async function tryExamples(kind) {
+  fill(byId("task"), paragraph("quiet", "Making synthetic images…"));
+  try {
+    const files = Object.entries(await requestJson(`/examples/${kind}`)).map(([name, content]) => {
+      const bytes = Uint8Array.from(atob(content), (character) => character.charCodeAt(0));
+      return { name, file: new File([bytes], name), inFolder: false };
+    });
+    await add(files, true);
+  } catch (error) {
+    fill(byId("task"), paragraph("error", sentence(messageOf(error))));
+  }
+}
+
+/** @param {Study} study */
+function matches({ tone, title, findings, images }) {
+  const text = [title, findings, ...images.map(({ image }) => image)].join(" ").toLowerCase();
+  const words = byId("search").value.toLowerCase().split(/\s+/);
+  return (!filter || tone === filter) && words.every((/** @type {string} */ word) => text.includes(word));
+}
+
+/** A button for each outcome that occurs, with its number of studies. @param {Study[]} studies */
+function filters(studies) {
+  return [...Map.groupBy(studies, ({ tone }) => tone)].map(([tone, own]) => {
+    const onclick = () => {
+      filter = filter === tone ? "" : tone;
+      show();
+    };
+    const properties = { className: `small sign tone-${tone}`, name: tone, ariaPressed: filter === tone, onclick };
+    return button(properties, `${own[0].verdict}: ${count(own.length, "study", "studies")}`);
+  });
+}
+
+/** @param {Study[]} studies @param {number} listed */
+function summary(studies, listed) {
+  const [images, others] = [studies.flatMap((study) => study.images).length, batch.having("not an image").length];
+  return [
+    studies.length &&
+      `${count(studies.length, "study", "studies")} with ${count(images, "image")}, read by ${batch.answers.model}.`,
+    others && `Left out ${count(others, "file that is not an image", "files that are not images")}.`,
+    listed < studies.length && `${listed} listed.`,
+  ]
+    .filter(Boolean)
+    .join(" ");
+}
+
+function show() {
+  const { studies, warnings } = batch.answers;
+  if (!studies.some(({ tone }) => tone === filter)) filter = "";
+  const listed = studies.filter(matches);
+  // While answers are coming in, the study in view stays, whatever moves ahead of it.
+  const open = listed.find(({ key }) => key === (picked || (batch.running && view.study?.key))) ?? listed[0];
+  const entries = listed.map(({ key, title, tone, verdict, findings }) => ({
+    key,
+    title,
+    tone,
+    lines: [badge(tone, verdict), findings],
+  }));
+  list.show(entries, open?.key ?? null);
+  view.show(open ?? null);
+  byId("study").textContent = [open?.title, open?.date].filter(Boolean).join(", ");
+
+  document.body.classList.toggle("empty", !batch.items.size);
+  document.body.ariaBusy = String(Boolean(batch.running));
+  byId("clear").hidden = !batch.items.size;
+  byId("search").hidden = !studies.length;
+  byId("summary").textContent = summary(studies, listed.length);
+  const retry = button({ className: "small", name: "retry", onclick: () => batch.run() }, "Try again");
+  fill(byId("error"), ...(batch.fault ? [paragraph("", sentence(batch.fault)), retry] : []));
+  fill(byId("warnings"), ...warnings.map((warning) => paragraph("warning", warning)));
+  fill(byId("queue"), ...queueOf(batch));
+  fill(byId("filters"), ...filters(studies));
+  const links = ["outcomes", "predictions", "boxes"].map((name) =>
+    element("a", { name, href: `/batches/${batch.key}/${name}.csv`, download: `${name}.csv` }, name),
+  );
+  fill(byId("download"), ...(studies.length ? ["Download:", ...links] : []));
+}
+
+/** @type {import("./keys.js").Binding[]} */
+const keys = [
+  {
+    shown: "↑ ↓",
+    help: "the previous or next study",
+    keys: { arrowup: () => list.step(-1), arrowdown: () => list.step(1) },
+  },
+  ...view.keys,
+  { shown: "/", help: "search", keys: { "/": () => byId("search").focus() } },
+];
+bindKeys(keys);
+byId("help").append(keyHelp(keys));
+byId("notice").textContent = info.notice;
+byId("bundle").append(...Object.entries(tasks).map(([name, task]) => new Option(`${task} (${name})`, name)));
+byId("bundle").onchange = () => {
+  setTask(byId("bundle").value, true);
+  if (!batch.task && batch.items.size) suggestTask([...batch.items.values()]);
+};
+byId("examples").append(
+  ...info.examples.map((/** @type {string} */ kind) => button({ onclick: () => tryExamples(kind) }, kind)),
+);
+byId("search").oninput = show;
+byId("search").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
+  if (key === "Enter") byId("search").blur();
+};
+byId("clear").onclick = () => {
+  const kept = chosen ? batch.task : "";
+  byId("search").value = "";
+  batch.clear();
+  setTask(kept, chosen);
+};
+for (const [opener, input] of [
+  [byId("choose"), byId("files")],
+  [byId("choose-folder"), byId("folder")],
+]) {
+  opener.onclick = () => input.click();
+  input.onchange = () => {
+    add(chosenFiles(input.files));
+    input.value = ""; // so that the same files can be chosen again after Clear
+  };
+}
+// Whoever has begun to examine a study has picked it.
+for (const id of ["viewer", "answers"])
+  byId(id).addEventListener("pointerdown", () => (picked = view.study?.key ?? ""));
+
+// Files can be dropped anywhere, and must never make the browser leave the page.
 document.ondragover = (event) => {
   event.preventDefault();
-  byId("drop").classList.add("over");
+  document.body.classList.add("over");
 };
-document.ondragleave = () => byId("drop").classList.remove("over");
+document.ondragleave = () => document.body.classList.remove("over");
 document.ondrop = (event) => {
   event.preventDefault();
-  byId("drop").classList.remove("over");
-  if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
-    byId("error").textContent = "That is a folder; drop the files that are in it.";
-  } else {
-    read([...event.dataTransfer.files]);
-  }
+  document.body.classList.remove("over");
+  if (!event.dataTransfer) return;
+  droppedFiles(event.dataTransfer).then(add, (error) =>
+    fill(byId("task"), paragraph("error", `That could not be opened: ${messageOf(error)}`)),
+  );
 };
+window.onpagehide = () => batch.forget();
+if (info.bundles.length === 1) {
+  byId("bundle").firstChild.remove();
+  setTask(info.bundles[0].name, true);
+}
+show();

@@ -1,193 +1,180 @@
-// A picture on a canvas, with zoom, windowing, and boxes to draw and correct. Boxes are in the image's own pixels.
+// The viewer of every page: one picture at its full resolution, with zoom, pan, window, and overlays that switch off.
+//
+//   const viewer = new Viewer(byId("viewer"));
+//   viewer.show(await fetchPicture("/pixels?image=a.dcm"), () => requestJson("/maps?image=a.dcm"));
+//   viewer.outline([{ box: [10, 20, 60, 90], name: "1 fracture", colour: findingColour(0) }]);
+//   viewer.goTo([10, 20, 60, 90]);
+//   bindKeys(viewer.keys);
 
-const GRIP = 8; // screen pixels within which a corner is caught, and below which a drag draws nothing
-const COLOURS = { box: "#f0e442", selected: "#56b4e9", side: "#ffffff" };
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+import { button, element, keycap, sentence } from "./dom.js";
+import { followGestures } from "./gestures.js";
+import { messageOf } from "./requests.js";
+import { Stage } from "./stage.js";
+
+/** @typedef {{title: string, tints: {box: number[], image: string}[]}} HeatMap  from `display.heat_maps` */
+
+const PAN_STEP = 60;
+const FINDING_COLOURS = ["#f0e442", "#56b4e9", "#ff8ad8", "#ff8d3a", "#b9a7ff", "#5fe0d0"]; // none is the green of "clear"
+
+/** The colour of the boxes of a bundle's target with this position. @param {number} position */
+export const findingColour = (position) => FINDING_COLOURS[position % FINDING_COLOURS.length];
 
 export class Viewer {
-  boxes = [];
-  regions = []; // {name, box, active}: outlines that say which side is which
-  selected = null;
-  drawing = null; // the label that a drag draws; with none, a drag moves the picture
-  window = { level: 0.5, width: 1, inverted: false };
-  #picture = null;
-  #windowed = document.createElement("canvas");
-  #view = { scale: 1, x: 0, y: 0 };
-  #drag = null;
+  stage = new Stage(() => this.#showState());
+  /** What a plain drag does, if not move the picture. @type {import("./gestures.js").Tool} */
+  tool = () => null;
+  /** @type {(() => Promise<HeatMap[]>) | null} */
+  #fetchMaps = null;
+  /** @type {Promise<HeatMap[]> | null} */
+  #maps = null;
+  #mapNumber = -1;
+  #caption = element("p", { className: "caption", role: "status" });
+  #message = element("p", { className: "message", role: "status" });
+  #level = element("input", { type: "range", name: "level", min: 0, max: 1, step: 0.002 });
+  #width = element("input", { type: "range", name: "width", min: 0.01, max: 2, step: 0.002 });
+  #zoom = element("output", {
+    className: "quiet",
+    title: "Screen pixels for each pixel of the image",
+    ariaLive: "off",
+  });
+  #invert = button({ name: "invert", onclick: () => this.#toggleInversion() }, "Invert ", keycap("I"));
+  #boxes = button({ name: "boxes", onclick: () => this.#toggleOutlines() }, "Boxes ", keycap("B"));
+  #map = button({ name: "map", onclick: () => this.#nextMap() }, "Heat map ", keycap("M"));
 
-  // `onBoxes(boxes, selected)` follows each finished change, and `onWindow()` each change of the window.
-  constructor(canvas, onBoxes, onWindow) {
-    Object.assign(this, { canvas, onBoxes, onWindow });
-    canvas.onpointerdown = (event) => this.#press(event);
-    canvas.onpointermove = (event) => this.#drag?.move(event);
-    canvas.onpointerup = canvas.onpointercancel = () => {
-      const drag = this.#drag;
-      this.#drag = null;
-      drag?.end?.();
-    };
-    canvas.oncontextmenu = (event) => event.preventDefault();
-    canvas.onwheel = (event) => {
-      event.preventDefault();
-      this.zoom(event.deltaY < 0 ? 1.2 : 1 / 1.2, event.offsetX, event.offsetY);
-    };
-    new ResizeObserver(() => this.#fit()).observe(canvas);
-  }
-
-  // `picture` has the image's width and height, and 16-bit `values` of `shape`, which may be smaller; or is null.
-  show(picture) {
-    this.#picture = picture;
-    this.#drag = this.selected = null;
-    this.reset();
-  }
-
-  reset() {
-    this.#fit();
-    this.setWindow({ level: 0.5, width: 1, inverted: false });
-  }
-
-  zoom(factor, x = this.canvas.clientWidth / 2, y = this.canvas.clientHeight / 2) {
-    const view = this.#view;
-    const change = clamp(view.scale * factor, 0.02, 60) / view.scale;
-    this.#view = { scale: view.scale * change, x: x - (x - view.x) * change, y: y - (y - view.y) * change };
-    this.draw();
-  }
-
-  setWindow(changes) {
-    const { level, width, inverted } = Object.assign(this.window, changes);
-    this.onWindow(this.window);
-    if (this.#picture) {
-      const table = Uint8ClampedArray.from({ length: 65536 }, (_, value) => {
-        const shown = 255 * ((value / 65535 - level) / width + 0.5);
-        return inverted ? 255 - shown : shown;
-      });
-      const { values, shape: [rows, columns, channels] } = this.#picture;
-      const image = new ImageData(columns, rows);
-      const [rgba, step] = [image.data, channels === 1 ? 0 : 1];
-      for (let from = 0, to = 0; from < values.length; from += channels, to += 4) {
-        rgba[to] = table[values[from]];
-        rgba[to + 1] = table[values[from + step]];
-        rgba[to + 2] = table[values[from + 2 * step]];
-        rgba[to + 3] = 255;
-      }
-      Object.assign(this.#windowed, { width: columns, height: rows }).getContext("2d").putImageData(image, 0, 0);
-    }
-    this.draw();
-  }
-
-  draw() {
-    const { canvas } = this;
-    canvas.width = canvas.clientWidth * devicePixelRatio;
-    canvas.height = canvas.clientHeight * devicePixelRatio;
-    canvas.style.cursor = this.drawing ? "crosshair" : "grab";
-    if (!this.#picture) return;
-    const pen = canvas.getContext("2d");
-    const { scale, x, y } = this.#view;
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.imageSmoothingQuality = "high";
-    pen.drawImage(this.#windowed, x, y, this.#picture.width * scale, this.#picture.height * scale);
-    pen.font = "bold 15px system-ui, sans-serif";
-    for (const { name, box, active } of this.regions) {
-      this.#outline(pen, box, name, active ? COLOURS.selected : COLOURS.side, false);
-    }
-    this.boxes.forEach(({ label, x1, y1, x2, y2 }, index) => {
-      this.#outline(pen, [x1, y1, x2, y2], label, index === this.selected ? COLOURS.selected : COLOURS.box, true);
-    });
-  }
-
-  #outline(pen, box, name, colour, grips) {
-    const { scale, x, y } = this.#view;
-    const [left, top, right, bottom] = box.map((edge, index) => edge * scale + (index % 2 ? y : x));
-    const text = [name, Math.max(Math.min(left, right), 4), Math.max(Math.min(top, bottom) - 7, 16)];
-    Object.assign(pen, { strokeStyle: "black", lineWidth: 3 }).strokeText(...text);
-    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: grips ? 2 : 1 }).fillText(...text);
-    pen.strokeRect(left, top, right - left, bottom - top);
-    for (const across of grips ? [left, right] : []) {
-      for (const down of [top, bottom]) pen.fillRect(across - 4, down - 4, 8, 8);
-    }
-  }
-
-  #fit() {
-    if (this.#picture) {
-      const { clientWidth, clientHeight } = this.canvas;
-      const { width, height } = this.#picture;
-      const scale = Math.min(clientWidth / width, clientHeight / height);
-      this.#view = { scale, x: (clientWidth - width * scale) / 2, y: (clientHeight - height * scale) / 2 };
-    }
-    this.draw();
-  }
-
-  #onImage({ offsetX, offsetY }) {
-    const { scale, x, y } = this.#view;
-    return [clamp((offsetX - x) / scale, 0, this.#picture.width), clamp((offsetY - y) / scale, 0, this.#picture.height)];
-  }
-
-  #press(event) {
-    if (!this.#picture) return;
-    this.canvas.setPointerCapture(event.pointerId);
-    if (event.button === 2) this.#drag = this.#windowDrag(event);
-    else if (event.button === 1 || event.shiftKey) this.#drag = this.#panDrag(event);
-    else this.#drag = this.#boxDrag(event) ?? this.#panDrag(event);
-  }
-
-  #windowDrag(start) {
-    const { level, width } = this.window;
-    const move = ({ offsetX, offsetY }) =>
-      this.setWindow({
-        level: clamp(level + (offsetY - start.offsetY) / 500, 0, 1),
-        width: clamp(width + (offsetX - start.offsetX) / 250, 0.01, 2),
-      });
-    return { move };
-  }
-
-  #panDrag(start) {
-    const { x, y } = this.#view;
-    const move = ({ offsetX, offsetY }) => {
-      Object.assign(this.#view, { x: x + offsetX - start.offsetX, y: y + offsetY - start.offsetY });
-      this.draw();
-    };
-    return { move };
-  }
-
-  // A corner is resized, the inside of a box is moved, and anywhere else a box is drawn. Inside a box of another
-  // finding than the one being drawn, a new box is drawn too, since a fracture often lies under its implant.
-  #boxDrag(event) {
-    const [x, y] = this.#onImage(event);
-    const reach = GRIP / this.#view.scale;
-    const before = this.boxes;
-    const corner = (box) => [
-      ["x1", "x2"].find((edge) => Math.abs(box[edge] - x) <= reach),
-      ["y1", "y2"].find((edge) => Math.abs(box[edge] - y) <= reach),
+  /** @param {HTMLElement} parent which the viewer fills @param {{maps?: boolean}} [options] whether there are heat maps */
+  constructor(parent, { maps = true } = {}) {
+    const { stage } = this;
+    Object.assign(stage.canvas, { role: "img", ariaLabel: "The image" });
+    followGestures(stage, (event) => this.tool(event));
+    this.#level.oninput = () => stage.setWindow({ level: this.#level.valueAsNumber });
+    this.#width.oninput = () => stage.setWindow({ width: this.#width.valueAsNumber });
+    const [zoomIn, zoomOut] = [() => stage.zoom(1.25), () => stage.zoom(0.8)];
+    const tools = [
+      button({ name: "zoom-out", ariaLabel: "Zoom out", onclick: zoomOut }, "−"),
+      this.#zoom,
+      button({ name: "zoom-in", ariaLabel: "Zoom in", onclick: zoomIn }, "+"),
+      element("label", {}, "Level ", this.#level),
+      element("label", {}, "Width ", this.#width),
+      this.#invert,
+      button({ name: "reset", onclick: () => stage.reset() }, "Reset ", keycap("R")),
+      this.#boxes,
+      maps && this.#map,
     ];
-    const holds = (box) => box.label === this.drawing && box.x1 < x && x < box.x2 && box.y1 < y && y < box.y2;
-    const [caught, held] = [before.findLastIndex((box) => corner(box).every(Boolean)), before.findLastIndex(holds)];
-    if (caught < 0 && !this.drawing) return null;
+    parent.classList.add("viewer");
+    parent.append(
+      element("div", { className: "stage" }, stage.canvas, this.#caption, this.#message),
+      element("div", { className: "row tools", role: "group", ariaLabel: "View" }, ...tools),
+    );
 
-    const index = caught >= 0 ? caught : held >= 0 ? held : before.length;
-    const box = before[index] ?? { label: this.drawing, x1: x, y1: y, x2: x, y2: y };
-    const [across, down] = caught >= 0 ? corner(box) : ["x2", "y2"];
-    const { width, height } = this.#picture;
-    const changed = (toX, toY) => {
-      if (index !== held || caught >= 0) return { ...box, [across]: toX, [down]: toY };
-      const [dx, dy] = [clamp(toX - x, -box.x1, width - box.x2), clamp(toY - y, -box.y1, height - box.y2)];
-      return { ...box, x1: box.x1 + dx, y1: box.y1 + dy, x2: box.x2 + dx, y2: box.y2 + dy };
-    };
-    const move = (next) => {
-      this.boxes = before.toSpliced(index, 1, tidy(changed(...this.#onImage(next))));
-      this.draw();
-    };
-    const end = () => {
-      const after = this.boxes[index];
-      const sound = after && Math.min(after.x2 - after.x1, after.y2 - after.y1) >= (before[index] ? 1 : reach / 2);
-      this.onBoxes(sound ? this.boxes : before, sound || before[index] ? index : null);
-    };
-    this.selected = index;
-    this.draw();
-    return { move, end };
+    /** @param {number} by */
+    const level = (by) => () => stage.setWindow({ level: stage.windowing.level + by });
+    /** @param {number} factor */
+    const width = (factor) => () => stage.setWindow({ width: stage.windowing.width * factor });
+    const pans = Object.fromEntries(
+      Object.entries(ARROWS).map(([key, [x, y]]) => [`shift+${key}`, () => stage.pan(-x * PAN_STEP, -y * PAN_STEP)]),
+    );
+    /** For `bindKeys` and `keyHelp`. @type {import("./keys.js").Binding[]} */
+    this.keys = [
+      { shown: "+ −, wheel, pinch", help: "zoom", keys: { "+": zoomIn, "=": zoomIn, "-": zoomOut }, repeats: true },
+      { shown: "Shift + arrows, Shift + drag", help: "move the image", keys: pans, repeats: true },
+      { shown: "[ ]", help: "darker, brighter", keys: { "[": level(0.03), "]": level(-0.03) }, repeats: true },
+      { shown: ", .", help: "less contrast, more", keys: { ",": width(1.1), ".": width(1 / 1.1) }, repeats: true },
+      { shown: "right drag", help: "window level and width" },
+      { shown: "I", help: "invert", keys: { i: () => this.#toggleInversion() } },
+      { shown: "R", help: "reset the view", keys: { r: () => stage.reset() } },
+      { shown: "B", help: "hide or show the boxes", keys: { b: () => this.#toggleOutlines() } },
+      ...(maps ? [{ shown: "M", help: "the next heat map, or none", keys: { m: () => this.#nextMap() } }] : []),
+    ];
+    this.say("");
+  }
+
+  /**
+   * Show a picture whole, with no overlay yet.
+   * @param {import("./picture.js").Picture | null} picture
+   * @param {(() => Promise<HeatMap[]>) | null} [fetchMaps] called when the user first asks for a heat map
+   */
+  show(picture, fetchMaps = null) {
+    [this.#fetchMaps, this.#maps, this.#mapNumber] = [fetchMaps, null, -1];
+    this.#caption.textContent = this.#message.textContent = "";
+    this.stage.showsOutlines = true;
+    this.stage.show(picture);
+  }
+
+  /** Show words instead of a picture, such as "Loading…" or why there is none. @param {string} message */
+  say(message) {
+    this.show(null);
+    this.#message.textContent = message;
+  }
+
+  /** @param {import("./stage.js").Outline[]} outlines */
+  outline(outlines) {
+    this.stage.outlines = outlines;
+    this.stage.draw();
+  }
+
+  /** Zoom to a box. @param {number[]} box @param {number} [context] how many times its size to show */
+  goTo([x1, y1, x2, y2], context = 3) {
+    const { width, height } = this.stage.picture ?? { width: x2, height: y2 };
+    const [across, down] = [((x2 - x1) * (context - 1)) / 2, ((y2 - y1) * (context - 1)) / 2];
+    const [left, top] = [Math.max(x1 - across, 0), Math.max(y1 - down, 0)];
+    this.stage.frame([left, top, Math.min(x2 + across, width), Math.min(y2 + down, height)]);
+  }
+
+  #toggleInversion() {
+    this.stage.setWindow({ inverted: !this.stage.windowing.inverted });
+  }
+
+  #toggleOutlines() {
+    this.stage.showsOutlines = !this.stage.showsOutlines;
+    this.stage.draw();
+  }
+
+  async #nextMap() {
+    if (!this.#fetchMaps) return;
+    this.#maps ??= this.#fetchMaps();
+    const asked = this.#maps;
+    const number = this.#mapNumber + 1;
+    this.#caption.textContent = "Working out the heat map…";
+    try {
+      const maps = await asked;
+      const tints = await Promise.all((maps[number]?.tints ?? []).map(decoded));
+      if (asked !== this.#maps) return; // another picture is in view by now
+      this.#mapNumber = number < maps.length ? number : -1;
+      this.#caption.textContent = mapCaption(maps, number);
+      this.stage.tints = tints;
+      this.stage.draw();
+    } catch (error) {
+      if (asked !== this.#maps) return;
+      this.#maps = null;
+      this.#caption.textContent = sentence(messageOf(error));
+    }
+  }
+
+  #showState() {
+    const { windowing, view, picture, showsOutlines } = this.stage;
+    this.#level.valueAsNumber = windowing.level;
+    this.#width.valueAsNumber = windowing.width;
+    this.#zoom.value = picture ? `${Math.round(100 * view.scale)}%` : "";
+    this.#invert.ariaPressed = String(windowing.inverted);
+    this.#boxes.ariaPressed = String(showsOutlines);
+    this.#map.ariaPressed = String(this.#mapNumber >= 0);
+    this.#map.disabled = !this.#fetchMaps;
   }
 }
 
-function tidy({ label, x1, y1, x2, y2 }) {
-  const ordered = (...edges) => edges.sort((a, b) => a - b).map((edge) => Math.round(10 * edge) / 10);
-  [[x1, x2], [y1, y2]] = [ordered(x1, x2), ordered(y1, y2)];
-  return { label, x1, y1, x2, y2 };
+/** The direction of each arrow key, across and down. */
+export const ARROWS = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] };
+
+/** @param {HeatMap["tints"][number]} tint */
+async function decoded({ box, image: src }) {
+  const image = Object.assign(new Image(), { src });
+  await image.decode();
+  return { box, image };
+}
+
+/** @param {HeatMap[]} maps @param {number} number */
+function mapCaption(maps, number) {
+  if (!maps.length) return "This model has no heat map for this image.";
+  if (number >= maps.length) return "";
+  return maps[number].title + (maps.length > 1 ? ` (${number + 1} of ${maps.length})` : "");
 }

@@ -1,0 +1,131 @@
+"""What the viewer and the answer panel in `static/` are given: studies, pictures, heat maps and questions."""
+
+import base64
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from starlette.responses import Response
+
+from demur.data.cases import Case
+from demur.imaging import Picture, read_image
+from demur.imaging.geometry import resize
+from demur.inference.overlay import map_colours, maps_of
+from demur.results.naming import class_names, place_name, target_title
+from demur.results.wording import VALIDATION, ImageAnswers, StudyAnswers, Tone, by_study
+from demur.targets import Target
+from demur.uncertainty.calibration import Calibration
+
+if TYPE_CHECKING:
+    from demur.inference import Reader
+
+URGENCY: tuple[Tone, ...] = ("finding", "unsure", "ungradable", "quiet", "clear")
+"""The order in which a reader should get to the outcomes."""
+
+_MOST_PIXELS = 36_000_000  # the largest films have half as many, and a browser's canvas has its limits
+_STRONGEST_TINT = 170  # of 255
+
+
+def shown_studies(table: pd.DataFrame, boxes: pd.DataFrame, calibration: Calibration) -> list[dict[str, Any]]:
+    """The rows of a results table as study_view.js takes them: findings first, and the likeliest of those first."""
+    targets = [fitted.target.name for fitted in calibration.targets]
+    regions: dict[str, list[Any]] = {}
+    for row in boxes[~boxes.label.isin(targets)].itertuples():
+        regions.setdefault(row.image, []).append(row)
+    dates = dict(zip(table.image, table.date, strict=True)) if "date" in table else {}
+
+    studies = by_study(table, boxes, calibration)
+    studies.sort(key=lambda study: (URGENCY.index(study.tone), -(study.priority or 0)))
+    return [
+        {
+            **vars(study),
+            "key": json.dumps([study.patient, study.study]) if study.patient or study.study else study.images[0].image,
+            "title": _title(study),
+            "date": dates.get(study.images[0].image, ""),
+            "validation": VALIDATION.get(study.validated, ""),
+            "images": [_shown_image(image, regions.get(image.image, [])) for image in study.images],
+        }
+        for study in studies
+    ]
+
+
+def _title(study: StudyAnswers) -> str:
+    return f"Patient {study.patient}" if study.patient else study.images[0].image
+
+
+def _shown_image(image: ImageAnswers, regions: Sequence[Any]) -> dict[str, Any]:
+    sides = {answer.instance: answer.side for answer in image.answers}
+    return asdict(image) | {
+        "tone": min((answer.tone for answer in image.answers), key=URGENCY.index, default="ungradable"),
+        "regions": [
+            {
+                "instance": int(region.instance),
+                "name": place_name(sides.get(region.instance, ""), region.label),
+                "box": [float(edge) for edge in (region.x1, region.y1, region.x2, region.y2)],
+            }
+            for region in regions
+        ],
+    }
+
+
+def pixels_response(picture: Picture) -> Response:
+    """The upright picture as 16-bit little-endian numbers, since windowing needs more levels than a PNG shows.
+
+    The header `Shape` has their rows, columns and channels. `Stored` has the size of the file's own pixels, in which
+    boxes are measured, and where those lie on the picture.
+    """
+    values = np.atleast_3d(picture.pixels)
+    rows, columns = values.shape[:2]
+    if (scale := (_MOST_PIXELS / (rows * columns)) ** 0.5) < 1:
+        size = max(1, round(rows * scale)), max(1, round(columns * scale))
+        values = np.dstack([resize(plane, size) for plane in values.transpose(2, 0, 1)])
+    height, width = picture.stored_size
+    stored = {"width": width, "height": height, "placement": asdict(picture.placement)}
+    return Response(
+        np.rint(values.clip(0, 1) * 65535).astype("<u2").tobytes(),
+        headers={"Shape": json.dumps(values.shape), "Stored": json.dumps(stored)},
+        media_type="application/octet-stream",
+    )
+
+
+def heat_maps(reader: "Reader", case: Case) -> list[dict[str, Any]]:
+    """What the network looked at on one image, as viewer.js takes it: for each title, the tints to lay over boxes."""
+    picture, predictor = read_image(case.path, case.uploaded), reader.predictor
+    tints: dict[str, list[dict[str, Any]]] = {}
+    for output in reader.run([case]).outputs:
+        if output.region.empty:
+            continue
+        window = picture.placement.to_stored(predictor.framing.window(output.region.box))
+        for title, layers in maps_of(predictor, picture, output).items():
+            tints.setdefault(title, []).extend(
+                {"box": [float(edge) for edge in window], "image": _tint(weights, colour)}
+                for weights, colour in zip(layers, map_colours(picture), strict=False)
+            )
+    return [{"title": title, "tints": own} for title, own in tints.items() if own]
+
+
+def _tint(weights: np.ndarray, colour: tuple[int, ...]) -> str:
+    """A PNG of one colour, which is the more opaque the higher the weight, as a data URL."""
+    opacity = _STRONGEST_TINT * (weights - weights.min()) / max(np.ptp(weights), 1e-12)
+    tint = Image.new("RGB", weights.shape[::-1], colour)
+    tint.putalpha(Image.fromarray(opacity.astype(np.uint8)))
+    buffer = io.BytesIO()
+    tint.save(buffer, "PNG")
+    return png_url(buffer.getvalue())
+
+
+def png_url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def questions(targets: Sequence[Target]) -> list[dict[str, Any]]:
+    """The targets as questions.js takes them."""
+    return [
+        {"name": t.name, "title": target_title(t), "classes": class_names(t), "boxes": t.boxes == "own"}
+        for t in targets
+    ]

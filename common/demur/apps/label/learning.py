@@ -1,0 +1,174 @@
+"""One round: learn from the labels that were given with a suggestion, and calibrate and compare on the blind ones."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import demur
+from demur.apps.label.comparison import compare
+from demur.apps.label.rounds import Model, Rounds
+from demur.apps.label.studies import Studies
+from demur.bundle import Bundle
+from demur.console import count, watching_progress
+from demur.data.cases import Case
+from demur.data.seen import of_seen_patients
+from demur.data.splits import write_label_table
+from demur.errors import DemurError, explain
+from demur.files import read_json, write_json
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.statement import statement
+from demur.uncertainty.storage import load_calibration
+
+ADAPT, FINETUNE = "adapt", "finetune"
+FEWEST_TO_TRAIN, FEWEST_BLIND = 20, 15
+ENOUGH_TO_FINETUNE = 500
+"""Images with a suggestion. With fewer, a round refits only the last layer, and every blind label calibrates."""
+
+_SECONDS_BETWEEN_REPORTS = 1
+
+
+class Learner:
+    """Each round starts afresh from the base with all the labels, so no held-out patient can leak into the next."""
+
+    def __init__(self, rounds: Rounds, studies: Studies, device: str) -> None:
+        self.rounds, self.base, self.studies, self.device = rounds, rounds.base, studies, device
+        self.cache = rounds.folder / "cache"
+        self._progress = self.cache / "progress.json"
+        self._reported = 0.0
+
+    def lack(self, cases: Sequence[Case]) -> str:
+        """What is missing before a round can start; "" if nothing is."""
+        training = [case for case in cases if case.split == "train"]
+        blind = {self.studies.lot(case.image) for case in cases if case.split != "train"}
+        more = [
+            count(number, "more " + noun) + how
+            for number, noun, how in (
+                (FEWEST_TO_TRAIN - len({case.image for case in training}), "image", " with a suggestion"),
+                (FEWEST_BLIND - len(blind), "patient", " of the blind share"),
+            )
+            if number > 0
+        ]
+        if more:
+            return f"a round needs labels for {' and '.join(more)}"
+        answers = {answer for case in training for answer in case.labels.items()}
+        if len(answers) == len({name for name, _ in answers}):
+            return "a round needs two different answers among the labels, and all are the same so far"
+        return ""
+
+    def methods(self, cases: Sequence[Case]) -> list[str]:
+        """Those that this bundle allows, the better one for so many labels first."""
+        if self.base.exported:
+            return [ADAPT]
+        enough = len({case.image for case in cases if case.split == "train"}) >= ENOUGH_TO_FINETUNE
+        return [FINETUNE, ADAPT] if enough else [ADAPT, FINETUNE]
+
+    def progress(self) -> dict[str, Any]:
+        """The `step` that the running round is at, with its `done` and `total`; a `total` of 0 is unknown."""
+        return read_json(self._progress)
+
+    def report(self, step: str, done: int = 0, total: int = 0) -> None:
+        if not total or done == total or time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+            self._reported = time.monotonic()
+            write_json(self._progress, {"step": step, "done": done, "total": total})
+
+    def run(self, cases: Sequence[Case], method: str, epochs: int | None = None, switch: bool = True) -> dict[str, Any]:
+        """Make a round, and return its outcome. With `switch`, it then makes the suggestions."""
+        before, folder = self.rounds.current(), self.rounds.begin()
+        try:
+            if method not in (allowed := self.methods(cases)):
+                raise DemurError(f'method is "{method}", but this bundle allows only {" and ".join(allowed)}')
+            with watching_progress(self.report):
+                cases = self._with_splits(cases, method)
+                if method == ADAPT:
+                    self._adapt(cases, folder)
+                else:
+                    self._finetune(cases, folder, epochs)
+                outcome = self._described(folder) | {"comparison": self._compared(before, Bundle(folder), cases)}
+        except Exception as error:
+            self.rounds.end(folder, {"error": explain(error) or f"{type(error).__name__}: {error}"})
+            raise
+        outcome = self.rounds.end(folder, outcome | {"method": method})
+        if switch:
+            self.rounds.choose(int(folder.name))
+        return outcome
+
+    def _with_splits(self, cases: Sequence[Case], method: str) -> list[Case]:
+        """A patient whom the base was trained on never calibrates. An adaptation learns from its `val` rows alone."""
+        seen = of_seen_patients(cases, set(load_calibration(self.base.calibration).seen["trained"]))
+        cases = [replace(case, split="train") if known else case for case, known in zip(cases, seen, strict=True)]
+        if lack := self.lack(cases):
+            raise DemurError(f"{lack}{', since the bundle was trained on some of these images' * any(seen)}")
+        if method == FINETUNE:
+            return cases
+        return [replace(case, split="val" if case.split == "train" else "calibration") for case in cases]
+
+    def _adapt(self, cases: Sequence[Case], folder: Path) -> None:
+        from demur.workflows.recalibration import recalibrate
+
+        self.report("Adapting")
+        write_label_table(cases, table := self.cache / "adapting" / "labels.csv")  # the round's folder must be empty
+        recalibrate(self.base, table, folder, {}, device=self.device, adapt=True, cross_fitted=False)
+        write_label_table(cases, folder / "labels.csv")
+
+    def _finetune(self, cases: Sequence[Case], folder: Path, epochs: int | None) -> None:
+        from demur.workflows.configs import run_config
+
+        self.report("Preparing to fine-tune")
+        write_label_table(cases, folder / "labels.csv")
+        settings = {
+            "finetune_from": str(self.base.root),
+            "dataset_dir": str(folder / "labels.csv"),
+            "output_dir": str(folder),
+            "cache_dir": str(self.cache),
+            "device": self.device,
+            "skip_faulty": True,  # such as two copies of an image with different labels; the log names them
+        }
+        run_config(self.base, "train", settings | ({"epochs": epochs} if epochs else {}))
+
+    def _described(self, folder: Path) -> dict[str, Any]:
+        calibration = load_calibration(Bundle(folder).calibration)
+        warnings = [
+            f"Uncalibrated for {fitted.target.name}: the labels given blind certify no error rate yet, so every "
+            "answer needs a reader."
+            for fitted in calibration.targets
+            if all(rule.threshold is None for rule in fitted.rules)
+        ]
+        offered = {fitted.target.name for fitted in calibration.targets}
+        warnings += [
+            f"No suggestion for {target.name}: the labels so far do not have both answers for it."
+            for target in self.base.targets
+            if target.name not in offered
+        ]
+        return {"warnings": warnings, "promises": statement(calibration), "advice": _advice(calibration)}
+
+    def _compared(self, before: Model, after: Bundle, cases: Sequence[Case]) -> dict[str, Any]:
+        self.report("Comparing with the model before it")
+        readers = [demur.load(bundle.root, self.device) for bundle in (before.bundle, after)]
+        learnt = {key for reader in readers for key in _learnt_from(reader.calibration)}
+        seen = of_seen_patients(cases, learnt)
+        fair = [case for case, known in zip(cases, seen, strict=True) if case.split == "calibration" and not known]
+        tables = [reader.run(fair, "Comparing with the model before it").table for reader in readers if fair]
+        comparison = compare(tables, readers[1].targets, len({case.image for case in cases}))
+        return asdict(comparison) | {"with": before.round}
+
+
+def _learnt_from(calibration: Calibration) -> list[str]:
+    """The images that shaped a model's answers. `demur calibrate --adapt` learns from those that it calibrates on."""
+    adapted_on = calibration.seen.get("calibrated", []) if calibration.cross_fitted else []
+    return [*calibration.seen.get("trained", []), *adapted_on]
+
+
+def _advice(calibration: Calibration) -> str:
+    """How many more images to label before the next kind of answer can be certified."""
+    shortfalls = [rule.shortfall for fitted in calibration.targets for rule in fitted.rules if rule.shortfall]
+    if not shortfalls:
+        return ""
+    if not (hopeful := [shortfall for shortfall in shortfalls if shortfall.cause != "model"]):
+        return (
+            "More labels alone will not certify the answers that still need a reader: the model is too weak for that."
+        )
+    nearest = min(hopeful, key=lambda shortfall: shortfall.more_images)
+    amount = "about" if nearest.cause == "sample" else "at least"
+    return f"To certify more of its answers, label {amount} {int(float(f'{nearest.more_images:.2g}')):,} more images."

@@ -1,0 +1,141 @@
+"""The routes of `demur serve`: one for scripts, and those with which the page builds up a batch."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Annotated, Any, Literal
+
+from anyio import from_thread
+from fastapi import APIRouter, Form, Request, Response, UploadFile
+from fastapi.responses import JSONResponse
+from starlette.types import ASGIApp
+
+from demur.apps.display import heat_maps, pixels_response, png_url, shown_studies
+from demur.apps.guard import MEGABYTE, Guard
+from demur.apps.serving import app_with_page
+from demur.apps.web.batches import Batches, UnknownBatch
+from demur.apps.web.examples import EXAMPLES, example_files
+from demur.apps.web.tasks import Suggestion, Tasks
+from demur.apps.web.uploads import as_cases
+from demur.bundle import Bundle
+from demur.console import NOTICE
+from demur.data.cases import Case
+from demur.errors import DemurError
+from demur.imaging import UnreadableImage, find_images, read_image
+from demur.inference import Reader
+from demur.inference.overlay import Overlays
+from demur.results.table import to_csv
+from demur.results.wording import by_image
+
+MOST_FILES = 500
+MOST_OVERLAYS = 8
+"""An overlay can cost more than the answer, so a script gets them for the first images of an upload only."""
+
+_MOST_LOOKED_AT = 3  # files from which the task is suggested
+
+
+def web_app(bundles: Mapping[str, Bundle], megabytes: int, device: str = "auto") -> ASGIApp:
+    app, tasks = app_with_page("read.html"), Tasks(bundles, device)
+    app.add_exception_handler(UnknownBatch, lambda _, error: JSONResponse({"detail": str(error)}, 404))
+    app.include_router(_batch_routes(tasks))
+
+    @app.get("/info")
+    def info() -> dict[str, Any]:
+        offered = [{"name": name, "task": bundle.metadata["task"]} for name, bundle in bundles.items()]
+        limits = {"most_bytes": megabytes * MEGABYTE, "most_files": MOST_FILES}
+        return {"notice": NOTICE, "bundles": offered, "examples": list(EXAMPLES), **limits}
+
+    @app.post("/read/{name}")
+    def read(name: str, files: list[UploadFile]) -> dict[str, Any]:
+        if len(files) > MOST_FILES:
+            raise DemurError(f"{len(files):,} files are above the limit of {MOST_FILES}; use `demur predict` for more")
+        with as_cases(files) as cases:
+            return _answer(tasks.reader(name), cases)
+
+    @app.post("/suggest")
+    def suggest(files: list[UploadFile]) -> Suggestion:
+        pictures = []
+        with as_cases(files[:_MOST_LOOKED_AT]) as cases:
+            for case in cases:
+                with suppress(UnreadableImage):
+                    pictures.append(read_image(case.path, uploaded=True))
+        return tasks.suggest(pictures)
+
+    @app.post("/pixels")
+    def pixels(file: UploadFile) -> Response:
+        with as_cases([file]) as [case]:
+            return pixels_response(read_image(case.path, uploaded=True))
+
+    @app.post("/maps/{name}")
+    def maps(name: str, file: UploadFile) -> list[dict[str, Any]]:
+        with as_cases([file]) as [case]:
+            return heat_maps(tasks.reader(name), case)
+
+    @app.get("/examples/{kind}")
+    def examples(kind: str) -> dict[str, str]:
+        if kind not in EXAMPLES:
+            raise DemurError(f"there are no examples of {kind}; choose one of {', '.join(EXAMPLES)}")
+        return {name: base64.b64encode(content).decode() for name, content in example_files(kind).items()}
+
+    return Guard(app, megabytes)
+
+
+def _batch_routes(tasks: Tasks) -> APIRouter:
+    """The page sends one file at a time, so a batch that is abandoned leaves the server with one file's work."""
+    routes, batches = APIRouter(prefix="/batches"), Batches()
+
+    @routes.post("")
+    def start(task: str) -> dict[str, str]:
+        return {"batch": batches.open(tasks.reader(task))}
+
+    @routes.post("/{key}")
+    def add(
+        key: str, request: Request, file: UploadFile, name: Annotated[str, Form()], in_folder: Annotated[bool, Form()]
+    ) -> dict[str, bool]:
+        """As in `demur predict`, a folder's other files are left out, and one that was chosen itself is refused."""
+        batch = batches[key]
+        with as_cases([file]) as [case]:
+            if in_folder and not find_images(case.path.parent)[0]:
+                return {"image": False}
+            results = batch.reader.run([replace(case, image=name)])
+        if not from_thread.run(request.is_disconnected):  # else it was cancelled meanwhile
+            batch.add(name, results)
+        return {"image": True}
+
+    @routes.get("/{key}")
+    def studies(key: str) -> Response:
+        batch = batches[key]
+        if (results := batch.results()) is None:
+            return JSONResponse({"model": "", "warnings": [], "studies": []})
+        shown = shown_studies(results.table, results.boxes, batch.reader.calibration)
+        return JSONResponse({"model": results.context.model, "warnings": results.context.warnings, "studies": shown})
+
+    @routes.get("/{key}/{name}.csv")
+    def table(key: str, name: Literal["outcomes", "predictions", "boxes"]) -> Response:
+        if (results := batches[key].results()) is None:
+            raise DemurError("nothing has been read yet")
+        tables = {"outcomes": results.outcomes, "predictions": results.table, "boxes": results.boxes}
+        return Response(to_csv(tables[name]), media_type="text/csv")
+
+    @routes.delete("/{key}")
+    def drop(key: str) -> None:
+        batches.drop(key)
+
+    return routes
+
+
+def _answer(reader: Reader, cases: Sequence[Case]) -> dict[str, Any]:
+    results = reader.run(cases)
+    images, draw = by_image(results.table, results.boxes, reader.calibration), Overlays(reader, results)
+    drawn = [image.image for image in images if not image.refusal][:MOST_OVERLAYS]
+    overlays = {name: png_url(draw(name)) for name in drawn}
+    return {
+        "notice": NOTICE,
+        "model": results.context.model,
+        "warnings": results.context.warnings,
+        "images": [asdict(image) | {"overlay": overlays.get(image.image)} for image in images],
+        "table": to_csv(results.table),
+        "outcomes": to_csv(results.outcomes),
+        "boxes": to_csv(results.boxes),
+    }
