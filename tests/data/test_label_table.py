@@ -109,6 +109,23 @@ def test_any_subset_of_several_targets_may_be_labelled(tmp_path):
     assert (case.labels, case.extras) == ({"dr": 1}, {"dr_rater1": "0"})
 
 
+RETINOPATHY = [Target(name, grade_column="dr_grade", from_grade=k) for name, k in (("dr", 1), ("referable_dr", 2))]
+
+
+def test_a_grade_column_gives_the_labels_that_are_not_given(tmp_path):
+    cases = read(tmp_path, "image,DR Grade\na,0\nb,1\nc,Grade II\nd,4.0\ne,\nf,yes\n", RETINOPATHY)
+    labels = [(case.labels.get("dr"), case.labels.get("referable_dr")) for case in cases]
+    assert labels == [(0, 0), (1, 0), (1, 1), (1, 1), (None, None), (1, None)]
+    (case,) = read(tmp_path, "image,referable_dr,dr_grade\na,1,1\n", RETINOPATHY)
+    assert (case.labels, case.extras) == ({"dr": 1, "referable_dr": 1}, {"dr_grade": "1"})
+
+
+def test_a_grade_off_the_scale_is_a_fault_unless_its_row_has_a_label_without_it(tmp_path, caplog):
+    with pytest.raises(FaultyRows, match='row 2: dr_grade is "5", but grades run from 0 to 4') as caught:
+        read(tmp_path, "image,dr,dr_grade\na,,5\nb,1,mild\n", RETINOPATHY)
+    assert caught.value.cases[0].labels == {"dr": 1} and "the first is row 3" in caplog.text
+
+
 def test_every_faulty_row_is_listed_at_once_by_its_number_in_the_file(tmp_path):
     with pytest.raises(FaultyRows) as caught:
         read(

@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from demur.console import count, warn
 from demur.data.cases import Case
 from demur.data.formats.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
 from demur.data.formats.further_columns import further_columns
@@ -41,13 +43,16 @@ def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
     columns = _known_columns(sheet, targets, path)
     further = further_columns(sheet, path, columns, always_kept=("site",))
     possible_patients = _numbered(sheet, further.possible_patient)
+    derived, grade_faults = _labels_from_grades(sheet, columns, targets, path)
 
     cases, faults = [], []
     first: dict[tuple[Path, str], Case] = {}
     for position, (number, row) in enumerate(sheet.rows.items()):
         case, problems = _parse_row({name: known(row[index]) for name, index in columns.items()}, targets, path)
         extras = {**case.extras, **{name: cells[position] for name, cells in further.subgroups.items()}}
-        case = replace(case, row=number, extras=extras, possible_patient=possible_patients.get(number))
+        labels = {**derived[number], **case.labels}
+        problems += grade_faults[number]
+        case = replace(case, labels=labels, row=number, extras=extras, possible_patient=possible_patients.get(number))
         if any(row[len(sheet.header) :]):
             problems.append("it has more cells than the header; put quotation marks around a cell with a separator")
         if not problems and (earlier := first.setdefault((case.path, case.side), case)).labels != case.labels:
@@ -89,6 +94,35 @@ def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) 
     ), problems
 
 
+def _labels_from_grades(
+    sheet: Sheet, columns: Mapping[str, int], targets: Sequence[Target], path: Path
+) -> tuple[dict[int, dict[str, int]], dict[int, list[str]]]:
+    """By row, the labels that the targets' grade columns imply, and the faults in those columns."""
+    labels: dict[int, dict[str, int]] = defaultdict(dict)
+    faults: dict[int, list[str]] = defaultdict(list)
+    for index, name in enumerate(sheet.header):
+        if not (derived := [t for t in targets if t.grade_column and tidy_name(t.grade_column) == name]):
+            continue
+        scale = Target(name.removesuffix("_grade"), derived[0].grades, ill_from=1)
+        unread = []
+        for number, row in sheet.rows.items():
+            text = known(row[index])
+            if (grade := parse_label(text, scale)) is not None:
+                labels[number] |= {target.name: int(grade >= target.from_grade) for target in derived}
+            elif (ill := _YES_OR_NO.get(text.lower())) is not None:  # yes does not say how ill
+                labels[number] |= {target.name: ill for target in derived if not ill or target.from_grade == 1}
+            elif text and any(known(row[columns[target.name]]) for target in derived if target.name in columns):
+                unread.append(number)  # the row has a label without it
+            elif text:
+                faults[number].append(f'{name} is "{text}", but {_expected(scale)}')
+        if unread:
+            warn(
+                f"{path}: {name} is not a grade from 0 to {scale.classes - 1} in {count(len(unread), 'row')}, so it "
+                f"gives no label there; the first is row {unread[0]}"
+            )
+    return labels, faults
+
+
 def parse_label(text: str, target: Target) -> int | None:
     """The class number in "2", "2.0", "2,0", "KL2", "Grade II", a class's name, or for two classes "yes"; else None."""
     if (named := target.class_called(text)) is not None:
@@ -115,7 +149,9 @@ def _expected(target: Target) -> str:
 def _known_columns(sheet: Sheet, targets: Sequence[Target], path: Path) -> dict[str, int]:
     alone = ("grade", "label", "class") if len(targets) == 1 else ()
     endings = ("", "_grade", "_label", "_score")
-    names = {t.name: (*(tidy_name(t.name) + ending for ending in endings), *alone) for t in targets}
+    grade_columns = {tidy_name(target.grade_column) for target in targets}
+    spellings = {t.name: (*(tidy_name(t.name) + ending for ending in endings), *alone) for t in targets}
+    names = {name: [each for each in others if each not in grade_columns] for name, others in spellings.items()}
     columns = find_columns(sheet, path, names)
     for index, header in enumerate(sheet.header):
         if (match := re.fullmatch(r"(\w+)_rater_?(\d+)", header)) and match[1] in names:
