@@ -138,4 +138,9 @@ def test_each_image_is_filed_once_and_overlays_inside_the_input_are_not_read(tmp
     command = ("predict", BUNDLE, tmp_path, "--dicom", "--out", tmp_path / "out")
     interrupted(monkeypatch, *command)
     assert decoded_by(monkeypatch, *command) == ["2.dcm", "3.dcm"]
-    assert sorted(path.name[:2] for path in (tmp_path / "out/dicom").iterdir()) == ["SC"] * 4 + ["SR"] * 4
+    kinds = sorted(path.name.partition(".")[0] for path in (tmp_path / "out/dicom").iterdir())
+    assert kinds == ["SC"] * 4 + ["SR"] * 4 + ["STUDY"]
+    assert decoded_by(monkeypatch, "predict", BUNDLE, tmp_path, "--out", tmp_path / "out", "--overwrite") == [
+        f"{n}.dcm" for n in range(4)
+    ]
+    assert not (tmp_path / "out/dicom").exists()
