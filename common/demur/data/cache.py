@@ -16,7 +16,7 @@ from demur.imaging.placement import Placement
 from demur.imaging.summary import ImageSummary
 from demur.preprocessing.regions import Framing, Locator, Region, describe, require_settings
 
-_LAYOUT = 5
+_LAYOUT = 6
 
 
 class FrameCache:

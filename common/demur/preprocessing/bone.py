@@ -7,10 +7,9 @@ from demur.imaging import Picture
 from demur.imaging.geometry import Box, resize
 from demur.imaging.picture import stretch
 from demur.preprocessing.bone_quality import quality_fault
-from demur.preprocessing.measures import sample
+from demur.preprocessing.measures import is_red, why_blank
 from demur.preprocessing.regions import Region
 
-_FEWEST_PIXELS = 16
 _THUMBNAIL = (96, 96)
 _INNER = (slice(10, -10),) * 2  # without the film's edges and the collimator's
 
@@ -18,25 +17,15 @@ _INNER = (slice(10, -10),) * 2  # without the film's edges and the collimator's
 def whole_radiograph(picture: Picture) -> list[Region]:
     """The whole picture, with a doubt unless it is a radiograph that is good enough to read."""
     region, grey = Region(Box.whole(picture.pixels)), picture.grey
-    if min(grey.shape) < _FEWEST_PIXELS:
-        return [region.with_nothing_to_grade("the picture is only a few pixels wide: send the whole radiograph")]
-    if np.ptp(sample(grey)) == 0:
-        return [region.with_nothing_to_grade("the picture is blank: export it again with a window that fits the limb")]
-    if _is_red(picture.pixels):
+    if fault := why_blank(grey):
+        return [region.with_nothing_to_grade(fault)]
+    if is_red(picture.pixels):
         return [region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed", suits=False)]
     fault = quality_fault(grey)
     # The network finds a negative familiar, and misses its fractures. Clipping can make any film look like one.
     if _polarity(grey) < 0 and (not fault or not quality_fault(1 - grey)):
         fault = "it looks like a negative, with dark bone; invert it"
     return [region.ungradable(fault)]
-
-
-def _is_red(pixels: np.ndarray) -> bool:
-    """As a retina or skin is. A photograph of a film is often tinted, but blue, green or only slightly."""
-    if pixels.ndim == 2:
-        return False
-    red, green, blue = sample(pixels).mean(axis=(0, 1))
-    return bool(red > 1.15 * green and red > 1.4 * blue)
 
 
 def _polarity(grey: np.ndarray) -> float:

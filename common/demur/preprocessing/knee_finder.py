@@ -9,8 +9,12 @@ from scipy import ndimage, special
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut, resize
 from demur.imaging.picture import stretch
-from demur.preprocessing.knee_framing import is_negative
+from demur.preprocessing import bone_quality
 from demur.preprocessing.knee_layout import interpret
+from demur.preprocessing.knee_polarity import is_negative
+from demur.preprocessing.knee_quality import PROSTHESIS, judge_knee
+from demur.preprocessing.measures import is_red, why_blank
+from demur.preprocessing.prosthesis import prosthesis_beside, search_for_prosthesis
 from demur.preprocessing.regions import Region, describe
 
 JOINT_PIXELS = 56
@@ -40,14 +44,20 @@ class KneeFinder:
         grey = picture.grey
         shrink = min(1.0, _WORKING_PIXELS / max(grey.shape))
         working = stretch(resize(grey, _scaled_shape(grey, shrink)))
-        knees = self._search(working)
+        knees = self.search(working)
         if knees and is_negative(cut(working, knees[0].box, (32, 32))):
             # The detector finds a negative's joints a pixel or two off, which is enough to change a close grade.
-            knees = self._search(1 - working) or knees
+            knees = self.search(1 - working) or knees
+        if len(knees) == 1 and (other := prosthesis_beside(working, knees[0].box)):
+            knees = sorted([*knees, Region(other, "knee").with_nothing_to_grade(PROSTHESIS)], key=lambda k: k.box.x1)
         knees = [replace(knee, box=Box(*(edge / shrink for edge in knee.box))) for knee in knees]
-        return interpret(knees, grey, picture.header)
+        regions = interpret(knees, grey, picture.header)
+        if not knees:
+            return [_with_likely_cause(regions[0], picture, working)]
+        return [judge_knee(grey, region) for region in regions]
 
-    def _search(self, grey: np.ndarray) -> list[Region]:
+    def search(self, grey: np.ndarray) -> list[Region]:
+        """The joints on a picture, from left to right, before anything is concluded from them."""
         knees: list[Region] = []
         scale = JOINT_PIXELS / min(grey.shape[1], 2 * grey.shape[0])
         while scale * max(grey.shape) <= _LARGEST_SEARCH and scale <= 1.5:
@@ -91,8 +101,17 @@ class KneeFinder:
         inside = box.intersection(Box.whole(grey))
         if inside.area < 0.25 * box.area:
             return Region(box, "knee", 0.0)
-        doubt = "the knee is cut off by the edge of the picture" if inside.width < 0.75 * box.width else ""
-        return Region(box, "knee", score, doubt=doubt)
+        return Region(box, "knee", score)
+
+
+def _with_likely_cause(nothing: Region, picture: Picture, working: np.ndarray) -> Region:
+    """Say why no joint was found, where the picture tells. It may then be a view that its study needed."""
+    if is_red(picture.pixels):
+        return nothing
+    if not (cause := why_blank(picture.pixels)) and search_for_prosthesis(working):
+        cause = "there seems to be a prosthesis, to which no grade applies"
+    cause = cause or bone_quality.quality_fault(working)
+    return nothing.with_nothing_to_grade(f"no knee joint was found: {cause}") if cause else nothing
 
 
 def _decode(maps: np.ndarray, row: int, column: int) -> Box:

@@ -6,7 +6,10 @@ import numpy as np
 
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut
-from demur.preprocessing.regions import frame_size
+from demur.preprocessing.knee_polarity import is_negative
+from demur.preprocessing.knee_quality import judge_knee
+from demur.preprocessing.measures import is_red
+from demur.preprocessing.regions import Region, frame_size
 
 
 class KneeFraming:
@@ -29,6 +32,14 @@ class KneeFraming:
         y = box.y1 + self.centre * box.height
         return Box.around(box.centre[0], y, box.width, box.height * self.rows / self.columns)
 
+    def judge(self, picture: Picture, region: Region) -> Region:
+        """Give a picture that was taken as a crop, with no search, the checks that `KneeFinder` gives its knees."""
+        if region.label or region.empty:
+            return region
+        if is_red(picture.pixels):
+            return region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed", suits=False)
+        return judge_knee(picture.grey, region)
+
     def __call__(self, picture: Picture, box: Box, margin: int = 0) -> np.ndarray:
         rows, columns = self.rows + 2 * margin, self.columns + 2 * margin
         frame = cut(picture.grey, self.window(box).scaled(columns / self.columns, rows / self.rows), (rows, columns))
@@ -37,13 +48,3 @@ class KneeFraming:
         negative = is_negative(band)
         frame = ((frame - low) / max(high - low, 1e-4)).clip(0, 1)
         return (1 - frame if negative else frame)[None]
-
-
-def is_negative(band: np.ndarray) -> bool:
-    """Whether bone is dark: the middle of a framed knee is bone, and its left and right edges are soft tissue.
-
-    The test is antisymmetric, so a picture and its negative always end up the same.
-    """
-    columns = band.mean(axis=0)
-    edge, quarter = len(columns) // 16, len(columns) // 4
-    return bool(columns[quarter:-quarter].mean() < (columns[:edge].mean() + columns[-edge:].mean()) / 2)

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+_FEWEST_PIXELS = 16
 _STRONGEST_SHARE = 0.05
 _USUAL_NOISE = 0.1
 _JPEG_BLOCK = 8
@@ -88,6 +89,23 @@ def blockiness(grey: np.ndarray) -> float:
         by_phase = steps[: len(steps) // _JPEG_BLOCK * _JPEG_BLOCK].reshape(-1, _JPEG_BLOCK).mean(axis=0) + 1e-5
         ratios.append(by_phase.max() / np.median(by_phase))
     return float(np.mean(ratios))
+
+
+def why_blank(pixels: np.ndarray) -> str:
+    """Why a picture can show nothing at all, and what to do; "" if it can."""
+    if min(pixels.shape[:2]) < _FEWEST_PIXELS:
+        return f"the picture has only {pixels.shape[1]} x {pixels.shape[0]} pixels: send it at its full size"
+    if np.ptp(sample(pixels), axis=(0, 1)).max() == 0:
+        return "the picture is blank: export it again with a window that fits it, or take it again"
+    return ""
+
+
+def is_red(pixels: np.ndarray) -> bool:
+    """Whether it is as red as a retina or skin. A photograph of a film is often tinted, but seldom red."""
+    if pixels.ndim == 2:
+        return False
+    red, green, blue = sample(pixels).mean(axis=(0, 1))
+    return bool(red > 1.15 * green and red > 1.4 * blue)
 
 
 def grey_levels(grey: np.ndarray) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from demur.errors import DemurError
 from demur.imaging import Picture
 from demur.imaging.geometry import Box
+from demur.preprocessing.measures import why_blank
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ class Framing(Protocol):
         """That part as (channels, rows, columns) in [0, 1], with `margin` more pixels on each side to augment into."""
 
 
+def find_regions(picture: Picture, locator: Locator, framing: Framing) -> list[Region]:
+    """The locator's regions. A framing that has a method `judge(picture, region)` may add its own doubts to them."""
+    regions = locator(picture)
+    judge = getattr(framing, "judge", None)
+    return [judge(picture, region) for region in regions] if judge else regions
+
+
 def frame_size(size: Sequence[int]) -> tuple[int, int]:
     if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(n, int) and n >= 16 for n in size):
         raise DemurError(f"image_size is {size}, but must be [rows, columns], each at least 16")
@@ -88,5 +96,7 @@ def require_settings(component: object) -> None:
 
 
 def whole_picture(picture: Picture) -> list[Region]:
-    """The locator for pictures that are already framed."""
-    return [Region(Box.whole(picture.pixels))]
+    """The locator for pictures that are already framed. It knows no anatomy, and doubts only a blank or tiny one."""
+    region = Region(Box.whole(picture.pixels))
+    fault = why_blank(picture.pixels)
+    return [region.with_nothing_to_grade(fault) if fault else region]
