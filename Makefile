@@ -25,11 +25,15 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-lint: install
+node_modules/.package-lock.json: package-lock.json
+	npm ci
+
+lint: install node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	npm run --silent lint
 
 ui: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" mlflow/server.sh
