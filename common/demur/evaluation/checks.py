@@ -9,7 +9,7 @@ from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.outcomes import OutcomeRates
 from demur.evaluation.shares import Share
 from demur.evaluation.triage import BY_PATIENT, MISSED, patient_rates
-from demur.evaluation.verdicts import Judgement, coverage_band, judge_coverage, judge_error
+from demur.evaluation.verdicts import BROKEN, VERDICTS, Judgement, coverage_band, judge_coverage, judge_error
 from demur.uncertainty.acceptance import HEALTHY, ILL
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.statement import percent
@@ -39,6 +39,17 @@ class Check:
     more_images: int | None = None
     band: tuple[float, float] | None = None
     site: str = ""
+
+    @property
+    def concern(self) -> tuple[int, bool, float]:
+        """Sorts the most worrying last: by verdict, errors after sets, and then by how the rate stands to its limit."""
+        if not self.observed.cases:
+            excess = -math.inf
+        elif self.band:
+            excess = -self.observed.value
+        else:
+            excess = (self.observed.low if self.verdict == BROKEN else self.observed.value) / self.limit
+        return VERDICTS.index(self.verdict), self.band is None, excess
 
 
 def check_promises(labelled: LabelledRows, fitted: TargetCalibration | None) -> list[Check]:

@@ -70,8 +70,9 @@ def _effective_size(hits: np.ndarray, patients: np.ndarray, weights: np.ndarray)
         return if_copies
     rate = found.sum() / cases.sum()
     variance = ((found - rate * cases) ** 2).sum() / cases.sum() ** 2
-    inverse_sizes = variance / (rate * (1 - rate)), 1 / if_copies
-    return float(min(1 / np.average(inverse_sizes, weights=(informative, _PRIOR_PATIENTS)), if_independent))
+    inverse_sizes = np.array([variance / (rate * (1 - rate)), 1 / if_copies])
+    blended = 1 / np.average(inverse_sizes, weights=np.array([informative, _PRIOR_PATIENTS]))
+    return float(min(blended, if_independent))
 
 
 def _kish_size(weights: np.ndarray) -> float:

@@ -9,7 +9,7 @@ import scipy
 
 from demur.evaluation.shares import TAIL, Share, exact_interval
 
-MET, UNDECIDED, BROKEN = "met", "undecided", "broken"
+MET, UNDECIDED, BROKEN = VERDICTS = ("met", "undecided", "broken")
 
 _LARGEST_GROWTH = 100  # beyond which more cases are no useful advice
 _LARGEST_BAND = 20_000  # more cases hardly narrow the band
@@ -71,7 +71,7 @@ def coverage_band(alpha: float, calibration_size: int, cases: float) -> tuple[fl
 
 def worst(verdicts: Iterable[str]) -> str:
     """Undecided if there are none."""
-    return max(verdicts, key=(MET, UNDECIDED, BROKEN).index, default=UNDECIDED)
+    return max(verdicts, key=VERDICTS.index, default=UNDECIDED)
 
 
 def _judge(observed: Share, verdict_at: Callable[[float], str]) -> Judgement:

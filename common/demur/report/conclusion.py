@@ -15,6 +15,7 @@ from demur.evaluation.verdicts import BROKEN, UNDECIDED, judge_error
 from demur.uncertainty.decision import ACCEPTED, HERE
 from demur.uncertainty.statement import percent
 
+_MOST_IMAGES_TO_ASK_FOR = 5000
 _GOOD_AUROC = 0.8
 _LEAST_GRADE_SHIFT = 0.15
 _LEAST_PROBABILITY_SHIFT = 0.02
@@ -70,8 +71,7 @@ def counted(observed: Share, event: str) -> str:
 
 
 def _not_supported(assessment: Assessment) -> Conclusion:
-    broken = [check for check in assessment.error_checks if check.verdict == BROKEN]
-    check = max(broken, key=lambda check: check.observed.low / check.limit)
+    check = _most_worrying(assessment)
     sentence = f"Not supported here: {_observation(assessment, check)}, against {_limit(assessment, check)}."
     return Conclusion(sentence, _diagnosis(assessment, check), *_recalibration(assessment))
 
@@ -100,7 +100,7 @@ def _nothing_to_judge(assessment: Assessment) -> Conclusion | None:
         return Conclusion(sentence, why, step, _calibrate_command(assessment, adapt=False))
     table = assessment.table
     cleared = any(rates.clear.hits for rates in assessment.outcomes.values())
-    if cleared or ((table.status == ACCEPTED) & table.label.notna()).any():
+    if assessment.error_checks and (cleared or ((table.status == ACCEPTED) & table.label.notna()).any()):
         return None
     sentence = "Undecided: no labelled answer was accepted, so the model saves no reading here."
     reasons = table.get("reason")
@@ -122,11 +122,11 @@ def _blind_spot(assessment: Assessment) -> Conclusion | None:
         sentence = f"Undecided: the model was trained or calibrated on {seen:,} of these images."
         why = "A model does better on images that it has seen, so they cannot show that a promise is met."
         return Conclusion(sentence, why, "Check it on other patients.", _evaluate_command(assessment))
-    for check in assessment.checks:
-        if check.verdict == BROKEN:  # of the sets, or the decision would be another
-            sentence = f"Undecided: {_observation(assessment, check)}, against {_limit(assessment, check)}."
-            why = f"No promise about errors is broken, but the sets are too narrow. {_diagnosis(assessment, check)}"
-            return Conclusion(sentence, why, *_recalibration(assessment))
+    if any(check.verdict == BROKEN for check in assessment.checks):  # of the sets, or the decision would be another
+        check = _most_worrying(assessment)
+        sentence = f"Undecided: {_observation(assessment, check)}, against {_limit(assessment, check)}."
+        why = f"No promise about errors is broken, but the sets are too narrow. {_diagnosis(assessment, check)}"
+        return Conclusion(sentence, why, *_recalibration(assessment))
     if assessment.unlabelled and not any(check.verdict == UNDECIDED for check in assessment.checks):
         names = ", ".join(assessment.unlabelled)
         sentence = f"Undecided: the promises that could be checked are met, but {_unlabelled(assessment)}."
@@ -136,12 +136,7 @@ def _blind_spot(assessment: Assessment) -> Conclusion | None:
 
 
 def _too_few(assessment: Assessment) -> Conclusion:
-    def urgency(check: Check) -> tuple[bool, bool, bool, float]:
-        about_errors = check.band is None
-        beyond_limit = about_errors and check.observed.value > check.limit
-        return beyond_limit, about_errors, check.observed.cases > 0, check.more_images or math.inf
-
-    check = max((check for check in assessment.checks if check.verdict == UNDECIDED), key=urgency)
+    check = _most_worrying(assessment)
     observed, limit = check.observed, _limit(assessment, check)
     if not observed.cases:
         sentence = f"Undecided: {_place(assessment, check.target, check.site)}no case could test {limit}."
@@ -149,11 +144,22 @@ def _too_few(assessment: Assessment) -> Conclusion:
         return Conclusion(sentence, why, "Label more cases, of every kind.", _evaluate_command(assessment))
     sentence = f"Undecided: {_observation(assessment, check)}, which neither meets nor breaks {limit}."
     why = f"With this many cases, the true rate may be anywhere from {observed.low:.1%} to {observed.high:.1%}."
-    if check.more_images is None and observed.effective_size > 1:
-        return Conclusion(sentence, f"{why} More cases are unlikely to decide it.", *_recalibration(assessment))
+    if (check.more_images or math.inf) > _MOST_IMAGES_TO_ASK_FOR and observed.effective_size > 1:
+        needed = (
+            f"It would take about {check.more_images:,} more images"
+            if check.more_images
+            else "More images are unlikely"
+        )
+        return Conclusion(sentence, f"{why} {needed} to decide it.", *_recalibration(assessment))
     more = f"about {count(check.more_images, 'more image')}" if check.more_images else "more patients"
     step = f"Label {more}, and check again. That would decide it if the rate stays as it is."
+    if sum(each.verdict == UNDECIDED for each in assessment.checks) > 1:
+        step += " The other undecided promises may need more."
     return Conclusion(sentence, why, step, _evaluate_command(assessment))
+
+
+def _most_worrying(assessment: Assessment) -> Check:
+    return max(assessment.checks, key=lambda check: check.concern)
 
 
 def _observation(assessment: Assessment, check: Check) -> str:

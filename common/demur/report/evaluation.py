@@ -113,7 +113,7 @@ def _sizes(labelled: LabelledRows, table: pd.DataFrame) -> dict[str, Estimate]:
 
 
 def _within_sites(assessment: Assessment, target: str) -> dict[str, Estimate]:
-    metrics = {}
+    metrics: dict[str, Estimate] = {}
     for each in assessment.evidence:
         if each.site and each.labelled.target.name == target:
             outcomes = assessment.outcomes[each.site].metrics(target) if each.site in assessment.outcomes else {}

@@ -1,6 +1,6 @@
 """One sheet for the person who must decide. It has no figure, and names no patient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,10 @@ from demur.console import count
 from demur.evaluation.assessment import SUPPORTED, Assessment, calibration_of
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.shares import Share
 from demur.evaluation.subgroups import FROM_HEADERS, to_levels
 from demur.evaluation.triage import BY_PATIENT, Triage
-from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, worst
+from demur.evaluation.verdicts import BROKEN, worst
 from demur.report.conclusion import caveats, conclude
 from demur.report.names import VALIDATED
 from demur.report.page import write_page
@@ -23,10 +24,10 @@ from demur.results.table import people
 from demur.uncertainty.decision import HERE
 
 # What one sheet holds. The rest is in the sections that follow it.
-_MOST_PROMISES = 5
+_MOST_PROMISES = 6
 _MOST_OPERATING_POINTS = 12
 _MOST_TARGETS = 4
-_MOST_GROUPS = 17
+_MOST_GROUPS = 16
 _MOST_LEVELS = 4
 
 
@@ -55,46 +56,56 @@ def first_page(assessment: Assessment) -> FirstPage:
 
 
 def by_group(targets: Sequence[LabelledRows]) -> Section | None:
-    """Acceptance and error by the true class, and by what the headers say."""
+    """Acceptance and error by the true class, and by what the headers say. Several targets get a column each."""
     if targets[0].accepted is None:
         return None
-    shown, alone = targets[:_MOST_TARGETS], len(targets) == 1
-    everyone = pd.concat([labelled.with_ungradable for labelled in shown], ignore_index=True)
-    levels = {column: _levels(everyone[column]) for column in FROM_HEADERS if _is_known(everyone, column)}
-    cells: dict[str, dict[int, list[str]]] = {}
-    start = 0
-    for position, labelled in enumerate(shown):
-        triage, end = Triage.of(labelled), start + len(labelled.with_ungradable)
-        for name, mask in _groups(labelled, {column: each[start:end] for column, each in levels.items()}):
-            accepted, error = triage.acceptance(mask)
-            wrong = f"{error.hits:,} of {error.cases:,}" if error.cases else "none accepted"
-            in_full = [f"{accepted.cases:,}", share_text(accepted), wrong, share_text(error) if error.cases else ""]
-            cells.setdefault(name, {})[position] = in_full if alone else [f"{accepted.value:.0%}", wrong]
-        start = end
-    if alone:
-        header = ["Cases", "Accepted", "Of those, wrong", "As a share"]
-    else:
-        header = [text for labelled in shown for text in (f"{labelled.target.name}: accepted", "wrong")]
-    rows = [
-        [name, *(cell for position in range(len(shown)) for cell in own.get(position, ["", ""]))]
-        for name, own in cells.items()
-    ]
+    shown = targets[:_MOST_TARGETS]
+    groups = _acceptance_by_group(shown)
     caption = "The promises are made for all patients together, and may fail within a group."
-    if unknown := [column for column in FROM_HEADERS if column not in levels]:
+    if len(targets) == 1:
+        header = ["Cases", "Accepted", "Of those, wrong", "As a share"]
+        rows = [[name, *_in_full(*by_target[0])] for name, by_target in groups.items()]
+    else:
+        header = [labelled.target.name for labelled in shown]
+        rows = [
+            [name, *(_in_brief(*by_target[k]) if k in by_target else "" for k in range(len(shown)))]
+            for name, by_target in groups.items()
+        ]
+        caption = f"The share that is accepted, and how many of those are wrong. {caption}"
+    if unknown := [column for column in FROM_HEADERS if not any(_is_known(each.rows, column) for each in shown)]:
         caption += f" Not known for these images: {', '.join(unknown)}."
     if len(rows) > _MOST_GROUPS or len(targets) > len(shown):
         caption += " There is more under Subgroups."
-    return Section(
-        "Who is accepted, and who gets a wrong answer", tables=[Table(["", *header], rows[:_MOST_GROUPS], caption)]
+    table = Table(["", *header], rows[:_MOST_GROUPS], caption)
+    return Section("Who is accepted, and who gets a wrong answer", tables=[table])
+
+
+def _acceptance_by_group(targets: Sequence[LabelledRows]) -> dict[str, dict[int, tuple[Share, Share]]]:
+    """By the group's name and the target's position. All targets share their levels, such as the bands of age."""
+    everyone = pd.concat([labelled.with_ungradable for labelled in targets], ignore_index=True)
+    owner = np.repeat(range(len(targets)), [len(labelled.with_ungradable) for labelled in targets])
+    truth = np.concatenate(
+        [np.take(class_names(each.target), each.with_ungradable.label.to_numpy(int)) for each in targets]
     )
+    masks = {f"Truth: {name.lower()}": truth == name for each in targets for name in class_names(each.target)}
+    for column in FROM_HEADERS:
+        if _is_known(everyone, column):
+            levels = _levels(everyone[column])
+            masks |= {f"{column.capitalize()}: {level}": np.asarray(levels == level) for level in levels.categories}
+    triages = [Triage.of(labelled) for labelled in targets]
+    return {
+        name: {k: triage.acceptance(mask[owner == k]) for k, triage in enumerate(triages) if mask[owner == k].any()}
+        for name, mask in masks.items()
+        if mask.any()
+    }
 
 
-def _groups(labelled: LabelledRows, levels: dict[str, pd.Categorical]) -> Iterator[tuple[str, np.ndarray]]:
-    labels = labelled.with_ungradable.label.to_numpy(int)
-    groups = [(f"Truth: {name.lower()}", labels == k) for k, name in enumerate(class_names(labelled.target))]
-    for column, own in levels.items():
-        groups += [(f"{column.capitalize()}: {level}", np.asarray(own == level)) for level in own.categories]
-    return ((name, mask) for name, mask in groups if mask.any())
+def _in_full(accepted: Share, error: Share) -> list[str]:
+    return [f"{accepted.cases:,}", share_text(accepted), f"{error.hits:,} of {error.cases:,}", share_text(error)]
+
+
+def _in_brief(accepted: Share, error: Share) -> str:
+    return f"{accepted.value:.0%}; {error.hits:,} of {error.cases:,}"
 
 
 def _is_known(rows: pd.DataFrame, column: str) -> bool:
@@ -141,7 +152,7 @@ def _promises(assessment: Assessment) -> Section | None:
     if graded := [each.labelled for each in assessment.evidence if each.labelled.target.graded]:
         caption = f"A grade is wrong if it is {graded[0].promises.wrong_means(graded[0].target)}. {caption}"
     if len(checks) > _MOST_PROMISES:
-        checks = sorted(checks, key=lambda c: ((BROKEN, UNDECIDED, MET).index(c.verdict), c.band is not None))
+        checks = sorted(checks, key=lambda check: check.concern, reverse=True)
         rest = [check.verdict for check in checks[_MOST_PROMISES:]]
         tally = ", ".join(f"{rest.count(verdict)} {verdict}" for verdict in dict.fromkeys(rest))
         caption += f" The other promises ({tally}) are under Every promise."

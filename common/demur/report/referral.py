@@ -92,7 +92,9 @@ def thresholds(labelled: LabelledRows, fitted: TargetCalibration | None) -> Sect
             for shift, name in ((-0.001, "certified"), (0.001, "plain threshold")):
                 own = [policy for policy in aiming if policy.name == name]
                 whiskers(axes, [(p.risk or 0) + shift for p in own], [policy.error for policy in own], name)
-            diagonal(axes, 0, max(policy.risk or 0 for policy in aiming))
+            limits = sorted({policy.risk or 0 for policy in aiming})
+            diagonal(axes, 0, limits[-1])
+            axes.set_xticks(limits, [f"{limit:.0%}" for limit in limits])
     caption = (
         "How often sets hold the truth. Below the dotted line they hold it less often than stated. Raw sets take the "
         "likeliest classes until they add up to the nominal rate."

@@ -58,6 +58,7 @@ def outcomes(assessment: Assessment) -> Section | None:
     if not assessment.outcomes or calibration is None:
         return None
     limit, rows = calibration.promises.max_missed, []
+    promised = calibration.clear is not None and calibration.clear.threshold is not None
     diseases = {fitted.target.name: fitted.target.disease for fitted in calibration.targets}
     for site, rates in assessment.outcomes_within_sites.items():
         missed = {"Ill patients who are clear": rates.ill_clear}
@@ -65,18 +66,18 @@ def outcomes(assessment: Assessment) -> Section | None:
             missed |= {f"Those with {diseases[name]} who are clear": rate for name, rate in rates.by_target.items()}
         unjudged = {"Healthy patients who are clear": rates.healthy_clear, "Ungradable": rates.ungradable}
         for name, rate in (missed | unjudged).items():
-            verdict = judge_error(rate, limit).verdict if name in missed else ""
+            verdict = judge_error(rate, limit).verdict if promised and name in missed else ""
             rows.append((f"{site}: {name}" if site else name, _count(rate), share_text(rate), verdict))
     covered = ", ".join(covered_targets(calibration))
     text = (
         f"Each study has one outcome, as in `outcomes.csv`. Here `clear` covers {covered}, and the ill are those "
         "labelled with any of that. A patient whose images are ungradable counts, as neither cleared nor missed."
     )
-    if calibration.clear and calibration.clear.threshold is not None:
+    if promised:
         caption = "The promise is for all the ill together. Each disease is held to the same limit, for information."
     else:
-        caption = "This calibration makes no promise about whole studies, so the verdicts are for information."
-    header = ("", "Studies", "Share of patients", f"Against {percent(limit)}")
+        caption = "This calibration makes no promise about whole studies, so there is no verdict on them."
+    header = ("", "Studies", "Share of patients", f"Against {percent(limit)}" if promised else "")
     return Section("Outcomes", text, tables=[Table(header, rows, caption)])
 
 
@@ -124,7 +125,7 @@ def _count(share: Share) -> str:
 
 def _remark(check: Check) -> str:
     if check.more_images:
-        return f"about {count(check.more_images, 'more image')} would decide"
+        return f"needs about {count(check.more_images, 'more image')}"
     if check.band and check.observed.cases:
         return f"expected: {check.band[0]:.0%} to {check.band[1]:.0%}"
-    return "too near the limit to decide" if check.verdict == UNDECIDED and check.observed.effective_size > 1 else ""
+    return "too near the limit" if check.verdict == UNDECIDED and check.observed.effective_size > 1 else ""
