@@ -47,6 +47,7 @@ def test_a_tiny_table_gets_a_report_with_undefined_metrics_left_out_or_null(tmp_
     assert metrics.get("auroc", {"value": None})["value"] is None and "qwk" not in metrics
 
 
+@pytest.mark.usefixtures("unrendered")
 @pytest.mark.parametrize("classes", [2, 5])
 def test_another_models_table_is_calibrated_applied_and_reported(tmp_path, capsys, classes):
     old, new = (saved(simulated_table(3000, classes, seed, 2.0), tmp_path / f"{seed}.csv") for seed in (0, 1))
@@ -59,6 +60,9 @@ def test_another_models_table_is_calibrated_applied_and_reported(tmp_path, capsy
     metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())["label"]
     assert metrics["accepted_share"]["value"] > 0.5 and metrics["accepted_error"]["value"] < 0.09
     assert "At most 8% of accepted" in (tmp_path / "out" / "report.html").read_text()
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert summary["decision"] != "not supported" and summary["sentence"] in capsys.readouterr().err.splitlines()[-4:]
+    assert summary["calibration"] == pd.read_csv(tmp_path / "out" / "predictions.csv").calibration[0]
 
 
 def test_compare_pairs_rows_by_image_whatever_their_order(tmp_path):
@@ -88,4 +92,5 @@ def test_a_site_that_labels_one_of_a_bundles_targets_is_compared_on_that_one(tmp
         table = pd.read_csv(tmp_path / name / "predictions.csv")
         saved(table.assign(label=table.label.where(table.target == "dr")), tmp_path / name / "predictions.csv")
     assert run_cli("compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path) == 0
-    assert list(json.loads((tmp_path / "comparison.json").read_text())) == ["dr"]
+    content = json.loads((tmp_path / "comparison.json").read_text())
+    assert list(content) == ["dr"] and content["dr"]["a"]["calibration"] in (tmp_path / "comparison.html").read_text()

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from demur.evaluation.assessment import assess
-from demur.evaluation.subgroups import group_metrics
+from demur.evaluation.subgroups import group_metrics, subgroups
 from demur.report.conclusion import caveats, conclude
 from demur.report.evaluation import write_report
 from demur.report.first_page import first_page, write_first_page
@@ -238,3 +238,10 @@ def test_a_site_that_breaks_a_promise_is_not_hidden_by_pooling(tmp_path):
     lines = closing_lines(metrics, tmp_path)
     assert summary["sentence"] in lines[-4:]
     assert all("large: " in line or "small: " in line for line in lines if line.startswith("dr "))
+
+
+def test_a_device_whose_images_are_all_ungradable_is_a_subgroup_with_none_accepted():
+    table = table_of(rows(5, 0, 0, set="{0}", device="Good"), rows(5, 1, None, "referred", device="Bad"))
+    bad, good = subgroups(assessed(table).evidence[0].labelled)
+    assert (bad.level, bad.size, bad.metrics["accepted_share"].value) == ("Bad", 5, 0)
+    assert np.isnan(bad.metrics["accuracy"].value) and good.metrics["accepted_share"].value == 1
