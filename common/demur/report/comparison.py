@@ -94,7 +94,7 @@ def _models(origins: Mapping[str, Origin]) -> Section:
         for name, origin in origins.items()
     ]
     caption = "This page ranks the models. Whether one keeps its promises is on the first page of its own report."
-    return Section("Models", tables=[Table(("Results", "Model", "Calibration", "Its thresholds are"), rows, caption)])
+    return Section("Models", tables=[Table(("Results", "Model", "Calibration", "Validity"), rows, caption)])
 
 
 def _within_sites(models: Mapping[str, LabelledRows]) -> list[Section]:

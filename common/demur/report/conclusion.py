@@ -12,7 +12,7 @@ from demur.evaluation.checks import Check
 from demur.evaluation.metrics import mean_of
 from demur.evaluation.shares import Share
 from demur.evaluation.verdicts import BROKEN, UNDECIDED, judge_error
-from demur.uncertainty.decision import ACCEPTED, HERE
+from demur.uncertainty.decision import ACCEPTED, HERE, REFERRED
 from demur.uncertainty.statement import percent
 
 _MOST_IMAGES_TO_ASK_FOR = 5000
@@ -103,7 +103,7 @@ def _nothing_to_judge(assessment: Assessment) -> Conclusion | None:
     if assessment.error_checks and (cleared or ((table.status == ACCEPTED) & table.label.notna()).any()):
         return None
     sentence = "Undecided: no labelled answer was accepted, so the model saves no reading here."
-    reasons = table.get("reason")
+    reasons = table[table.status == REFERRED].get("reason")  # a refusal may name a file
     why = "Every case was handed to a person."
     if reasons is not None and (reasons != "").any():
         why += f" The commonest reason: {reasons[reasons != ''].mode()[0]}."

@@ -7,7 +7,6 @@ from demur.evaluation import Costs
 from demur.evaluation.located import Located
 from demur.locks import job
 from demur.report.evaluation import write_report
-from demur.report.summary import SUMMARY_FILE
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.workflows.outputs import REPORT_FILES, Out, output_folder
@@ -18,7 +17,7 @@ from demur.workflows.summary import closing_lines, log_evaluation
 def report(
     path: Path, out: Out, costs: Costs, ill_from: int | None = None, unordered: bool = False, overwrite: bool = False
 ) -> None:
-    folder = output_folder(out, "report", (*REPORT_FILES, SUMMARY_FILE), overwrite, [path])
+    folder = output_folder(out, "report", REPORT_FILES, overwrite, [path])
     table, context = read_results(path), Context.beside(path)
     metrics = write_report(
         table, context.targets_of(table, ill_from, unordered), context, folder, costs, located=Located.beside(path)
