@@ -21,7 +21,7 @@ from demur.imaging.summary import ImageSummary
 from demur.inference.runtimes import open_runtime
 from demur.network_outputs import NetworkOutputs
 from demur.prefetch import prefetch
-from demur.preprocessing.regions import Framing, Locator, Region, describe
+from demur.preprocessing.regions import Framing, Locator, Region, describe, find_regions
 from demur.preprocessing.suitability import Suitability
 from demur.targets import Target
 
@@ -155,7 +155,7 @@ class Predictor:
             else:
                 picture = read_image(path, rows[0].uploaded)
                 picture = alter(picture) if alter else picture
-                image, regions = ImageSummary.of(picture), self.locator(picture)
+                image, regions = ImageSummary.of(picture), find_regions(picture, self.locator, self.framing)
                 frames = [self.framing(picture, region.box) for region in regions]
         except UnreadableImage as error:
             header = read_header(path)
