@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from prosthesis_scenes import CANVAS, film_patch, knee_patch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -28,6 +27,7 @@ from demur.preprocessing.knee_polarity import is_negative
 from demur.preprocessing.measures import thumbnail
 from demur.preprocessing.prosthesis import STRIDES
 from demur.synthetic.knees import draw_knee
+from prosthesis_scenes import CANVAS, film_patch, knee_patch
 
 CHANNELS = (1, 8, 16, 24, 32, 32)
 BATCH = 64

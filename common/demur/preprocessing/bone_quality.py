@@ -8,8 +8,9 @@ _WORKING_PIXELS = 320
 _FEWEST_PIXELS = 96
 _MOST_CLIPPED = 0.14
 _FEWEST_LEVELS = 40
-_LEAST_RANGE = 0.18
-_LEAST_BODY = 0.04
+_LEAST_RANGE = 0.22
+_LEAST_BODY = 0.07
+_MOST_BLACK = 0.82
 _MOST_NOISE = 0.16
 _LEAST_CLARITY = 0.37
 _MOST_BLOCKINESS = 2.4
@@ -30,15 +31,17 @@ def quality_fault(grey: np.ndarray) -> str:
     central_body = body & _middle(small.shape, 0.7)
     if (white & central_body).sum() > _MOST_CLIPPED * central_body.sum():
         return "the bone is solid white: export it again with a wider window, or take it again"
-    if bone - air < _LEAST_RANGE or body[inner].mean() < _LEAST_BODY or grey_levels(grey) < _FEWEST_LEVELS:
+    faint = bone - air < _LEAST_RANGE or grey_levels(grey) < _FEWEST_LEVELS
+    mostly_black = body[inner].mean() < _LEAST_BODY or (small[inner] < 0.002).mean() > _MOST_BLACK
+    if faint or mostly_black:
         return "too dark or too faint: export it again with a window that fits the limb, or take it again"
     if size < _BLOCKS_VANISH_AT and blockiness(grey) > _MOST_BLOCKINESS:
         return "too heavily compressed: send the original radiograph"
 
     detail = measure_detail(small, inner & body)
-    if detail.noise > _MOST_NOISE:
+    if detail.noise > _MOST_NOISE and not detail.is_flat:
         return "too noisy: take it again with enough exposure"
-    if detail.clarity < _LEAST_CLARITY:
+    if detail.noise > _MOST_NOISE or detail.clarity < _LEAST_CLARITY:
         return "too blurred: send the radiograph at its full resolution, or keep the limb still and take it again"
     return ""
 

@@ -11,6 +11,8 @@ from demur.preprocessing.knee_quality import judge_knee
 from demur.preprocessing.measures import is_red
 from demur.preprocessing.regions import Region, frame_size
 
+_LONGEST_CROP = 5  # times its shorter side
+
 
 class KneeFraming:
     """Cut a band around the joint line, stretch its grey levels, and make bone bright.
@@ -38,6 +40,8 @@ class KneeFraming:
             return region
         if is_red(picture.pixels):
             return region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed", suits=False)
+        if max(picture.pixels.shape[:2]) > _LONGEST_CROP * min(picture.pixels.shape[:2]):
+            return region.with_nothing_to_grade("the picture is a narrow strip: crop it to one knee")
         return judge_knee(picture.grey, region)
 
     def __call__(self, picture: Picture, box: Box, margin: int = 0) -> np.ndarray:

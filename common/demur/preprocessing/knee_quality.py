@@ -63,8 +63,8 @@ def quality_fault(grey: np.ndarray, box: Box) -> str:
     inner = np.zeros(small.shape, bool)
     inner[:, small.shape[1] // 10 : -small.shape[1] // 10] = True
     detail = measure_detail(small, inner)
-    if detail.noise > _MOST_NOISE:
+    if detail.noise > _MOST_NOISE and not detail.is_flat:
         return "too noisy: take it again with enough exposure"
-    if detail.clarity < _LEAST_CLARITY:
+    if detail.noise > _MOST_NOISE or detail.clarity < _LEAST_CLARITY:
         return "too blurred: send the radiograph at its full resolution, or keep the knee still and take it again"
     return ""

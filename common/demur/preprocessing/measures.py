@@ -27,6 +27,11 @@ class Detail(NamedTuple):
     noise: float
 
     @property
+    def is_flat(self) -> bool:
+        """Whether there is so little detail that even the rounding of the grey levels counts as much noise."""
+        return self.contrast < 0.02
+
+    @property
     def clarity(self) -> float:
         """The sharpness without the part that noise adds, and with a little credit for a contrast above 0.1.
 
