@@ -46,13 +46,18 @@ def halve_graph(path: Path) -> None:
     onnx.save(model, path)
 
 
-def store(name: str, folder: Path, exported: bool) -> None:
+def store(name: str, folder: Path, exported: bool, adapted_ensemble: bool) -> None:
     settings = [f"--set={each}" for each in (*TINY[name], "drawn_patients=200", "score_test=false")]
     demur("train", name, "--out", "run", *settings)
-    weights = torch.load("run/models/model.pt")
-    torch.save({key: w.half() if w.is_floating_point() else w for key, w in weights.items()}, "run/models/model.pt")
-    calibrating = ("--data", "run/splits.csv", "--max-error", 0.3, "--max-missed", 0.3)
-    demur("calibrate", "run", *calibrating, "--out", "whole" if exported else folder)
+    calibrating: tuple[object, ...] = ("--data", "run/splits.csv", "--max-error", 0.3, "--max-missed", 0.3)
+    source = "run"
+    if adapted_ensemble:
+        demur("train", name, "--data", "run/splits.csv", "--preset", "demo", "--seed", 1, "--out", "second", *settings)
+        demur("ensemble", "run", "second", "--out", "ensemble")
+        source, calibrating = "ensemble", (*calibrating, "--adapt")
+    path = Path(source, "models/model.pt")
+    torch.save({key: w.half() if w.is_floating_point() else w for key, w in torch.load(path).items()}, path)
+    demur("calibrate", source, *calibrating, "--out", "whole" if exported else folder)
     if exported:
         demur("export", "whole", "--out", "graph")
         halve_graph(Path("graph/models/model.onnx"))
@@ -64,6 +69,8 @@ def store(name: str, folder: Path, exported: bool) -> None:
     rows.to_csv(images / "labels.csv", index=False)
     shutil.copy("run/drawn/DRAWN.txt", images)
     demur("predict", folder, images, "--out", folder / "results")
+    demur("report", folder / "results/predictions.csv", "--out", "report")
+    shutil.copy("report/summary.json", folder / "results")
 
 
 def main() -> None:
@@ -71,10 +78,11 @@ def main() -> None:
     parser.add_argument("name", choices=TINY)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--exported", action="store_true")
+    parser.add_argument("--adapted-ensemble", action="store_true")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     with tempfile.TemporaryDirectory() as work, chdir(work):
-        store(arguments.name, folder, arguments.exported)
+        store(arguments.name, folder, arguments.exported, arguments.adapted_ensemble)
 
 
 if __name__ == "__main__":

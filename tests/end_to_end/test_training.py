@@ -39,6 +39,8 @@ def test_mlflow_has_settings_code_data_curves_results_and_the_bundle(trained, sc
     assert run.info.status == "FINISHED"
     assert (run.data.params["preset"], run.data.params["image_size"]) == ("demo", "[32, 64]")
     assert len(run.data.tags["data.fingerprint"]) == 64 and run.data.tags["demur.version"] == demur.__version__
+    identifier = pd.read_csv(trained / "test/predictions.csv").calibration[0]
+    assert (run.data.tags["calibration"], run.data.tags["validated"]) == (identifier, "here")
     curve = client.get_metric_history(run.info.run_id, "val_qwk")
     assert [point.step for point in curve] == [1, 2, 3, 4]
     assert run.data.metrics["best_val_qwk"] == max(point.value for point in curve)
@@ -75,11 +77,9 @@ def test_monais_load_returns_the_trained_network_whole_and_starts_no_run(bundle,
     from monai.bundle import load
 
     monkeypatch.chdir(tmp_path)
-    network, ours = load(bundle.name, bundle_dir=bundle.parent, device="cpu"), demur.load(bundle, "cpu").predictor
-    frames = torch.rand(2, *ours.frame)
-    with torch.no_grad():
-        torch.testing.assert_close(network(frames), ours.network(frames), atol=1e-4, rtol=1e-4)
-    assert list(tmp_path.iterdir()) == []
+    network = load(bundle.name, bundle_dir=bundle.parent, device="cpu")
+    torch.testing.assert_close(network.state_dict(), torch.load(bundle / "models/model.pt"), check_dtype=False)
+    assert not network.training and list(tmp_path.iterdir()) == []
 
 
 def test_monais_command_gives_one_line_for_a_misspelt_setting():
@@ -117,6 +117,15 @@ def test_a_finished_run_is_not_overwritten(run_copy, capsys):
     assert "already holds a run" in capsys.readouterr().err
 
 
+def test_resuming_a_finished_run_restores_its_damaged_weights_and_calibration(tmp_path):
+    assert run_cli("train", "knee_kl", "--out", tmp_path, *FAST, "--set=drawn_patients=20") == 0
+    for path in (tmp_path / "models/model.pt", tmp_path / "models/calibration.json"):
+        whole = path.read_bytes()
+        path.write_bytes(whole[:100])
+        assert run_cli("train", tmp_path, "--resume") == 0
+        assert path.read_bytes() == whole
+
+
 def test_a_second_training_on_one_folder_is_refused_before_it_writes(tmp_path, capsys):
     with FileLock(tmp_path / LOCK_FILE):
         assert run_cli("train", "knee_kl", "--out", tmp_path, *FAST) == 2
@@ -147,7 +156,7 @@ def test_overrides_travel_with_the_softmax_baselines_weights(tmp_path):
     assert "u_epistemic" not in table and table.filter(regex=r"^p\d").sum(axis=1)[0] == pytest.approx(1)
 
 
-def test_fine_tuning_starts_from_the_bundles_weights_and_shape(trained, tmp_path):
+def test_fine_tuning_starts_from_the_bundles_weights_and_shape_and_says_when_to_adapt(trained, tmp_path, capsys):
     settings = ("--epochs", 1, "--set", "learning_rate=1e-9", "--set", "score_test=false")
     assert (
         run_cli(
@@ -158,6 +167,7 @@ def test_fine_tuning_starts_from_the_bundles_weights_and_shape(trained, tmp_path
     before, after = (torch.load(folder / "models" / "model.pt", weights_only=True) for folder in (trained, tmp_path))
     torch.testing.assert_close(after["head.linear.weight"], before["head.linear.weight"])
     assert read_json(tmp_path / "configs" / "inference.json")["image_size"] == [32, 64]
+    assert 0 < (said := capsys.readouterr().err).index("--out NEW --adapt") < said.index("Epoch 1")  # 29 patients
 
 
 def test_fine_tuning_refuses_to_calibrate_on_what_the_weights_were_trained_on(trained, tmp_path, capsys):
@@ -222,6 +232,51 @@ def test_cross_validation_scores_each_patient_once_with_a_model_that_never_saw_t
     splits = pd.read_csv(tmp_path / "cv" / "fold1" / "splits.csv")
     assert set(splits.query("split != 'test'").patient).isdisjoint(pooled.patient[pooled.fold == min(folds)])
     assert json.loads((tmp_path / "cv" / "metrics.json").read_text())["kl"]["rows"]["value"] == len(pooled)
+
+    # Its folds make an ensemble, whose thresholds every patient has set, through the fold that did not see them.
+    assert run_cli("ensemble", tmp_path / "cv", "--out", tmp_path / "ensemble") == 0
+    reader = demur.load(tmp_path / "ensemble")
+    assert reader.calibration.cross_fitted and reader.calibration.targets[0].patients == pooled.patient.nunique()
+    assert reader.read(pooled.image[0]).validated[0] == "here"
+
+
+def test_an_ensemble_answers_with_the_mean_of_its_runs_and_calibrates_on_patients_that_none_saw(trained, tmp_path):
+    splits = pd.read_csv(trained / "splits.csv", dtype=str)
+    held_out = splits.query("split == 'calibration'")
+    taken = held_out.patient.unique()[:5]  # which the second run trains on
+    second = (
+        splits.groupby("split").head(30).assign(split=lambda rows: rows.split.mask(rows.patient.isin(taken), "train"))
+    )
+    second.to_csv(tmp_path / "labels.csv", index=False)
+    assert run_cli("train", "knee_kl", "--preset=demo", "--data", tmp_path, "--out", tmp_path / "second", *FAST) == 0
+    assert run_cli("ensemble", trained, tmp_path / "second", "--out", tmp_path / "both") == 0
+
+    one, other, both = (demur.load(run) for run in (trained, tmp_path / "second", tmp_path / "both"))
+    frames = torch.rand(2, *both.predictor.frame).numpy()
+    answers = [reader.predictor.runtime(frames)["nig"] for reader in (one, other, both)]
+    assert answers[2] == pytest.approx((answers[0] + answers[1]) / 2, rel=1e-4, abs=1e-5)
+    assert both.calibration.targets[0].patients == held_out.patient.nunique() - 5
+
+
+@pytest.mark.parametrize(("other", "cause"), [("fundus_3", "differ in"), ("bone_3", "two or more different runs")])
+def test_runs_that_cannot_be_averaged_are_refused(other, cause, tmp_path, capsys):
+    assert run_cli("ensemble", STORED / "bone_3", STORED / other, "--out", tmp_path / "out") == 2
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_cross_fitting_trains_on_every_patient_and_sets_thresholds_on_answers_of_models_that_never_saw_them(tmp_path):
+    smaller = ("--set=drawn_patients=40", "--set=backbone=test_resnet")
+    assert run_cli("train", "knee_kl", "--out", tmp_path, *FAST, *smaller, "--set=cross_fit=2") == 0
+    splits = pd.read_csv(tmp_path / "splits.csv")
+    assert set(splits.split) == {"train", "val", "test"}
+    patients = set(splits.query("split == 'train'").patient)
+
+    folds = [pd.read_csv(tmp_path / f"training/fold{n}/splits.csv").groupby("split").patient.agg(set) for n in (1, 2)]
+    assert folds[0].calibration == folds[1].train == patients - folds[0].train
+    calibration = demur.load(tmp_path).calibration
+    assert calibration.targets[0].patients == len(patients)
+    assert len(calibration.detector.reference) == splits.query("split == 'val'").patient.nunique()
+    assert "approximate" in (tmp_path / "docs/README.md").read_text()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -84,7 +84,7 @@ class _DataParallelInferer:
         self.trainable: list[bool] = []
 
     def attach(self, trainer: SupervisedTrainer) -> None:
-        trainer.inferer = self  # type: ignore[assignment]
+        self.inner, trainer.inferer = trainer.inferer, self  # type: ignore[assignment]
         trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, self._weigh)
 
     def __call__(self, images: Tensor, network: nn.Module) -> Any:
@@ -93,7 +93,7 @@ class _DataParallelInferer:
             self.parallel = None
             self.parallel = DistributedDataParallel(network, find_unused_parameters=True, **_OWN_BUFFERS)
             self.trainable = trainable
-        return self.parallel(images)
+        return self.inner(images, self.parallel)
 
     def _weigh(self, trainer: SupervisedTrainer) -> None:
         """The gradient is that of this shard, and the value is the whole batch's, to be shown and checked."""

@@ -31,7 +31,7 @@ def write_configs(config: Config, source: Bundle, run: RunFolder) -> None:
 
 
 def write_metadata(bundle: Bundle, predictor: Predictor, synthetic: bool, training: Mapping[str, Any]) -> None:
-    metadata = {key: value for key, value in bundle.metadata.items() if key != "recalibrated"}
+    metadata = {key: value for key, value in bundle.metadata.items() if key not in ("recalibrated", "ensemble")}
     formats = metadata["network_data_format"]
     image = formats["inputs"]["image"]
     image["num_channels"], *image["spatial_shape"] = predictor.frame

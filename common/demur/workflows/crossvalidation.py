@@ -1,5 +1,6 @@
 """Train and score a bundle on folds of patients."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,11 +12,11 @@ import pandas as pd
 
 from demur.bundle import Bundle
 from demur.config import with_overrides
-from demur.console import NOTICE, count, say
+from demur.console import count, say
 from demur.data.audit import audit, require_sound
 from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source
-from demur.data.splits import deal, worst_labels, write_label_table
+from demur.data.splits import write_label_table
 from demur.errors import DemurError
 from demur.evaluation.located import Located
 from demur.evaluation.subgroups import to_levels
@@ -26,8 +27,10 @@ from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.results.table import tidy, write_table
+from demur.workflows.cross_fitting import draw_folds
 from demur.workflows.outputs import RESULT_FILES, output_folder
-from demur.workflows.summary import headline, log_evaluation
+from demur.workflows.run_folder import RunFolder
+from demur.workflows.summary import closing_lines, log_evaluation
 from demur.workflows.training import train_or_resume
 
 
@@ -57,7 +60,7 @@ def cross_validate(
     result = audit(pool, bundle.trainable_targets, None, config["seed"])
     require_sound(result, sets, config["skip_faulty"])
     cases, groups = result.cases, result.groups
-    parts = _by_subgroup(cases, leave_out) if leave_out else _at_random(cases, groups, folds, config["seed"])
+    parts = _by_subgroup(cases, leave_out) if leave_out else draw_folds(cases, groups, folds, config["seed"])
 
     tables, warnings = [], set()
     boxes: list[Located] = []
@@ -85,11 +88,13 @@ def cross_validate(
     _report_pooled(tidy(pd.concat(tables)), replace(context, warnings=sorted(warnings)), bundle, folder, leave_out)
 
 
-def _at_random(cases: Sequence[Case], groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    if not 2 <= folds <= len(set(groups)):
-        raise DemurError(f"folds is {folds}, but must be from 2 to the number of patients, {len(set(groups))}")
-    parts = deal(worst_labels(cases, groups), {str(fold + 1): 1 for fold in range(folds)}, seed)
-    return np.array([parts[group] for group in groups])
+def finished_folds(folder: Path) -> list[RunFolder]:
+    """The runs of the cross-validation in `folder`; none if it holds something else."""
+    names = itertools.takewhile(Path.is_dir, (folder / f"fold{number}" for number in itertools.count(1)))
+    folds = [RunFolder(name.resolve()) for name in names]
+    if folds and not (folder / "predictions.csv").is_file():
+        raise DemurError(f"the cross-validation in {folder} has not finished; repeat its command to go on")
+    return folds
 
 
 def _by_subgroup(cases: Sequence[Case], column: str) -> np.ndarray:
@@ -114,4 +119,4 @@ def _report_pooled(table: pd.DataFrame, context: Context, bundle: Bundle, folder
     context.save(folder)
     write_table(table, folder / "predictions.csv")
     log_evaluation(metrics, folder, bundle.name, {"folds": table.fold.nunique(), "leave_out": leave_out})
-    say("\n".join(["All folds together:", *headline(metrics), f"The report is {folder / 'report.html'}", NOTICE]))
+    say("\n".join(["All folds together:", *closing_lines(metrics, folder)]))

@@ -117,5 +117,8 @@ def _keep_learnable_targets(running: RunningConfig) -> None:
     if left := [target.name for target in targets if target not in learnable]:
         say(f"The data has no examples to learn {' or '.join(left)} from, so this bundle will not offer that")
     kept = [entry for entry, target in zip(entries, targets, strict=True) if target in learnable]
+    # A target may leave a study's `clear` to another that reads the same grades. If that one goes, it counts again.
+    orphaned = {entry.get("grade_column") for entry in entries if entry not in kept} - {None}
+    kept = [entry | {"in_clear": True} if entry.get("grade_column") in orphaned else entry for entry in kept]
     running.config = running.config | {"targets": kept}
     running.replace("data::source", source, data.only(learnable))  # so that the tables are read once

@@ -1,6 +1,8 @@
 """The course of a training run, from audited data to a calibrated bundle."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +21,29 @@ from demur.data.splits import write_label_table
 from demur.data.training_data import moved
 from demur.engines.distributed import distribute
 from demur.errors import DemurError
-from demur.files import read_json, remove_partial_files, write_json
+from demur.files import read_json, remove_partial_files, sha256, write_json
 from demur.handlers import CheckpointHandler, TrackingHandler
-from demur.inference import Reader
+from demur.inference import Predictor, Reader
 from demur.inference.calibrating import calibrate_trained
 from demur.inference.loading import load_predictor
+from demur.inference.predictor import RawOutput
 from demur.locks import job
 from demur.networks.weights import save_tensors
 from demur.processes import first_only
 from demur.tracking import Tracker, code_version
 from demur.uncertainty import Promises
+from demur.uncertainty.decision import HERE
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.bundle_writing import write_configs, write_metadata
-from demur.workflows.checking import too_few
+from demur.workflows.checking import advice_before_fine_tuning, too_few
 from demur.workflows.configs import run_config
+from demur.workflows.cross_fitting import calibrate_cross_fitted, draw_folds, out_of_fold_outputs
 from demur.workflows.distillation import Distillation
 from demur.workflows.evaluation import score
 from demur.workflows.model_card import write_trained_card
 from demur.workflows.run_folder import RunFolder
+from demur.workflows.sharing import shared_outputs
 from demur.workflows.summary import Metrics, log_report
 
 
@@ -72,8 +78,8 @@ class TrainingRun:
         self.state = read_json(self.folder.state) if self.folder.state.is_file() else self._first_state()
         if self.state["data"] != data.fingerprint:
             raise DemurError(
-                f"the images, labels or splits have changed since {output_dir} was started; restore them, or start "
-                "a new run"
+                f"the images, labels or splits have changed since {output_dir} was started; restore them, give "
+                f"{self.folder.splits} as the data, or start a new run"
             )
         self.tracker = Tracker(self.source.name, self.folder.root.resolve().name, self.state.get("mlflow_run"))
 
@@ -83,15 +89,14 @@ class TrainingRun:
             checkpoints.restore(trainer)
         done = trainer.state.epoch
         limit = done if checkpoints.stopped_early else trainer.state.max_epochs
-        finished = self.state.get("finished_after", 0) == done >= limit and self.state["tracked"]
+        finished = self.state.get("finished_after", 0) == done >= limit and self.state["tracked"] and self._is_whole()
         if finished and (self.state["scored"] or not self.config["score_test"]):
             say(f"{self.folder.root} has finished its {done} epochs; set epochs higher to train on")
             return self.folder.root
         if done:
             say(f"Resuming {self.folder.root} after epoch {done}")
 
-        for fault in too_few(self._as_calibrated(), self.data.targets, self.promises):
-            warn(fault.message)
+        self._warn_of_too_few()
         if (teacher := self.config.get("distil_from")) and done < limit:
             weight = self.config["distil_weight"]
             Distillation(Bundle.find(teacher), self.data, weight, self.config["device"]).attach(trainer)
@@ -118,6 +123,21 @@ class TrainingRun:
             warn("MLflow lacks part of this run; when the server is back, repeat the command with --resume to send it")
         say(f"The trained bundle is {self.folder.root}")
         return self.folder.root
+
+    def _warn_of_too_few(self) -> None:
+        cases, parent, data = self._as_calibrated(), self.config["finetune_from"], self.config["dataset_dir"]
+        for fault in too_few(cases, self.data.targets, self.promises):
+            warn(fault.message)
+        data = data if isinstance(data, str) else "DATA"
+        if parent and (advice := advice_before_fine_tuning(cases, self.data.targets, self.promises, parent, data)):
+            warn(advice)
+
+    def _is_whole(self) -> bool:
+        """Whether the weights and the calibration are as the run wrote them. If not, finishing again restores them."""
+        try:
+            return load_calibration(self.folder.calibration).weights == sha256(self.folder.weights)
+        except (DemurError, OSError):
+            return False
 
     @first_only
     def _begin(self) -> None:
@@ -155,8 +175,7 @@ class TrainingRun:
         trainer.network.load_state_dict(checkpoints.best_weights)
         weights = (self.network or trainer.network).state_dict()
         first_only(save_tensors)({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder.weights)
-        predictor = load_predictor(folder, self.config["device"])
-        predictor.features = self.data.cache if isinstance(self.data.cache, FeatureCache) else None
+        predictor = self._predictor(folder)
         training = {
             "preset": self.config["preset"],
             "epochs": len(checkpoints.history),
@@ -168,8 +187,16 @@ class TrainingRun:
         first_only(write_metadata)(folder, predictor, self.state["drawn"], training)
         trained = {self.data.key(case) for case in cases if case.split in ("train", "val")}
         seen = sorted({*trained, *self.state["trained_before"]})
-        calibration = calibrate_trained(predictor, cases, self.promises, seen, self.config["seed"])
+        seed = self.config["seed"]
+        if self.folds:
+            calibration = calibrate_cross_fitted(predictor, cases, self._train_folds(), self.promises, seen, seed)
+        else:
+            calibration = calibrate_trained(
+                predictor, cases, self.promises, seen, seed, partial(shared_outputs, predictor)
+            )
         first_only(save_calibration)(calibration, folder.calibration)
+        identity = {"calibration": calibration.identifier, "validated": HERE}
+        self.tracker.log_settings({}, identity)  # as tags, since training on changes the calibration
         say("\n".join(statement(calibration)))
 
         metrics: Metrics = {}
@@ -182,3 +209,35 @@ class TrainingRun:
         self.tracker.log_metrics(best | {"best_epoch": checkpoints.best.number})
         for path in folder.contents():
             self.tracker.log_file(path, f"bundle/{path.parent.relative_to(folder.root).as_posix()}")
+
+    def _train_folds(self) -> list[RawOutput]:
+        """Out-of-fold outputs for the training split. Each fold is a run like this one, and resumes like it."""
+        train = self.data.split("train")
+        groups = self.data.groups[[case.split == "train" for case in self.data.cases]]
+        folds = draw_folds(train, groups, self.folds, self.config["seed"])
+        settings = {k: v for k, v in plain_settings(self.config).items() if k != "bundle_root"}
+        outputs = []
+        for number in range(1, self.folds + 1):
+            say(f"Cross-fitting: fold {number} of {self.folds}. Its promises are not those of the final bundle.")
+            rows = [
+                replace(case, split="calibration") if fold == str(number) else case
+                for case, fold in zip(train, folds, strict=True)
+            ]
+            table, out = self.folder.work / f"fold{number}.csv", self.folder.work / f"fold{number}"
+            first_only(write_label_table)([*rows, *self.data.split("val")], table)
+            run = train_or_resume(self.folder, table, out, settings | {"cross_fit": 0, "score_test": False})
+            if run.targets != list(self.data.targets):
+                raise DemurError(
+                    f"a target has only one class outside the test split of {self.folder.splits}; add cases"
+                )
+            held_out = [case for case in rows if case.split == "calibration"]
+            outputs += out_of_fold_outputs(run, self._predictor(run), held_out)
+        return outputs
+
+    def _predictor(self, run: RunFolder) -> Predictor:
+        """If its frozen backbone is the one that filled the cache, it reads the cached features instead of images."""
+        predictor, cache = load_predictor(run, self.config["device"]), self.data.cache
+        if isinstance(cache, FeatureCache) and predictor.network is not None:
+            identities = {getattr(part, "identity", None) for part in predictor.network.modules()}
+            predictor.features = cache if cache.encoder.identity in identities else None
+        return predictor

@@ -7,9 +7,9 @@ import typer
 from typer import Argument, Option
 
 from demur import processes
-from demur.apps.cli.options import DATA_HELP, BundleName, Epochs, Out, Preset, Seed, Settings, given, pairs
+from demur.apps.cli.options import DATA_HELP, BundleName, Device, Epochs, Out, Preset, Seed, Settings, given, pairs
 from demur.bundle import Bundle
-from demur.console import count
+from demur.console import NOTICE, count, say
 
 _DATA_HELP = f"{DATA_HELP} Repeat it for several sites."
 
@@ -65,6 +65,20 @@ def crossval(
     cross_validate(found, data, out, overrides, folds, leave_out)
 
 
+def ensemble(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Trained runs, or the folder of a cross-validation.")],
+    out: Annotated[Path, Option(help="The folder for the new bundle.")],
+    data: Annotated[Path | None, Option(help=f"To calibrate on; by default, the runs' own. {DATA_HELP}")] = None,
+    device: Device = "auto",
+) -> None:
+    """Make one calibrated bundle that averages several runs of the same network."""
+    from demur.uncertainty.statement import statement
+    from demur.workflows.ensembles import write_ensemble
+
+    print("\n".join(statement(write_ensemble(runs, out, data, device))))
+    say(f"Use the ensemble with: demur predict {out} IMAGES\n{NOTICE}")
+
+
 def _texts(paths: list[Path] | None) -> list[str] | None:
     return [str(path) for path in paths] if paths else None
 
@@ -73,4 +87,5 @@ COMMANDS = (
     train,
     check,
     crossval,
+    ensemble,
 )

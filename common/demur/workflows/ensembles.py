@@ -1,0 +1,132 @@
+"""One bundle from several trained runs, which answers with their average."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from demur.bundle import Bundle
+from demur.config import Config
+from demur.config.entries import PER_FILE
+from demur.console import NOTICE, SYNTHETIC_NOTICE
+from demur.data.cases import Case, any_synthetic
+from demur.data.sources import load_labelled
+from demur.errors import DemurError
+from demur.files import new_folder, read_json, write_json, write_text
+from demur.inference.calibrating import fit_outputs, tied_to, usable
+from demur.inference.loading import load_predictor
+from demur.locks import job
+from demur.networks.averaging import ensemble_weights
+from demur.networks.weights import load_tensors, save_tensors
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.statement import statement
+from demur.uncertainty.storage import load_calibration, save_calibration
+from demur.workflows.cross_fitting import out_of_fold_outputs
+from demur.workflows.crossvalidation import finished_folds
+from demur.workflows.outputs import empty_folder
+from demur.workflows.recalibration import fair_cases, log_calibration
+from demur.workflows.run_folder import RunFolder
+
+
+@job
+def write_ensemble(
+    runs: Sequence[str], out: str | os.PathLike[str], data: Path | None = None, device: str = "auto"
+) -> Calibration:
+    """Average `runs`, or the folds of the one cross-validation that they name, and calibrate the result.
+
+    Args:
+        data: labelled images, of which those that no member was trained on calibrate. By default they are those of
+            the first run; folds are calibrated on each one's held-out patients instead.
+    """
+    folds = finished_folds(Path(runs[0])) if len(runs) == 1 else []
+    members = folds or [RunFolder(Bundle.find(run).trainable().root) for run in runs]
+    _require_alike(members)
+    first, theirs = members[0], [load_calibration(member.calibration) for member in members]
+    if data is None and not first.splits.is_file():
+        raise DemurError(f"{first.root} has no splits.csv to calibrate on; give labelled images as --data")
+    trained = sorted({key for calibration in theirs for key in calibration.seen["trained"]})
+    promises = theirs[0].promises
+
+    folder = empty_folder(out, "ensemble", "the ensemble")
+    with new_folder(folder) as partial:
+        ensemble = _write_networks(members, partial)
+        predictor = load_predictor(ensemble, device)
+        if folds and data is None:
+            outputs = [
+                output
+                for fold in folds
+                for output in out_of_fold_outputs(fold, load_predictor(fold, device), _test_cases(fold))
+            ]
+            calibration = fit_outputs(outputs, predictor.targets, promises, cross_fitted=True)
+            calibration = replace(calibration, detector=theirs[0].detector)  # its features are the first member's
+        else:
+            cases = fair_cases(
+                load_labelled(data or first.splits, predictor.targets), set(trained), data or first.splits
+            )
+            outputs = usable(predictor.run(cases, "Calibrating"))
+            calibration = fit_outputs(outputs, predictor.targets, promises)
+        cases = [output.case for output in outputs]
+        calibration = tied_to(predictor, calibration, trained, cases)
+        save_calibration(calibration, ensemble.calibration)
+        _write_description(ensemble, members, calibration, cases)
+    log_calibration(calibration, folder, first.name, {"members": len(members), "images": len(outputs)})
+    return calibration
+
+
+def _test_cases(fold: RunFolder) -> list[Case]:
+    return [case for case in load_labelled(fold.splits, fold.targets) if case.split == "test"]
+
+
+def _require_alike(members: Sequence[Bundle]) -> None:
+    """The members are copies of one network, each with weights of its own, and they all see the same frame."""
+    first = members[0]
+    if len({member.root for member in members}) < max(len(members), 2):
+        raise DemurError("an ensemble needs two or more different runs, or the folder of a finished cross-validation")
+    ours = _network_settings(first)
+    for member in members:
+        if "ensemble" in member.metadata:
+            raise DemurError(f"{member.root} is an ensemble already; give the runs that it was made of")
+        theirs = _network_settings(member)
+        if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+            raise DemurError(
+                f"{first.root} and {member.root} differ in {differing[0]}, but an ensemble's runs need the same "
+                "targets, framing and network; train them with the same settings and another seed"
+            )
+
+
+def _network_settings(bundle: Bundle) -> Config:
+    inference = read_json(bundle.config("inference"))
+    return {key: entry for key, entry in inference.items() if key not in (*PER_FILE, "explain", "overwrite")}
+
+
+def _write_networks(members: Sequence[Bundle], folder: Path) -> Bundle:
+    ensemble = members[0].copy_to(folder)
+    save_tensors(ensemble_weights([load_tensors(member.weights) for member in members]), ensemble.weights)
+    inference = read_json(ensemble.config("inference"))
+    together = {"_target_": "demur.networks.averaged", "network": inference["network_def"], "members": len(members)}
+    write_json(ensemble.config("inference"), inference | {"network_def": together})
+    return ensemble
+
+
+def _write_description(
+    ensemble: Bundle, members: Sequence[Bundle], calibration: Calibration, cases: Sequence[Case]
+) -> None:
+    """The metadata and the card, in place of the first member's. `cases` are those that it was calibrated on."""
+    synthetic = any_synthetic(cases) or any(member.synthetic for member in members)
+    metadata = {key: value for key, value in ensemble.metadata.items() if key != "training"} | {
+        "ensemble": {"members": [member.metadata.get("training", {}) for member in members]},
+        "recalibrated": {"images": len(cases), "calibration": calibration.identifier},
+        "trained_on_drawn_images": synthetic,
+    }
+    write_json(ensemble.config("metadata"), metadata)
+    paragraphs = [
+        f"# {ensemble.name}",
+        metadata["description"],
+        f"**{NOTICE}**",
+        *[f"**{SYNTHETIC_NOTICE}**"] * synthetic,
+        f"This is an ensemble: it averages {len(members)} networks, and takes that many times as long as one. It has "
+        "not been scored; `demur evaluate` does that. Add the source of its data before you share it.",
+        "## Promises",
+        "\n".join(statement(calibration)),
+    ]
+    write_text(ensemble.card, "\n\n".join(paragraphs) + "\n")
