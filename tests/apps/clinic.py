@@ -156,6 +156,7 @@ def command_server(*arguments, log, **environment):
         process.wait(60)
 
 
-def put_label(address, image, label):
-    content = json.dumps({"annotator": "Tester", **label})
-    return requests.put(f"{address}/datastore/label", params={"image": image}, files={"label": ("label.json", content)})
+def put_label(address, image, label, **parameters):
+    files = {"label": ("label.json", json.dumps({"annotator": "Tester", **label}))}
+    form = {"params": json.dumps(parameters)} if parameters else {}
+    return requests.put(f"{address}/datastore/label", form, params={"image": image}, files=files)

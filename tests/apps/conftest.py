@@ -1,6 +1,11 @@
+from contextlib import ExitStack
+
 import pytest
 
 from clinic import program
+
+DESKTOP = {"width": 1360, "height": 860}
+OWN_ADDRESSES = ("http://127.0.0.1:", "blob:", "data:")
 
 
 @pytest.fixture(scope="module")
@@ -14,19 +19,34 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
-    """A tab. The test fails if a script throws, or if the page asks for anything that is not on this machine."""
+def new_page(browser):
+    """Opens a tab in a browser of its own. The test fails if a script throws, or asks for anything from elsewhere."""
     from playwright.sync_api import expect
 
     expect.set_options(timeout=60_000)
     faults = []
-    with browser.new_context(viewport={"width": 1360, "height": 860}) as context:
-        tab = context.new_page()
-        tab.on("pageerror", faults.append)
-        tab.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        tab.on("request", lambda r: r.url.startswith(("http://127.0.0.1:", "blob:", "data:")) or faults.append(r.url))
-        yield tab
+    with ExitStack() as contexts:
+
+        def open_tab(**options):
+            context = contexts.enter_context(browser.new_context(**{"viewport": DESKTOP} | options))
+            context.set_default_timeout(60_000)
+            context.on("weberror", lambda error: faults.append(error.error))
+            context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+            context.on("request", lambda request: request.url.startswith(OWN_ADDRESSES) or faults.append(request.url))
+            return context.new_page()
+
+        yield open_tab
     assert not faults
+
+
+@pytest.fixture
+def page(new_page):
+    return new_page()
+
+
+@pytest.fixture
+def phone(new_page):
+    return new_page(viewport={"width": 390, "height": 844}, has_touch=True, is_mobile=True)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -15,7 +16,7 @@ from clinic import label_server, need_label, put_label, save_sample, save_study_
 from demur.bundle import Bundle
 from demur.data.sources import load_labelled
 from demur.errors import DemurError
-from samples import KL, knee, run_cli, save_png
+from samples import KL, STORED, knee, run_cli, save_png
 
 GRADE_2 = {"sides": [{"labels": {"kl": 2}}]}
 
@@ -140,6 +141,43 @@ def test_labels_export_as_a_label_table_and_outlive_the_server(studies, tmp_path
     assert len(list(tmp_path.glob("labels/*.json"))) == 7
 
 
+def test_a_save_or_withdrawal_that_has_not_seen_the_newest_label_changes_nothing(server):
+    def revision():
+        return server.call("GET", "/datastore/image/info?image=01.png").json()["revision"]
+
+    assert revision() == 0
+    assert put_label(server.address, "01.png", GRADE_2 | {"annotator": "Zoë O\u2019Brien (R2)"}, replaces=0).ok
+    stale = put_label(server.address, "01.png", GRADE_2, replaces=0)
+    assert (stale.status_code, "Zoë O\u2019Brien (R2) has saved a label" in stale.json()["detail"]) == (409, True)
+    assert server.call("DELETE", "/labels?image=01.png&replaces=0").status_code == 409
+    assert server.call("DELETE", "/labels?image=01.png&replaces=1").ok
+    assert "was withdrawn" in put_label(server.address, "01.png", GRADE_2, replaces=1).json()["detail"]
+    assert revision() == len(list(server.out.glob("labels/*.json"))) == 2
+
+
+def test_a_hold_outlasts_a_restart(tmp_path):
+    save_png(tmp_path / "only.png", knee())
+    for client, expected in (("one", "only.png"), ("two", None), ("one", "only.png")):
+        with label_server(STORED / "bone_exported_3", tmp_path) as address:
+            given = requests.post(f"{address}/activelearning/random", json={"client_id": client}).json()
+        assert given.get("id") == expected
+
+
+def test_a_released_round_stays_in_use_until_another_model_is_chosen(tmp_path):
+    need_label()
+    from demur.apps.label.rounds import Rounds
+
+    shutil.copytree(STORED / "labelling_1/out/rounds", tmp_path / "rounds")
+    rounds = Rounds(Bundle(STORED / "bone_3"), tmp_path)
+    rounds.end(rounds.begin(), {"warnings": [], "comparison": {"verdict": "better"}})
+    assert rounds.current().round == 1
+    for number in (2, 0):
+        rounds.choose(number)
+        assert Rounds(rounds.base, tmp_path).current().round == number
+    with pytest.raises(DemurError, match="no round 3 to use; choose one of 0, 1, 2"):
+        rounds.choose(3)
+
+
 def test_a_table_in_the_studies_gives_patients_but_never_labels(tmp_path):
     save_png(tmp_path / "a.png", knee())
     (tmp_path / "labels.csv").write_text("image,patient,kl,sex,split\na.png,P7,0,F,test\n")
@@ -181,6 +219,7 @@ def test_bad_requests_get_a_message_and_the_server_carries_on(server):
         ({"sides": [{}]}, "give an answer, or mark it as ungradable"),
         (GRADE_2 | {"boxes": [box]}, "no boxes of kl"),
         (GRADE_2 | {"annotator": "=1+1"}, "annotator must be a name"),
+        (GRADE_2 | {"annotator": "two\nlines"}, "annotator must be a name"),
         (GRADE_2 | {"annotator": " "}, "annotator must be a name"),
     ]:
         assert why in put_label(server.address, "01.png", label).json()["detail"]

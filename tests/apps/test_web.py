@@ -7,18 +7,19 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import requests
-from playwright.sync_api import expect
 
-from clinic import BORN, command_server, save_sample, wait_for
-from demur.console import NOTICE, SYNTHETIC_NOTICE
-from samples import knee, run_cli, save_png
+from clinic import BORN, command_server, save_sample, served, wait_for
+from demur.apps.guard import Guard
+from demur.apps.serving import app_with_page
+from demur.console import NOTICE
+from samples import STORED, knee, run_cli, save_png
 
 
 @pytest.fixture(scope="module")
-def server(trained, tmp_path_factory):
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("web")
     (temporary := folder / "temporary").mkdir()
-    arguments = "serve", "knee_kl", trained, "--max-upload", 2
+    arguments = "serve", "knee_kl", STORED / "bone_exported_3", "--max-upload", 2
     with command_server(*arguments, log=folder / "log", TMPDIR=str(temporary)) as (process, address):
         yield SimpleNamespace(address=address, log=folder / "log", temporary=temporary)
     assert process.returncode == 0 and "Traceback" not in (folder / "log").read_text()
@@ -33,45 +34,28 @@ def upload(server, *files, **options):
     return requests.post(f"{server.address}/read/knee_kl", files=[("files", file) for file in files], **options)
 
 
-def test_a_dropped_film_shows_overlay_probabilities_set_and_decision(server, page, shipped, tmp_path):
+def test_a_script_gets_answers_tables_and_eight_overlays(server, picture, tmp_path):
     film = save_sample("knee_kl", tmp_path / "film.dcm")
-    page.goto(server.address)
-    expect(page.locator("#notice")).to_have_text(NOTICE)
-    make = "b => { const t = new DataTransfer(); t.items.add(new File([new Uint8Array(b)], 'film.dcm')); return t }"
-    page.dispatch_event("#drop", "drop", {"dataTransfer": page.evaluate_handle(make, list(film.read_bytes()))})
+    names = ["=1+1.png", "same.png", "same.png", *(f"{number}.png" for number in range(5))]
+    reply = upload(server, ("film.dcm", film.read_bytes()), *((name, picture.read_bytes()) for name in names)).json()
 
-    expect(page.locator(".answer h3")).to_have_text(["KL grade, right", "KL grade, left"])
-    for card, row in zip(page.locator(".answer").all(), shipped.read(film).to_dict("records"), strict=True):
-        expect(card).to_contain_text(f"Grade {row['prediction']} of 4")
-        expect(card).to_contain_text("The model is sure enough" if row["status"] == "accepted" else row["reason"])
-        shown = [float(text.strip("<>%")) for text in card.locator(".bars :nth-child(3n)").all_inner_texts()]
-        assert shown == pytest.approx([100 * row[f"p{grade}"] for grade in range(5)], abs=1)
-        assert card.locator(".in-set").count() == len(row["set"].split(","))
-    expect(page.locator(".image img")).to_have_js_property("naturalWidth", 646)
-    assert "Müller" not in page.content() + server.log.read_text() and BORN not in server.log.read_text()
+    assert reply["notice"] == NOTICE
+    assert [answer["side"] for answer in reply["images"][0]["answers"]] == ["R", "L"]
+    assert [bool(image["overlay"]) for image in reply["images"]] == [True] * 8 + [False]
+    table, outcomes, boxes = (pd.read_csv(io.StringIO(reply[name])) for name in ("table", "outcomes", "boxes"))
+    assert table.image[2:5].tolist() == ["'=1+1.png", "same.png", "same.png (4)"]
+    assert len(outcomes) == 9 and boxes.label[boxes.image == "film.dcm"].tolist() == ["knee", "knee"]
+    assert "Müller" not in str(reply) + server.log.read_text() and BORN not in server.log.read_text()
 
 
-def test_a_batch_gives_a_table_and_names_stay_text(server, page, picture):
-    names = ["<img src=x>.png", "=1+1.png", "same.png", "same.png", *(f"{number}.png" for number in range(5))]
-    files = [{"name": name, "mimeType": "image/png", "buffer": picture.read_bytes()} for name in names]
-    page.goto(server.address)
-    page.select_option("#bundle", "trained")
-    page.set_input_files("#files", [*files, {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"words"}])
-
-    expect(page.locator("#summary")).to_contain_text("1 unreadable")
-    expect(page.locator(".warning").first).to_have_text(SYNTHETIC_NOTICE)
-    expect(page.locator(".image h2").first).to_have_text("<img src=x>.png")
-    expect(page.locator(".image").last).to_contain_text("notes.txt: it is not a DICOM")
-    page.get_by_text("Show the overlay").click()
-    expect(page.locator(".image img")).to_have_count(9)
-    with page.expect_download() as download:
-        page.click("#download")
-    table = pd.read_csv(download.value.path())
-    assert table.image[:4].tolist() == ["<img src=x>.png", "'=1+1.png", "same.png", "same.png (4)"]
-    assert (table.status == "refused").tolist() == [False] * 9 + [True]
-
-    page.set_input_files("#files", {"name": "large.png", "mimeType": "image/png", "buffer": bytes(2_100_000)})
-    expect(page.locator("#error")).to_contain_text("above the limit of 500 files and 2 MB")
+def test_a_batch_counts_a_repeated_file_once_and_is_gone_when_it_is_dropped(server, picture):
+    batch = f"{server.address}/batches/" + requests.post(f"{server.address}/batches?task=knee_kl").json()["batch"]
+    for _ in range(2):
+        assert requests.post(batch, {"name": "a.png", "in_folder": False}, files={"file": picture.read_bytes()}).ok
+    assert [study["title"] for study in requests.get(batch).json()["studies"]] == ["a.png"]
+    assert not [path for path in server.temporary.rglob("*") if path.is_file()]
+    requests.delete(batch)
+    assert requests.get(batch).status_code == 404
 
 
 def test_bad_uploads_get_a_message_and_the_server_carries_on(server, picture, tmp_path):
@@ -95,7 +79,11 @@ def test_bad_uploads_get_a_message_and_the_server_carries_on(server, picture, tm
         (requests.post(f"{server.address}/read/knee_kl", chunks, headers=form), 413, "above the limit of 2 MB"),
         (upload(server, *[("a.png", b"x")] * 501), 400, "above the limit of 500"),
         (upload(server), 400, "files: field required"),
-        (requests.post(f"{server.address}/read/chest", files={"files": b"x"}), 400, "choose one of knee_kl, trained"),
+        (
+            requests.post(f"{server.address}/read/chest", files={"files": b"x"}),
+            400,
+            "choose one of knee_kl, bone_exported_3",
+        ),
     ]:
         assert (response.status_code, why in response.json()["detail"]) == (status, True)
     table = pd.read_csv(io.StringIO(upload(server, ("good.png", picture.read_bytes())).json()["table"]))
@@ -117,7 +105,19 @@ def test_no_other_origin_is_answered(server, picture, headers):
     assert requests.get(f"{server.address}/info", headers=headers).status_code == 403
 
 
-@pytest.mark.parametrize("path", ["/static/../web.py", "/static/%2e%2e/web.py", "/docs", "/openapi.json"])
+def test_a_stated_address_is_answered_under_its_own_origin_only():
+    address = "https://demur.example:8443"
+    with served(Guard(app_with_page("read.html"), 1, address)) as own:
+        for headers, status in [
+            ({"Host": "demur.example:8443", "Origin": address}, 200),
+            ({"Host": "demur.example:8443", "Origin": "http://demur.example:8443"}, 403),
+            ({"Host": "other.example", "Origin": address}, 403),
+            ({"Origin": own}, 200),
+        ]:
+            assert requests.get(own, headers=headers).status_code == status
+
+
+@pytest.mark.parametrize("path", ["/static/../guard.py", "/static/%2e%2e/guard.py", "/docs", "/openapi.json"])
 def test_only_the_page_is_served(server, path):
     connection = http.client.HTTPConnection(server.address.removeprefix("http://"))  # which leaves the path as it is
     connection.request("GET", path)

@@ -32,7 +32,7 @@ def label(
     bundle: BundleName,
     studies: Annotated[Path, Option(help="The folder of images to label.")],
     out: Annotated[
-        Path | None, Option(help="The folder for labels and fine-tuned models. By default, STUDIES/.demur/NAME.")
+        Path | None, Option(help="The folder for labels and rounds. By default, STUDIES/.demur/NAME.")
     ] = None,
     port: Port = 8000,
     device: Device = "auto",

@@ -50,6 +50,7 @@ export class Batch {
     const added = files.flatMap((given) => {
       let { name } = given;
       for (let number = 2; this.items.has(name); number++) {
+        if (this.items.get(name)?.state === "failed") break;
         const { size, lastModified } = this.file(name);
         if (size === given.file.size && lastModified === given.file.lastModified) return [];
         name = `${given.name} (${number})`;
@@ -147,13 +148,11 @@ export class Batch {
       const options = { ...upload({ file, name, in_folder: `${inFolder}` }), signal };
       item.state = (await requestJson(`/batches/${this.key}`, options)).image ? "read" : "not an image";
     } catch (error) {
-      if (!(error instanceof RequestError) || error.status === FORGOTTEN) throw error;
+      // A bad image gets an answer too, so an error is the model's or the server's, and would meet every other file.
+      if (!(error instanceof RequestError) || error.status) throw error;
       // A file that has changed on disk fails just as a lost server does, so ask the server whether it is there.
-      if (!error.status) await request("/info", { signal });
-      Object.assign(item, {
-        state: "failed",
-        fault: error.status ? error.message : "it could not be sent; add it again",
-      });
+      await request("/info", { signal });
+      Object.assign(item, { state: "failed", fault: "it could not be sent; add it again" });
     }
   }
 }

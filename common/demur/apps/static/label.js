@@ -21,7 +21,7 @@ const CONFLICT = 409;
 const client = await tabIdentity();
 let info = await server.info();
 const [model] = Object.keys(info.models);
-/** @type {{image: string, about: About, fault: string} | null} */
+/** @type {{image: string, about: About, fault: string, warnings: string[]} | null} */
 let current = null;
 /** What other tabs hold, and the newest revision of the image in view. */
 let others = { held: /** @type {any[]} */ ([]), revision: 0 };
@@ -53,7 +53,8 @@ async function attempt(doing, work) {
     byId("error").textContent = sentence(messageOf(error));
   }
   active = true;
-  await refresh();
+  const refreshing = refresh();
+  if (!current) await refreshing; // to say why there is no case; one that is in view takes keys at once
   setBusy(false, typeof done === "string" ? done : "");
 }
 
@@ -62,6 +63,7 @@ function setBusy(state, status) {
   busy = form.locked = state;
   document.body.ariaBusy = String(state);
   byId("status").textContent = status;
+  showCase();
 }
 
 /** @param {string} image @param {About} about */
@@ -76,11 +78,12 @@ async function open(image, about) {
           fault = `there is no suggestion: ${messageOf(error)}`; // the image can be labelled all the same
         }),
   ]);
-  current = { image, about, fault };
+  current = { image, about, fault, warnings: suggestion?.warnings ?? [] };
   others.revision = about.revision;
   sessionStorage.setItem("image", image);
   if (picture) viewer.show(picture);
   else viewer.say("This file cannot be shown.");
+  window.scrollTo(0, 0); // on a phone, the picture is above the buttons
   form.open(about.sides, about.label ? withUnknowns(about.label) : suggestion?.label, suggestion?.answers);
 }
 
@@ -195,13 +198,14 @@ function undo() {
 
 /** What must be known about the case in view. */
 function aboutCase() {
-  if (!current) return whyIdle();
-  const { image, about, fault } = current;
+  if (!current) return busy ? [] : whyIdle();
+  const { image, about, fault, warnings } = current;
   const holder = others.held.find((hold) => hold.image === image);
   const when = new Date(about.saved_at ?? 0).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   const withdrawal = button({ className: "small", name: "withdraw", onclick: withdraw }, "Withdraw");
   return [
     paragraph("error", sentence(fault)),
+    ...warnings.filter((text) => !info.demur.warnings.includes(text)).map((text) => paragraph("warning", text)),
     about.label &&
       element("p", { className: "labelled row spread" }, `Labelled by ${about.label.annotator}, ${when}.`, withdrawal),
     others.revision > about.revision &&
@@ -240,7 +244,7 @@ function showCase() {
   const idle = unlabelled()
     ? `No case is open. ${count(unlabelled(), "image")} still to label.`
     : "Every image has a label.";
-  byId("image").textContent = current?.image ?? idle;
+  byId("image").textContent = current?.image ?? (busy ? "Loading…" : idle);
   const about = element("div", {}, ...aboutCase());
   if (about.textContent !== byId("about").textContent) fill(byId("about"), about);
   byId("save").disabled = !current;
@@ -321,6 +325,6 @@ byId("search").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
 
 const wanted = new URLSearchParams(location.search).get("image") ?? sessionStorage.getItem("image");
 history.replaceState(null, "", "/");
-await attempt("Loading…", () => (wanted ? openImage(wanted) : openNext()));
 if (!who().annotator) byId("annotator").focus();
+await attempt("Loading…", () => (wanted ? openImage(wanted) : openNext()));
 poll();

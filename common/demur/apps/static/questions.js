@@ -18,6 +18,7 @@ import { findingColour } from "./viewer.js";
 
 /** @type {Record<string, string>} */
 const SIDES = { L: "left", R: "right" };
+const TOO_EARLY = "An answer was given while the page was busy, and was not taken. Check the answers.";
 
 export class Questions {
   draft = new Draft([]);
@@ -75,7 +76,7 @@ export class Questions {
     );
     this.#questions = sides.flatMap((_, side) => this.targets.map((target) => ({ side, target })));
     this.editor.selected = null;
-    this.#hint.textContent = "";
+    if (this.#hint.textContent !== TOO_EARLY) this.#hint.textContent = "";
     this.#activate(0, true);
     this.#pen = this.targets.find(({ boxes }) => boxes);
     this.#show();
@@ -105,7 +106,9 @@ export class Questions {
 
   /** @param {(active: Question) => void} change */
   #edit(change) {
-    if (!this.locked && this.#questions.length) {
+    if (this.locked) {
+      this.#hint.textContent = TOO_EARLY; // or the keys that follow would answer the wrong questions unnoticed
+    } else if (this.#questions.length) {
       this.#hint.textContent = "";
       change(this.#questions[this.#active]);
     }

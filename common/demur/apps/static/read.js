@@ -32,6 +32,7 @@ let picked = "";
 let filter = "";
 /** Whether the user chose the task, which then stays when the batch is cleared. */
 let chosen = false;
+let pressing = false;
 let looking = new AbortController();
 
 /** @param {string} key */
@@ -155,6 +156,7 @@ function summary(studies, listed) {
 }
 
 function show() {
+  if (pressing) return void setTimeout(show, 100);
   const { studies, warnings } = batch.answers;
   if (!studies.some(({ tone }) => tone === filter)) filter = "";
   const listed = studies.filter(matches);
@@ -228,8 +230,20 @@ for (const [opener, input] of [
   };
 }
 // Whoever has begun to examine a study has picked it.
-for (const id of ["viewer", "answers"])
-  byId(id).addEventListener("pointerdown", () => (picked = view.study?.key ?? ""));
+const keepStudy = () => (picked = view.study?.key ?? "");
+for (const id of ["viewer", "answers"]) byId(id).addEventListener("pointerdown", keepStudy);
+byId("viewer").addEventListener("wheel", keepStudy, { passive: true });
+document.addEventListener("keydown", keepStudy, true);
+
+// A click would be lost if its button were drawn again between the press and the release.
+document.addEventListener("pointerdown", ({ target }) => {
+  pressing = target instanceof Element && Boolean(target.closest("button, a"));
+});
+for (const kind of ["pointerup", "pointercancel"]) {
+  document.addEventListener(kind, () => {
+    pressing = false;
+  });
+}
 
 // Files can be dropped anywhere, and must never make the browser leave the page.
 document.ondragover = (event) => {
