@@ -6,6 +6,7 @@ with an interval from resampling patients.
 """
 
 import argparse
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from demur.imaging.geometry import Box
 from demur.inference import Reader
 from demur.losses import ClinNetLoss
 from demur.networks import ClinNet
+from demur.networks.weights import load_weights
 from demur.uncertainty.scaling import SCALINGS
 
 VARIANTS = {
@@ -114,7 +116,8 @@ def main() -> None:
     imagenet = ClinNet(
         recipe["backbone"], stage=recipe["stage"], normalisation=recipe["normalisation"], pretrained=True
     )
-    for name, network in (("ImageNet", imagenet), ("shipped", reader.predictor.network)):
+    shipped = load_weights(deepcopy(imagenet), reader.bundle.weights)
+    for name, network in (("ImageNet", imagenet), ("shipped", shipped)):
         print(f"\nOn the frozen {name} backbone:\n")
         study(reader, torch.tensor(feature_maps(network, frames)), train, val, recipe)
 

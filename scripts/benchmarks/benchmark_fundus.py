@@ -1,7 +1,7 @@
 """The fundus benchmark, disease by model by method:  python scripts/benchmarks/benchmark_fundus.py DATA OUT
 
-DATA holds fundus_odir, fundus_mexico and fundus_drishti. It trains the paper's models, takes the shipped heads as
-"compact", and writes the tables and plots to OUT/benchmark, with each run and its split table beside them. The
+DATA holds fundus_odir, fundus_mexico and fundus_drishti. It trains the paper's models and the `compact`
+preset, and writes the tables and plots to OUT/benchmark, with each run and its split table beside them. The
 backbone sees each photo once. Repeat the command to resume. Nothing that it measures is used to choose anything.
 """
 
@@ -14,31 +14,29 @@ import numpy as np
 import pandas as pd
 
 import fundus_figures as figures
-from demur.bundle import Bundle
+from demur.bundle import Bundle, targets_of
 from demur.console import NOTICE, say
 from demur.data.cases import Case
-from demur.data.seen import image_key
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, group_cases, worst_labels, write_label_table
 from demur.evaluation.bootstrap import Estimate, bootstrap
 from demur.evaluation.metrics import all_metrics, quality_statistic, rates, selection_statistic
 from demur.evaluation.scores import by_rater_agreement, compare_scores
-from demur.evaluation.subgroups import subgroups
-from demur.evaluation.verdicts import Policy, risk_sweep, verdicts
+from demur.evaluation.sweeps import Policy, risk_sweep
 from demur.files import write_text
+from demur.inference.calibrating import fit_outputs
 from demur.report.markdown import markdown
 from demur.report.names import metric_name, metric_text, score_name
 from demur.report.parts import p_text
 from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.statement import ANOTHER_SITE
 from demur.uncertainty.storage import load_calibration
-from demur.workflows.recalibration import calibrate_locally
 from demur.workflows.training import train_or_resume
 from fundus_draws import DRAWS, repeated_draws
 from fundus_variants import CONFIG, SCORES, Variant
 
 SHIPPED = Bundle.find("fundus_screening")
-DISEASES = [target.name for target in SHIPPED.targets]
+DISEASES = ["glaucoma", "dr", "amd"]
+TARGETS = [entry for entry in CONFIG["targets"] if entry["name"] in DISEASES]  # the paper has no referable DR
 METHODS = ("msp", "entropy", "mc_dropout", "ensemble", "conformal")
 OF_ONE_PASS = ("entropy", "conformal")  # they differ from "msp" only in their score
 SHOWN_RISKS = (0.02, 0.05, 0.1)
@@ -52,13 +50,13 @@ class Benchmark:
         self.data, self.out, self.cache, self.methods, self.views = data, out, cache, methods, views
         self.pages = out / "benchmark"
         self.pages.mkdir(parents=True, exist_ok=True)
-        self.sites = {name: load_labelled(data / folder, SHIPPED.targets) for name, folder in SITES.items()}
+        self.sites = {name: load_labelled(data / folder, targets_of(TARGETS)) for name, folder in SITES.items()}
         self.last: Variant | None = None
         self.entries: dict[tuple[str, str, str, str], figures.Entry] = {}  # by site, disease, model and method
         self.sweeps: dict[tuple[str, str, str, str], list[Policy]] = {}
 
     def train(self, name: str, **settings: object) -> tuple[Bundle, list[Case]]:
-        settings |= {"cache_dir": self.cache, "score_test": False}
+        settings |= {"cache_dir": self.cache, "score_test": False, "targets": TARGETS}
         run = train_or_resume(SHIPPED, self.data / "fundus_odir", self.out / name, settings)
         return run, load_labelled(run.splits, run.targets)
 
@@ -76,7 +74,7 @@ class Benchmark:
             self._note("ODIR", model, method, variant, calibration, variant.read(cases, "test"))
             for site, local in self.sites.items():
                 halves = self._halves(site, local)
-                own = calibrate_locally(variant.predictor, variant.read(halves, "calibration"), variant.promises, [])
+                own = fit_outputs(variant.read(halves, "calibration"), variant.predictor.targets, variant.promises)
                 self._note(site, model, method, variant, own, variant.read(halves, "test"))
                 if site == "Drishti":  # all of it, under the calibration of ODIR
                     self._note("raters", model, method, variant, calibration, variant.read(local))
@@ -91,7 +89,7 @@ class Benchmark:
     def _note(
         self, site: str, model: str, method: str, variant: Variant, calibration: Calibration, readings: list
     ) -> None:
-        for disease, labelled in variant.labelled(variant.answer(calibration, readings)[0]).items():
+        for disease, labelled in variant.labelled(variant.answer(calibration, readings)).items():
             key, fitted = (site, disease, model, method), calibration.targets[DISEASES.index(disease)]
             self.entries[key] = labelled, fitted
             if site != "raters":
@@ -123,7 +121,7 @@ class Benchmark:
                 p.name,
                 f"{p.risk:.0%}" if p.risk else "",
                 *(f"{e:.1%}" for e in (p.accepted, p.error, p.ppv, p.npv)),
-                p.outcome,
+                p.verdict,
             ]
             for disease in DISEASES
             for p in self.sweeps.get((site, disease, model, "msp"), [])
@@ -142,7 +140,7 @@ class Benchmark:
 
     def write_sweeps(self) -> None:
         rows = [
-            [*key, p.name, p.risk, *(e.value for e in (p.accepted, p.error, p.ppv, p.npv)), p.outcome]
+            [*key, p.name, p.risk, *(e.value for e in (p.accepted, p.error, p.ppv, p.npv)), p.verdict]
             for key, policies in self.sweeps.items()
             for p in policies
         ]
@@ -169,7 +167,7 @@ class Benchmark:
         for method in ("msp", "mc_dropout", "ensemble", "tta"):
             variant = self.variant(run, method)
             scored = replace(one_pass, targets=[replace(each, score=SCORES[method]) for each in one_pass.targets])
-            for disease, labelled in variant.labelled(variant.answer(scored, variant.read(subset))[0]).items():
+            for disease, labelled in variant.labelled(variant.answer(scored, variant.read(subset))).items():
                 rows.append([disease, method, *cells(all_metrics(labelled), ("auroc", "auprc", "nll", "aurc"))])
         heading = f"{model} on {len(subset)} test photos, of one patient each, with {self.views} views.\n\n"
         return heading + markdown(["", "method", "AUROC", "AUPRC", "NLL", "AURC"], sorted(rows, key=by_first))
@@ -214,7 +212,7 @@ def prediction_name(method: str) -> str:
 def policy_cell(policy: Policy) -> str:
     if not policy.accepted.value:
         return "none"
-    return f"{policy.accepted.value:.0%} at {policy.error.value:.1%}, {policy.outcome}"
+    return f"{policy.accepted.value:.0%} at {policy.error.value:.1%}, {policy.verdict}"
 
 
 def cells(measured: dict[str, Estimate], keys: Sequence[str]) -> list[str]:
@@ -231,44 +229,6 @@ def by_disease(item: tuple[tuple[str, ...], object]) -> int:
 
 def by_first(row: list) -> int:
     return DISEASES.index(row[0])
-
-
-def shipped_results(bench: Benchmark, cases: Sequence[Case]) -> tuple[str, str]:
-    """What the model card shows, and the repeated draws: the shipped bundle with its own calibration."""
-    variant, calibration = bench.variant(SHIPPED, "ensemble", "error"), load_calibration(SHIPPED.calibration)
-    columns, held, groups, notes = {}, [], [], []
-    for site, local in {"ODIR": [case for case in cases if case.split == "test"], **bench.sites}.items():
-        table, warnings = variant.answer(calibration, variant.read(local))
-        notes.append(f"{site}: {'a' if ANOTHER_SITE in warnings else 'no'} warning of another site.")
-        for disease, labelled in variant.labelled(table).items():
-            measured = columns[f"{disease}, {site}"] = all_metrics(labelled)
-            held += [[disease, site, v.promise, f"{v.observed:.1%}", v.outcome] for v in verdicts(labelled, measured)]
-            if site == "ODIR":
-                wanted = [group for group in subgroups(labelled) if group.column in ("sex", "age")]
-                groups += [
-                    [disease, f"{g.column} {g.level}", *cells(g.metrics, ("auroc", "accepted_share"))] for g in wanted
-                ]
-            if (site, disease) == ("ODIR", "dr"):
-                referable = labelled.where((labelled.rows.dr_grade != "1").to_numpy())
-                notes.append(f"DR without the mild cases: AUROC {all_metrics(referable)['auroc']}.")
-    keys = (
-        *QUALITY,
-        "sensitivity",
-        "specificity",
-        "accepted_share",
-        "missed_share",
-        "accepted_patient_share",
-        "unfamiliar_share",
-    )
-    card = [
-        markdown(
-            ["", *columns], [[metric_name(k), *(metric_text(k, each[k]) for each in columns.values())] for k in keys]
-        ),
-        markdown(["", "site", "promise", "observed", "outcome"], held),
-        markdown(["", "subgroup", "AUROC", "accepted"], groups),
-        "\n".join(notes),
-    ]
-    return "\n".join(card) + "\n", repeated_draws(variant, calibration, cases)
 
 
 def main() -> None:
@@ -290,13 +250,8 @@ def main() -> None:
         runs["RETFound-Green"] = bench.train(
             "green", **paper, backbone="retfound_green", backbone_file=arguments.retfound
         )
-    cases = bench.train("compact", preset="compact")[1]
-    trained = set(load_calibration(SHIPPED.calibration).seen["trained"])
-    if any(image_key(case.path) in trained for case in cases if case.split in ("calibration", "test")):
-        raise SystemExit("the shipped heads were trained on other splits than these; run scripts/models/ship.py first")
-    runs["compact"] = SHIPPED, cases
-    card, draws = shipped_results(bench, cases)
-    write_text(arguments.out / "model_card.md", card)
+    compact, cases = runs["compact"] = bench.train("compact", preset="compact")
+    draws = repeated_draws(bench.variant(compact, "ensemble", "error"), load_calibration(compact.calibration), cases)
     for model, (run, splits) in runs.items():
         bench.measure(model, run, splits)
     bench.plots(list(runs))
@@ -309,7 +264,7 @@ def main() -> None:
         "Each score, for right and for wrong answers": [f"{m}:\n\n![](scores_{file_name(m)}.png)\n" for m in runs],
         "Target-risk sweep, for ViT with one pass": [bench.sweep("ViT")],
         "Target-risk sweep, for compact with one pass": [bench.sweep("compact"), "![](odir_target_risk.png)\n"],
-        f"{DRAWS} calibration draws, for the shipped bundle": [draws],
+        f"{DRAWS} calibration draws, for compact": [draws],
         "Mexico: half to calibrate, half to test": list(bench.by_model_and_method("Mexico")),
         "Drishti: half to calibrate, half to test": [
             *bench.by_model_and_method("Drishti"),

@@ -38,7 +38,7 @@ sys.exit(status != 0)
 LARGE_SPLITS = {"train": 480, "val": 48, "calibration": 10}
 AGREEMENT = {  # a set, and how many of its images give about 400 rows
     "knee_kl": ("knee_oai", 400),
-    "fundus_screening": ("fundus_odir", 134),
+    "fundus_screening": ("fundus_odir", 100),
     "bone_abnormality": ("bone_fracatlas", 400),
     "bone_findings": ("bone_fracatlas", 200),
 }
@@ -89,7 +89,7 @@ def large_films() -> Path:
     labels.parent.mkdir(exist_ok=True)
     rng, splits = np.random.default_rng(0), np.repeat(list(LARGE_SPLITS), list(LARGE_SPLITS.values()))
     rows = [{"image": f"{n}.dcm", "kl": n % 5, "patient": n, "split": split} for n, split in enumerate(splits)]
-    for row in track(rows, "SyntheticImage films"):
+    for row in track(rows, "Drawing films"):
         leg = np.pad(draw_knee(row["kl"], "L", rng, 200), ((25, 25), (0, 0)), mode="edge").astype(np.float32)
         pixels = np.asarray(Image.fromarray(leg).resize((2000, 2500), Image.Resampling.BILINEAR)) * 16
         film = pydicom.Dataset()

@@ -9,11 +9,13 @@ import numpy as np
 from demur.data.cases import Case
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.shares import patient_weights
 from demur.report.markdown import markdown, of
-from demur.uncertainty.calibration import Calibration, accepted_by
-from demur.uncertainty.referral import Gate, Scored, fit_gates, rows_for
-from demur.uncertainty.risk import plain_threshold
-from demur.uncertainty.sample import Sample
+from demur.uncertainty import Promises
+from demur.uncertainty.acceptance import AcceptanceRule, Split, accepted_by, certify_rule, open_rules, plain_rule
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.predictions import Predictions
+from demur.uncertainty.sample import TargetSample
 from fundus_variants import Variant
 
 DRAWS = 200
@@ -21,50 +23,48 @@ DRAWS = 200
 
 def repeated_draws(variant: Variant, calibration: Calibration, cases: Sequence[Case]) -> str:
     """The calibration and test patients are taken as the whole population, so that each draw's true rates are known."""
-    rows, promises = [], variant.promises
-    readings = {split: variant.read(cases, split) for split in ("val", "calibration", "test")}
-    size = len({reading.case.person for reading in readings["calibration"]})
-    parts = [readings["val"], readings["calibration"] + readings["test"]]
-    tables = [variant.labelled(variant.answer(calibration, part)[0]) for part in parts]
-    for fitted in calibration.targets:
-        target, errors = fitted.target, promises.errors(fitted.target)
-        (plan, planned), (everyone, scored) = (as_sample(table[target.name]) for table in tables)
+    rows = []
+    outputs = {split: variant.read(cases, split) for split in ("val", "calibration", "test")}
+    size = len({output.case.person for output in outputs["calibration"]})
+    parts = [outputs["val"], outputs["calibration"] + outputs["test"]]
+    tuning_rows, population = (variant.labelled(variant.answer(calibration, part)) for part in parts)
+    for name, everyone in population.items():
+        tuning, tallies = as_split(tuning_rows[name]), defaultdict(list)
         members = [np.flatnonzero(everyone.patients == patient) for patient in range(everyone.patients.max() + 1)]
-        weight, ill = 1 / np.bincount(everyone.patients)[everyone.patients], everyone.labels == 1
-        ill_weight = ill / np.bincount(everyone.patients, ill)[everyone.patients].clip(1)
-        wrong, tallies = errors[scored.prediction, everyone.labels], defaultdict(list)
         for seed in range(DRAWS):
             drawn = [members[patient] for patient in np.random.default_rng(seed).integers(len(members), size=size)]
-            rows_drawn = np.concatenate(drawn)
-            sample = replace(everyone[rows_drawn], patients=np.arange(size).repeat([*map(len, drawn)]))
-            theirs = Scored(
-                scored.probabilities[rows_drawn],
-                scored.prediction[rows_drawn],
-                {"error": scored.scores["error"][rows_drawn]},
-            )
+            sample = as_split(everyone, np.concatenate(drawn), np.arange(size).repeat([*map(len, drawn)]))
             for risk in (0.02, 0.05, 0.1):
-                plain = plain_threshold(rows_for(Gate(None, None), sample, theirs, "error", errors), risk)
-                certified = fit_gates(
-                    (plan, planned), (sample, theirs), "error", target, replace(promises, max_error=risk), seed
-                )
-                for name, gates in (("the paper's", [Gate(None, plain)]), ("certified", certified)):
-                    taken = everyone.eligible & accepted_by(gates, scored.prediction, scored.scores["error"])
-                    sides = [taken & gate.covers(scored.prediction) for gate in gates]
-                    broken = any(weight @ (side & wrong) > risk * (weight @ side) for side in sides)
-                    missed = ill_weight @ (taken & wrong) / ill_weight.sum()
-                    tallies[risk, name].append((broken, missed > promises.max_missed, weight @ taken / weight.sum()))
-        for (risk, name), results in tallies.items():
+                limits = replace(variant.promises, max_error=risk)
+                certified = [certify_rule(rule, tuning, sample, limits, seed) for rule in open_rules(everyone.target)]
+                for kind, rules in (("the paper's", [plain_rule(sample, limits)]), ("certified", certified)):
+                    tallies[risk, kind].append(true_rates(everyone, rules, limits))
+        for (risk, kind), results in tallies.items():
             broken, missing, accepted = np.array(results).T
             share = Estimate(accepted.mean(), *np.percentile(accepted, [2.5, 97.5]))
             counts = [of(each.sum(), DRAWS).partition(", ")[2] for each in (broken, missing)]
-            rows.append([target.name, f"{risk:.0%}", name, *counts, f"{share:.0%}"])
+            rows.append([name, f"{risk:.0%}", kind, *counts, f"{share:.0%}"])
     return markdown(
         ["", "target", "threshold", "draws above the target", "draws that miss over 10% of the ill", "accepted"], rows
     )
 
 
-def as_sample(labelled: LabelledRows) -> tuple[Sample, Scored]:
-    sample = Sample(
-        "logits", labelled.probabilities, labelled.labels, labelled.patients, labelled.column("familiar") == 1
-    )
-    return sample, Scored(labelled.probabilities, labelled.prediction, {"error": labelled.scores["error"]})
+def true_rates(everyone: LabelledRows, rules: Sequence[AcceptanceRule], limits: Promises) -> tuple[bool, bool, float]:
+    """In the population, by patient: is the limit on errors broken, is that on the missed, and what is accepted?"""
+    weight, ill_weight = (patient_weights(everyone.patients, among) for among in (None, everyone.ill))
+    taken = (everyone.column("familiar") == 1) & accepted_by(rules, everyone.prediction, everyone.scores["error"])
+    sides = [taken & rule.covers(everyone.prediction) for rule in rules]
+    broken = any(weight @ (side & everyone.wrong) > limits.max_error * (weight @ side) for side in sides)
+    missed = np.average(taken & everyone.wrong, weights=ill_weight)
+    return broken, missed > limits.max_missed, np.average(taken, weights=weight)
+
+
+def as_split(
+    labelled: LabelledRows, rows: np.ndarray | slice = slice(None), patients: np.ndarray | None = None
+) -> Split:
+    """Some of the rows, as those of these `patients`."""
+    probabilities, eligible = labelled.probabilities[rows], (labelled.column("familiar") == 1)[rows]
+    groups = labelled.patients[rows] if patients is None else patients
+    scores = {"error": labelled.scores["error"][rows]}
+    predictions = Predictions(labelled.target, probabilities, labelled.prediction[rows], scores, probabilities[:, 1])
+    return Split(TargetSample("logits", probabilities, labelled.labels[rows], groups, eligible), predictions, "error")

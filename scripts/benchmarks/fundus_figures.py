@@ -12,7 +12,7 @@ from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import reliability
 from demur.evaluation.ranking import Ranking
 from demur.evaluation.scores import by_rater_agreement
-from demur.evaluation.verdicts import coverage_sweep, risk_sweep
+from demur.evaluation.sweeps import coverage_sweep, risk_sweep
 from demur.report.parts import STYLE, diagonal, p_text, violins, whiskers
 from demur.uncertainty.calibration import TargetCalibration
 from demur.uncertainty.risk_coverage import RiskCoverage, risk_at

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from demur.data.cases import Case
 from demur.evaluation.labelled import LabelledRows
 from demur.files import read_json, write_json
 from demur.inference import Predictor, Reader
-from demur.inference.calibrating import fit_calibration
+from demur.inference.calibrating import fit_outputs, tied_to, usable
 from demur.inference.loading import load_predictor
 from demur.inference.predictor import RawOutput
 from demur.uncertainty import Promises
@@ -49,17 +49,15 @@ class Variant:
         return cls(bundle, predictor, Promises.from_settings({**CONFIG, "score": score}))
 
     def read(self, cases: Sequence[Case], split: str = "") -> list[RawOutput]:
-        return self.predictor.run([case for case in cases if split in ("", case.split)])
+        return usable(self.predictor.run([case for case in cases if split in ("", case.split)]))
 
     def calibrate(self, cases: Sequence[Case]) -> Calibration:
-        parts = [self.read(cases, split) for split in ("train", "val", "calibration")]
-        return fit_calibration(self.predictor, *parts, self.promises, [])
+        outputs = self.read([case for case in cases if case.split != "test"])
+        return fit_outputs(outputs, self.predictor.targets, self.promises)
 
-    def answer(self, calibration: Calibration, readings: Sequence[RawOutput]) -> tuple[pd.DataFrame, list[str]]:
-        """The results table, and the warnings that came with it."""
-        save_calibration(replace(calibration, settings=self.predictor.settings), self.bundle.calibration)
-        results = Reader(self.predictor, self.bundle.root).results(readings)
-        return results.table, results.context.warnings
+    def answer(self, calibration: Calibration, readings: Sequence[RawOutput]) -> pd.DataFrame:
+        save_calibration(tied_to(self.predictor, calibration, [], []), self.bundle.calibration)
+        return Reader(self.predictor, self.bundle.root).results(readings).table
 
     def labelled(self, table: pd.DataFrame) -> dict[str, LabelledRows]:
         """By disease, for those that the table has labels of."""

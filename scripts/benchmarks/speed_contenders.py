@@ -14,6 +14,7 @@ from monai.engines import Evaluator, SupervisedTrainer
 import demur
 from demur.bundle import Bundle
 from demur.files import read_json
+from demur.networks import Screener
 from demur.workflows.configs import run_config
 
 _turn_began = 0.0
@@ -53,7 +54,7 @@ def bare_epochs(trainer: SupervisedTrainer, evaluator: Evaluator) -> None:
         for images, truth in islice(cycle(training), len(trainer.data_loader)):
             trainer.optimizer.zero_grad()
             with torch.autocast("cuda", enabled=trainer.amp, **trainer.amp_kwargs):
-                loss = trainer.loss_function(network(images), truth)
+                loss = trainer.loss_function(trainer.inferer(images, network), truth)
             loss.backward()
             trainer.optimizer.step()
         network.eval()
@@ -89,9 +90,9 @@ def bare_prediction(images: str) -> None:
 def fundus(rounds: str) -> None:
     """For one photo: the backbone alone; all that is sampled from one pass of it; and a pass for each sample."""
     predictor = demur.load("fundus_screening").predictor
-    network = predictor.network
+    network = next(part for part in predictor.network.modules() if isinstance(part, Screener))
     photo = torch.rand(1, *predictor.frame, device=predictor.runtime.device)
-    backbone, heads = network.encoder._dinov2(), network.heads
+    backbone, heads = network.encoder.backbone, network.heads
 
     def shared() -> None:
         summary = network.encoder(photo)[:, 0]

@@ -1,6 +1,6 @@
 """What MONAI's tutorials would have a user write for knee_kl's network. benchmark_speed.py measures against it.
 
-It has the same network, loss, frame, batch and kinds of augmentation. It does less than Demur: it looks for no knee,
+It has the same network, views, loss, frame, batch and kinds of augmentation. It does less than Demur: it looks for no knee,
 calibrates nothing and tracks nothing.
 """
 
@@ -84,8 +84,13 @@ def predict(folder: Path, out: Path, workers: int) -> None:
     network.load_state_dict(torch.load(KNEE.weights))
     steps = transforms.Compose(preparation(settings["image_size"], "PILReader"))
     loader = DataLoader(Dataset([{"image": file} for file in files], steps), batch_size=16, num_workers=workers)
+
+    def grade(images: torch.Tensor) -> torch.Tensor:
+        views = [images, images.flip(-1)] if settings["mirror"] else [images]
+        return torch.stack([network(view)["nig"][:, 0, 0] for view in views]).mean(0)
+
     with torch.no_grad():
-        grades = torch.cat([network(batch["image"].to(DEVICE))["nig"][:, 0, 0] for batch in loader])
+        grades = torch.cat([grade(batch["image"].to(DEVICE)) for batch in loader])
     pd.DataFrame({"image": files, "grade": grades.tolist()}).to_csv(out)
 
 

@@ -1,54 +1,109 @@
-"""Rebuild a shipped bundle's weights and calibration:  python scripts/models/ship.py BUNDLE DATA RUN
+"""Remake a shipped bundle's weights and calibration:  python scripts/models/ship.py BUNDLE DATA RUN
 
-It trains the compact preset, rounds the weights to float16, and calibrates them through the shipped inference.json.
-No test row is scored. Repeat the command to resume. On two cores each bundle takes up to an hour.
+DATA holds the public sets, as docs/public_data.md lays them out. Each stage is an ordinary training run in RUN, which
+starts from the stage before it. The last one's weights are rounded to float16, and calibrated through the shipped
+inference.json. No test row is scored. Repeat the command to resume. On one core each bundle takes about an hour.
 """
 
 import argparse
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from demur.bundle import Bundle
-from demur.data import FeatureCache
+from demur.data.cases import Case
+from demur.data.seen import keys_of
 from demur.data.sources import load_labelled
+from demur.data.splits import write_label_table
 from demur.files import read_json
 from demur.inference.calibrating import calibrate_trained
 from demur.inference.loading import load_predictor
-from demur.networks import FrozenEncoder
 from demur.networks.weights import load_tensors, save_tensors
 from demur.uncertainty import Promises
 from demur.uncertainty.statement import statement
-from demur.uncertainty.storage import load_calibration, save_calibration
+from demur.uncertainty.storage import save_calibration
 from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume
+from kept_outputs import run_once
+from training_tables import bone_radiographs, fundus_photos, knees_of_both_sites, oai_knees
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "knee_kl": {"find_knees": False},  # the training images are crops already
-    "fundus_screening": {},
-    "bone_findings": {"skip_faulty": True},  # two of FracAtlas's test images are also among its training images
+
+class Stage(NamedTuple):
+    name: str
+    rows: Callable[[Path], list[Case]]
+    settings: Mapping[str, Any]
+
+
+_ON_CROPS = {"preset": "compact", "find_knees": False}  # OAI's images are crops already
+RECIPES = {
+    "knee_kl": [
+        Stage(
+            "plain",
+            oai_knees,
+            _ON_CROPS | {"vendor_processing": 0.0, "stretch": 0.06, "degrade": 0.0, "bfloat16": False},
+        ),
+        Stage("oai", oai_knees, _ON_CROPS | {"epochs": 10, "batch_size": 32, "learning_rate": 0.0015, "degrade": 0.0}),
+        Stage(
+            "both",
+            knees_of_both_sites,
+            {"preset": "compact", "find_knees": True, "epochs": 5, "batch_size": 32, "learning_rate": 0.0006}
+            | {"vendor_processing": 0.5, "stretch": 0.15},
+        ),
+    ],
+    "fundus_screening": [Stage("all", fundus_photos, {"preset": "end_to_end"})],
+    "bone_findings": [Stage("all", bone_radiographs, {"preset": "compact"})],
     # The backbone has learnt all that the same boxes can teach, so this starts from the shipped bone_findings.
-    "bone_abnormality": {
-        "skip_faulty": True,
-        "finetune_from": "bone_findings",
-        "freeze_through": "all",
-        "crop_epochs": 0,
-        "epochs": 1,
-        "steps": 400,
-    },
+    "bone_abnormality": [
+        Stage(
+            "all",
+            bone_radiographs,
+            {"preset": "compact", "finetune_from": "bone_findings", "freeze_through": "all"}
+            | {"crop_epochs": 0, "epochs": 1, "steps": 250},
+        )
+    ],
 }
+_TRAINING_IMAGES = 500  # enough to say what is in distribution
 
 
-def ship(bundle: Bundle, run: RunFolder) -> None:
+def train(bundle: Bundle, data: Path, out: Path) -> RunFolder:
+    start: dict[str, Any] = {}
+    for stage in RECIPES[bundle.name]:
+        write_label_table(stage.rows(data), table := out / f"{stage.name}.csv")
+        # Some training images are copies of held-out ones, and are left out.
+        settings = {"score_test": False, "skip_faulty": True, **start, **stage.settings}
+        run = train_or_resume(bundle, table, out / stage.name, settings)
+        start = {"finetune_from": str(run.root)}
+    return run
+
+
+def install(run: RunFolder, bundle: Bundle) -> None:
+    """Give `bundle` the run's weights, and a calibration of them under its own inference.json."""
     weights = load_tensors(run.weights)
     save_tensors({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, bundle.weights)
-    config, predictor = read_json(run.config("train")), load_predictor(bundle)
-    if isinstance(encoder := getattr(predictor.network, "encoder", None), FrozenEncoder):
-        predictor.features = FeatureCache(config["cache_dir"], predictor.locator, predictor.framing, encoder)
-    promises = Promises.from_settings(config)
-    cases, trained = load_labelled(run.splits, bundle.targets), load_calibration(run.calibration).seen["trained"]
-    calibration = calibrate_trained(predictor, cases, promises, trained)
+    cases, predictor = load_labelled(run.splits, bundle.targets), load_predictor(bundle)
+    trained = keys_of([case for case in cases if case.split in ("train", "val")])
+    promises = Promises.from_settings(read_json(bundle.config("train")) | {"score": "error"})
+    calibration = calibrate_trained(
+        predictor, _fewer_training_rows(cases), promises, trained, run=partial(run_once, predictor)
+    )
     save_calibration(calibration, bundle.calibration)
     print("\n".join(statement(calibration)))
+
+
+def install_oai_only(out: Path) -> None:
+    """The knee model as it was before it saw the Indian knees, which measure_knee.py takes to a new hospital."""
+    shutil.copytree(Bundle.find("knee_kl").root, out / "oai_only", dirs_exist_ok=True)
+    install(RunFolder(out / "oai"), Bundle(out / "oai_only"))
+
+
+def _fewer_training_rows(cases: Sequence[Case]) -> list[Case]:
+    train = [case for case in cases if case.split == "train"]
+    some = [train[index] for index in np.random.default_rng(0).permutation(len(train))[:_TRAINING_IMAGES]]
+    return some + [case for case in cases if case.split != "train"]
 
 
 def main() -> None:
@@ -57,8 +112,10 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("run", type=Path)
     arguments = parser.parse_args()
-    bundle, settings = Bundle.find(arguments.bundle), {"preset": "compact", "score_test": False}
-    ship(bundle, train_or_resume(bundle, arguments.data, arguments.run, settings | RECIPES[arguments.bundle]))
+    bundle = Bundle.find(arguments.bundle)
+    install(train(bundle, arguments.data, arguments.run), bundle)
+    if bundle.name == "knee_kl":
+        install_oai_only(arguments.run)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The label tables that the shipped bundles are trained on, with every row's site and split written out.
+"""The rows that the shipped bundles are trained on, each with its site and its split.
 
 Each function takes the folder that holds the public sets, as docs/public_data.md lays them out. The test rows are
 always those that a set comes with; `knee_india` has none, so they are drawn here.
@@ -7,6 +7,8 @@ always those that a set comes with; `knee_india` has none, so they are drawn her
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from demur.bundle import Bundle
 from demur.data.audit import audit
 from demur.data.cases import Case
@@ -14,39 +16,46 @@ from demur.data.sources import load_labelled
 from demur.data.splits import draw_splits, group_cases
 
 FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd")
-_REFERABLE_FROM = 2
+_NEIGHBOURS = 12  # FracAtlas's splits keep this many consecutive files together, since they may be one patient's
 
 
 def oai_knees(data: Path) -> list[Case]:
     """The official split, with calibration patients drawn from its training part."""
     cases = load_labelled(data / "knee_oai", Bundle.find("knee_kl").targets)
-    return audit(cases, [], {"val": 0.1, "calibration": 0.12, "test": 0.15}, seed=0).cases
+    return at_site("oai", audit(cases, [], {"val": 0.1, "calibration": 0.12, "test": 0.15}, seed=0).cases)
 
 
-def indian_knees(data: Path) -> list[Case]:
-    """The set has no patient numbers and many near-duplicates, so each group of those counts as one patient."""
+def knees_of_both_sites(data: Path) -> list[Case]:
+    """The Indian set has no patient numbers, so each group of near-duplicates counts as one patient."""
     cases = load_labelled(data / "knee_india", Bundle.find("knee_kl").targets)
     found = audit(cases, [], {"val": 0.08, "calibration": 0.0, "test": 0.25}, seed=0)
-    return [replace(case, patient=f"india{group}") for case, group in zip(found.cases, found.groups, strict=True)]
+    indian = [replace(case, patient=f"india{group}") for case, group in zip(found.cases, found.groups, strict=True)]
+    return oai_knees(data) + at_site("india", indian)
 
 
 def fundus_photos(data: Path) -> list[Case]:
     """ODIR gives the validation and calibration patients: it alone labels every target, at a screening prevalence."""
-    cases = []
+    targets, cases = Bundle.find("fundus_screening").targets, []
     for site in FUNDUS_SITES:
-        own = [
-            _with_referable(c) for c in load_labelled(data / f"fundus_{site}", Bundle.find("fundus_screening").targets)
-        ]
+        own = load_labelled(data / f"fundus_{site}", targets)
         if site == "odir":
             own = draw_splits(own, group_cases(own), {"val": 0.06, "calibration": 0.26, "test": 0.15}, seed=0)
         cases += at_site(site, own)
     return cases
 
 
-def _with_referable(case: Case) -> Case:
-    if not (grade := case.extras.get("dr_grade")):
-        return case
-    return replace(case, labels={**case.labels, "referable_dr": int(float(grade) >= _REFERABLE_FROM)})
+def bone_radiographs(data: Path) -> list[Case]:
+    """The set's validation and calibration rows together set the thresholds, which doubles their fractures.
+
+    A few runs of neighbouring training files take over the validation split, where they tune the probabilities.
+    """
+    targets = [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
+    cases = sorted(load_labelled(data / "bone_fracatlas", targets), key=lambda case: case.image)
+    train = [case for case in cases if case.split == "train"]
+    runs = [(index, index - 1) for index in np.flatnonzero(np.arange(len(train)) % _NEIGHBOURS).tolist()]
+    train = draw_splits(train, group_cases(train, runs), {"val": 0.06, "calibration": 0.0, "test": 0.0}, seed=0)
+    held_out = [replace(case, split="calibration") for case in cases if case.split in ("val", "calibration")]
+    return train + held_out + [case for case in cases if case.split == "test"]
 
 
 def at_site(site: str, cases: list[Case]) -> list[Case]:
