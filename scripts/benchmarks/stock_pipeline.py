@@ -1,7 +1,7 @@
 """What MONAI's tutorials would have a user write for knee_kl's network. benchmark_speed.py measures against it.
 
-It has the same network, views, loss, frame, batch and kinds of augmentation. It does less than Demur: it looks for no knee,
-calibrates nothing and tracks nothing.
+It has the same network, views, loss, frame, batch and kinds of augmentation. It does less than Demur: it looks for
+no knee, calibrates nothing and tracks nothing.
 """
 
 import sys
