@@ -15,7 +15,7 @@ from torch.nn import functional
 from demur.losses.classes import ClassLoss
 
 _SPREAD = 0.2  # of the Gaussian around a box's centre, as a share of its width and height
-_FEWEST_CELLS = 200  # about one finding's, so that a batch with none does not weigh more
+_FEWEST_CELLS = 32  # so that a batch with no finding does not outweigh the others
 
 
 def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def outline_loss(heat: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) 
     wanted = (within[:, None] & _owned(boxes, heat.shape[1])[..., None, None]).any(2).float()
     counted = located[..., None, None]
     entropy = functional.binary_cross_entropy_with_logits(heat, wanted, reduction="none")
-    return (entropy * counted).sum() / (wanted * counted).sum().clamp(min=_FEWEST_CELLS)
+    return 3 * (entropy * counted).sum() / (wanted * counted).sum().clamp(min=_FEWEST_CELLS)
 
 
 def _owned(boxes: Tensor, targets: int) -> Tensor:
