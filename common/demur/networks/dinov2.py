@@ -15,6 +15,7 @@ from demur.files import sha256
 ARCHITECTURE = "vit_small_patch14_dinov2"
 WIDTH = 384
 REPOSITORY, FILE = "facebook/dinov2-small", "model.safetensors"
+REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
 IN_BUNDLE = "dinov2-small.safetensors"
 
@@ -33,11 +34,11 @@ _RENAMED = {
 def find_file(models: Path | None) -> Path:
     """The published file, checked by its hash: from a bundle's `models` folder, the local cache, or the hub."""
     own = models / IN_BUNDLE if models else None
-    cached = own if own and own.is_file() else try_to_load_from_cache(REPOSITORY, FILE)
+    cached = own if own and own.is_file() else try_to_load_from_cache(REPOSITORY, FILE, revision=REVISION)
     if not isinstance(cached, str | Path):
         say(f"Downloading {REPOSITORY} (88 MB), once")
         try:
-            cached = hf_hub_download(REPOSITORY, FILE)
+            cached = hf_hub_download(REPOSITORY, FILE, revision=REVISION)
         except Exception as error:  # the hub's client and the HTTP library each have their own
             raise DemurError(
                 f"{REPOSITORY} could not be downloaded from huggingface.co ({type(error).__name__}). Connect to it, or "
