@@ -53,7 +53,7 @@ def bone_radiographs(data: Path) -> list[Case]:
     cases = sorted(load_labelled(data / "bone_fracatlas", targets), key=lambda case: case.image)
     train = [case for case in cases if case.split == "train"]
     runs = [(index, index - 1) for index in np.flatnonzero(np.arange(len(train)) % _NEIGHBOURS).tolist()]
-    train = draw_splits(train, group_cases(train, runs), {"val": 0.06, "calibration": 0.0, "test": 0.0}, seed=0)
+    train = draw_splits(train, group_cases(train, runs), {"val": 0.07, "calibration": 0.0, "test": 0.0}, seed=0)
     held_out = [replace(case, split="calibration") for case in cases if case.split in ("val", "calibration")]
     return train + held_out + [case for case in cases if case.split == "test"]
 
