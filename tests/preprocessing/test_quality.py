@@ -8,9 +8,10 @@ from demur.imaging.geometry import Box
 from demur.imaging.picture import to_unit_range
 from demur.preprocessing.bone import whole_radiograph
 from demur.preprocessing.fundus import find_retina
+from demur.preprocessing.knee_finder import KneeFinder
 from demur.preprocessing.knee_framing import KneeFraming
 from demur.preprocessing.measures import blockiness, measure_detail
-from demur.preprocessing.regions import find_regions, whole_picture
+from demur.preprocessing.regions import Region, find_regions, whole_picture
 from demur.synthetic import degradations as by
 from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.synthetic.degradations import degrade
@@ -169,6 +170,13 @@ def test_only_the_blurred_one_of_two_knees_is_ungradable(find):
     blurred = ndimage.gaussian_filter(knee(side="R"), 2)
     right, left = find(film([blurred, knee()], (300, 500), [(70, 40), (70, 300)]))
     assert right.doubt.startswith("too blurred") and left.gradable
+
+
+@pytest.mark.parametrize(("score", "graded"), [(0.95, False), (0.999, True)])
+def test_a_joint_that_only_just_passes_for_a_knee_gets_no_grade(monkeypatch, score, graded):
+    finder = KneeFinder(np.zeros_like)
+    monkeypatch.setattr(finder, "search", lambda grey: [Region(Box.whole(grey), "knee", score)])
+    assert [region.empty for region in finder(KNEE)] == [not graded]
 
 
 def test_a_film_too_poor_for_its_joint_to_be_found_stays_in_its_study(find):

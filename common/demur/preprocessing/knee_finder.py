@@ -32,7 +32,7 @@ class KneeFinder:
 
     Args:
         detector: (B, 1, H, W) to the maps of `demur.networks.JointDetector`, on arrays.
-        threshold: the least score of a knee.
+        threshold: the least score of a knee. To be graded, the surest one must be ten times closer to 1.
     """
 
     def __init__(self, detector: Callable[[np.ndarray], np.ndarray], threshold: float = 0.9) -> None:
@@ -54,7 +54,12 @@ class KneeFinder:
         regions = interpret(knees, grey, picture.header)
         if not knees:
             return [_with_likely_cause(regions[0], picture, working)]
-        return [judge_knee(grey, region) for region in regions]
+        regions = [judge_knee(grey, region) for region in regions]
+        # Feet and small children's joints can pass the threshold, but an adult's knee passes it by far.
+        if 1 - max(knee.score for knee in knees) > (1 - self.threshold) / 10:
+            doubt = "the joint is not clearly a knee; a frontal view of an adult's knee is needed"
+            return [region if region.empty else region.with_nothing_to_grade(doubt) for region in regions]
+        return regions
 
     def search(self, grey: np.ndarray) -> list[Region]:
         """The joints on a picture, from left to right, before anything is concluded from them."""

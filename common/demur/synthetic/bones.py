@@ -1,4 +1,4 @@
-"""Drawn limbs: two bones and their joint, with now and then a fracture, an implant or arthritis."""
+"""Synthetic limbs: two bones and their joint, with now and then a fracture, an implant or arthritis."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -54,13 +54,13 @@ def draw_bone(
 
 
 def write_drawn_bones(folder: str | Path, patients: int = 800, seed: int = 0) -> Path:
-    """One image of each drawn patient, with the label table and `boxes.csv`; return the table."""
+    """One image of each synthetic patient, with the label table and `boxes.csv`; return the table."""
 
-    def draw(patient: str, rng: np.random.Generator) -> Iterator[SyntheticImage]:
+    def images_of(patient: str, rng: np.random.Generator) -> Iterator[SyntheticImage]:
         findings = [name for name in FINDINGS if rng.random() < 0.25]
         part = rng.choice(["hand", "leg"])
         pixels, boxes = draw_bone(findings, rng, rng.uniform(0.09, 0.12) + 0.05 * (part == "leg"))
         labels = {"abnormal": int(bool(findings))} | {name: int(name in findings) for name in FINDINGS}
         yield SyntheticImage(f"{patient}.png", pixels, {**labels, "patient": patient, "body_part": part}, boxes)
 
-    return write_synthetic(folder, patients, seed, draw)
+    return write_synthetic(folder, patients, seed, images_of)

@@ -1,4 +1,4 @@
-"""Drawn knees, whose joint space narrows with the grade."""
+"""Synthetic knees, whose joint space narrows with the grade."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,9 +46,9 @@ def draw_knee(severity: float, side: str, rng: np.random.Generator, pixels: int 
 
 
 def write_drawn_knees(folder: str | Path, patients: int = 800, seed: int = 0) -> Path:
-    """Both knees of each drawn patient, and their label table; return the table."""
+    """Both knees of each synthetic patient, and their label table; return the table."""
 
-    def draw(patient: str, rng: np.random.Generator) -> Iterator[SyntheticImage]:
+    def images_of(patient: str, rng: np.random.Generator) -> Iterator[SyntheticImage]:
         usual, sex, age = rng.choice(5, p=_GRADE_SHARES), rng.choice(["F", "M"]), rng.integers(45, 80)
         for side in "RL":
             grade = usual if rng.random() < 0.5 else rng.choice(5, p=_GRADE_SHARES)
@@ -57,4 +57,4 @@ def write_drawn_knees(folder: str | Path, patients: int = 800, seed: int = 0) ->
             row = {"kl": grade, "patient": patient, "side": side, "sex": sex, "age": age}
             yield SyntheticImage(f"{patient}{side}.png", pixels, row)
 
-    return write_synthetic(folder, patients, seed, draw)
+    return write_synthetic(folder, patients, seed, images_of)

@@ -1,4 +1,4 @@
-"""Drawn fundus photographs: a wide cup for glaucoma, dark spots for retinopathy, pale ones at the macula for AMD."""
+"""Synthetic fundus photographs: a wide cup for glaucoma, dark spots for retinopathy, pale ones at the macula for AMD."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,9 +39,9 @@ def draw_retina(severity: Mapping[str, float], side: str, rng: np.random.Generat
 
 
 def write_drawn_retinas(folder: str | Path, patients: int = 600, seed: int = 0) -> Path:
-    """Both eyes of each drawn patient, and their label table; return the table."""
+    """Both eyes of each synthetic patient, and their label table; return the table."""
 
-    def draw(patient: str, rng: np.random.Generator) -> Iterator[SyntheticImage]:
+    def images_of(patient: str, rng: np.random.Generator) -> Iterator[SyntheticImage]:
         ill, sex = {name: int(rng.random() < 0.35) for name in DISEASES}, rng.choice(["F", "M"])
         for side in "RL":
             # The healthy and the ill overlap, so that there is something to be unsure about.
@@ -50,4 +50,4 @@ def write_drawn_retinas(folder: str | Path, patients: int = 600, seed: int = 0) 
             row = {**ill, "referable_dr": referable, "patient": patient, "side": side, "sex": sex}
             yield SyntheticImage(f"{patient}{side}.png", draw_retina(severity, side, rng), row)
 
-    return write_synthetic(folder, patients, seed, draw)
+    return write_synthetic(folder, patients, seed, images_of)

@@ -25,25 +25,28 @@ class SyntheticImage(NamedTuple):
 
 
 def write_synthetic(
-    folder: str | Path, patients: int, seed: int, draw: Callable[[str, np.random.Generator], Iterable[SyntheticImage]]
+    folder: str | Path,
+    patients: int,
+    seed: int,
+    images_of: Callable[[str, np.random.Generator], Iterable[SyntheticImage]],
 ) -> Path:
-    """Write what `draw` gives for each patient, and the tables, unless they are there already; return the table."""
+    """Write what `images_of` gives for each patient, and the tables, unless they are there already; return the table."""
     table = Path(folder) / "labels.csv"
     if table.is_file():
         return table
     rng, rows, boxes = np.random.default_rng(seed), [], []
     for patient in track(range(patients), "Drawing images"):
-        for drawing in draw(f"{patient:04}", rng):
+        for image in images_of(f"{patient:04}", rng):
             buffer = io.BytesIO()
-            Image.fromarray(drawing.pixels).save(buffer, "PNG", compress_level=1)
-            write_bytes(table.parent / drawing.name, buffer.getbuffer())
-            rows.append({"image": drawing.name, **drawing.row})
-            boxes += [(drawing.name, label, *np.round(box, 1)) for label, box in drawing.boxes]
+            Image.fromarray(image.pixels).save(buffer, "PNG", compress_level=1)
+            write_bytes(table.parent / image.name, buffer.getbuffer())
+            rows.append({"image": image.name, **image.row})
+            boxes += [(image.name, label, *np.round(box, 1)) for label, box in image.boxes]
     if boxes:
         write_text(
             table.with_name("boxes.csv"),
             pd.DataFrame(boxes, columns=["image", "label", *Box._fields]).to_csv(index=False),
         )
-    write_text(table.with_name(SYNTHETIC_MARK), "These images were drawn by a program. They show no patient.\n")
+    write_text(table.with_name(SYNTHETIC_MARK), "These images are synthetic. They show no patient.\n")
     write_text(table, pd.DataFrame(rows).to_csv(index=False))
     return table
