@@ -14,9 +14,9 @@ from demur.imaging import Header, Picture, read_image
 from demur.imaging.geometry import Box
 from demur.imaging.placement import Placement
 from demur.imaging.summary import ImageSummary
-from demur.preprocessing.regions import Framing, Locator, Region, describe, require_settings
+from demur.preprocessing.regions import Framing, Locator, Region, describe, find_regions, require_settings
 
-_LAYOUT = 6
+_LAYOUT = 7
 
 
 class FrameCache:
@@ -65,7 +65,7 @@ class FrameCache:
 
     def _store(self, path: Path) -> None:
         picture = read_image(path)
-        regions, summary = self.locator(picture), ImageSummary.of(picture)
+        regions, summary = find_regions(picture, self.locator, self.framing), ImageSummary.of(picture)
         facts = [
             asdict(summary.header),
             summary.size,

@@ -7,7 +7,7 @@ import numpy as np
 from demur.imaging.geometry import Box, cut
 from demur.imaging.header import Header
 from demur.preprocessing.header_terms import FRONTAL_VIEWS, LATERAL_VIEWS, VIEWS
-from demur.preprocessing.knee_framing import is_negative
+from demur.preprocessing.knee_polarity import is_negative
 from demur.preprocessing.regions import Region
 
 _FEWEST_PIXELS = 80  # at which a pixel is over a millimetre, and a healthy joint space about four
