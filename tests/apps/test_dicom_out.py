@@ -15,21 +15,9 @@ from clinic import BORN, BUNDLES, NAME, need_backbone, program, save_sample, sav
 from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
+from ward import items, values
 
 KNEE, LOWER_LEG, EYE, ABNORMAL, INDETERMINATE = "72696002", "30021000", "81745001", "263654008", "82334004"  # SNOMED CT
-
-
-def items(dataset):
-    for item in dataset.get("ContentSequence", []):
-        yield item
-        yield from items(item)
-
-
-def values(dataset, meaning):
-    """Of the content items of this name, read with pydicom alone."""
-    named = [i for i in items(dataset) if "ConceptNameCodeSequence" in i]
-    named = [i for i in named if i.ConceptNameCodeSequence[0].CodeMeaning == meaning]
-    return [i.TextValue if i.ValueType == "TEXT" else i.ConceptCodeSequence[0].CodeValue for i in named]
 
 
 def objects(out, kind):

@@ -42,14 +42,6 @@ def read_header(path: Path) -> Dataset:
     return header
 
 
-def reference_to(header: Dataset) -> Dataset:
-    """The source with its patient left blank. highdicom rejects, and quotes, the odd names and dates of real files."""
-    reference = Dataset()
-    for keyword in (*_ALWAYS, *_UIDS):
-        setattr(reference, keyword, header.get(keyword) if keyword in _UIDS else None)
-    return reference
-
-
 def file_under(header: Dataset, result: Dataset) -> None:
     """Give `result` the source's patient and study exactly as they are, since a PACS matches on them."""
     result.SpecificCharacterSet = "ISO_IR 192"

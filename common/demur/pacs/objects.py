@@ -18,7 +18,8 @@ from demur import __version__
 from demur.imaging.discretion import discreetly
 from demur.imaging.header import MANUFACTURER
 from demur.inference.reader import Reader
-from demur.pacs.headers import file_under, reference_to
+from demur.pacs.content_items import dataset, reference
+from demur.pacs.headers import file_under
 from demur.pacs.structured_report import SCHEME, Provenance, Source, image_content, study_content
 from demur.pacs.uids import derived_uid
 from demur.results.wording import VALIDATION, ImageAnswers, StudyAnswers
@@ -65,13 +66,12 @@ class ResultObjects:
         mark = _MARKS.get(study.validated, "")
         description = f"Demur {self.provenance.model[:20]}: {study.outcome}{mark} (research)"
         with discreetly():
-            report = hd.sr.ComprehensiveSR(
-                evidence=[reference_to(each) for each in [s.header for s in sources.values()] or [header]],
-                content=study_content(study, sources, self.targets, self.provenance, own),
-                previous_versions=replaces and [_earlier_report(header, *replaces)],
-                **_REPORT,
-                **self._identity("study", own, derived_uid(own, "series"), 1, description),
-            )
+            content = study_content(study, sources, self.targets, self.provenance, own)
+            identity = self._identity("study", own, derived_uid(own, "series"), 1, description)
+            report = _document(content, header, list(sources.values()), identity)
+            if replaces:
+                earlier = [(replaces[0], uid.ComprehensiveSRStorage, replaces[1])]
+                report.PredecessorDocumentsSequence = [_references(header, earlier)]
             return _filed(report, header)
 
     def image_report(self, image: ImageAnswers, source: Source, number: int) -> DicomObject:
@@ -79,8 +79,7 @@ class ResultObjects:
         identity = self._in_series("report", image, source, number)
         with discreetly():
             content = image_content(image, source, self.provenance, identity["sop_instance_uid"])
-            report = hd.sr.ComprehensiveSR([reference_to(source.header)], content, **_REPORT, **identity)
-            return _filed(report, source.header)
+            return _filed(_document(content, source.header, [source], identity), source.header)
 
     def capture(self, image: ImageAnswers, source: Source, number: int, png: bytes) -> DicomObject:
         header, provenance = source.header, self.provenance
@@ -101,9 +100,7 @@ class ResultObjects:
             capture.DerivationDescription = f"{facts} {VALIDATION[provenance.validated]}"
             if header.get("BurnedInAnnotation"):  # the overlay shows whatever the source does
                 capture.BurnedInAnnotation = header.BurnedInAnnotation
-            shown = Dataset()
-            shown.ReferencedSOPClassUID, shown.ReferencedSOPInstanceUID = header.SOPClassUID, header.SOPInstanceUID
-            capture.SourceImageSequence = [shown]
+            capture.SourceImageSequence = [reference(header.SOPClassUID, header.SOPInstanceUID)]
             return _filed(capture, header)
 
     def _in_series(self, kind: str, image: ImageAnswers, source: Source, number: int) -> dict[str, Any]:
@@ -131,23 +128,40 @@ class ResultObjects:
         }
 
 
-_REPORT = {
-    "is_complete": True,
-    "coding_schemes": [hd.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="Demur")],
-}
+def _document(content: Dataset, header: Dataset, sources: Sequence[Source], identity: Mapping[str, Any]) -> Dataset:
+    """A Comprehensive SR around `content`. It is complete, but no person has verified it."""
+    report = hd.SOPClass(
+        study_instance_uid=header.StudyInstanceUID,
+        sop_class_uid=uid.ComprehensiveSRStorage,
+        modality="SR",
+        transfer_syntax_uid=uid.ExplicitVRLittleEndian,
+        coding_schemes=[hd.coding_schemes.CodingSchemeIdentificationItem(SCHEME, name="Demur")],
+        **identity,
+    )
+    report.update(content)
+    report.CompletionFlag, report.VerificationFlag, report.PreliminaryFlag = "COMPLETE", "UNVERIFIED", "PRELIMINARY"
+    report.PerformedProcedureCodeSequence, report.ReferencedPerformedProcedureStepSequence = [], []
+    if sources:
+        images = [
+            (each.header.SeriesInstanceUID, each.header.SOPClassUID, each.header.SOPInstanceUID) for each in sources
+        ]
+        report.CurrentRequestedProcedureEvidenceSequence = [_references(header, images)]
+    return report
+
+
+def _references(header: Dataset, objects: Sequence[tuple[str, str, str]]) -> Dataset:
+    """To objects of the header's study, each given by its series, its class and its own UID."""
+    by_series: dict[str, list[Dataset]] = {}
+    for series, sop_class, instance in dict.fromkeys(objects):
+        by_series.setdefault(series, []).append(reference(sop_class, instance))
+    listed = [dataset(SeriesInstanceUID=series, ReferencedSOPSequence=own) for series, own in by_series.items()]
+    return dataset(StudyInstanceUID=header.StudyInstanceUID, ReferencedSeriesSequence=listed)
 
 
 def _what_is_said(image: ImageAnswers, source: Source) -> str:
     """Without the probabilities, whose last digits differ from one machine to the next."""
     answers = [(each.instance, each.side, each.target, each.status, each.prediction) for each in image.answers]
     return f"{source.header.SOPInstanceUID} {answers}"
-
-
-def _earlier_report(header: Dataset, series_uid: str, instance_uid: str) -> Dataset:
-    earlier = reference_to(header)
-    earlier.SOPClassUID = uid.ComprehensiveSRStorage
-    earlier.SeriesInstanceUID, earlier.SOPInstanceUID = series_uid, instance_uid
-    return earlier
 
 
 def _filed(result: Dataset, header: Dataset) -> DicomObject:

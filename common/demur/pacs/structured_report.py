@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import highdicom as hd
-import numpy as np
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from demur import __version__
 from demur.console import NOTICE
+from demur.pacs import content_items as items
 from demur.pacs.anatomy import SIDES
+from demur.pacs.content_items import CONTEXT, MODIFIER, SELECTED_FROM
 from demur.pacs.uids import derived_uid
 from demur.results.wording import VALIDATION, Answer, FoundBox, ImageAnswers, StudyAnswers
 from demur.targets import Target
@@ -20,9 +20,11 @@ SCHEME = "99DEMUR"
 """The private coding scheme, for what no standard one has a code for. `docs/dicom.md` lists it."""
 
 _DEVICE_UID = "2.25.168104817277382754208266125973077514182"
+_ENGLISH = Code("en-US", "RFC5646", "English (United States)")
 _PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
-_CONTAINS = hd.sr.RelationshipTypeValues.CONTAINS
-# Only a finding, or a clear study of a model that was validated here, is given a conclusion.
+_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
+_SOURCE = Code("260753009", "SCT", "Source")
+# By tone, so that only a model that was validated here calls anything normal or absent.
 _CONCLUSIONS = {"finding": codes.SCT.Abnormal, "clear": codes.SCT.Normal}
 _PRESENCE = {"finding": codes.SCT.Present, "clear": codes.SCT.Absent}
 
@@ -47,160 +49,148 @@ class Provenance:
     warnings: Sequence[str]
 
 
-def image_content(image: ImageAnswers, source: Source, provenance: Provenance, uid: str) -> hd.sr.MeasurementReport:
+def image_content(image: ImageAnswers, source: Source, provenance: Provenance, uid: str) -> Dataset:
     """A group for each answer and one for each box. `uid` is the report's, which those inside it derive from."""
-    groups = _Groups(provenance, uid)
-    content = [*groups.of_image(image, source)] or [groups.refusal(image.refusal, [source])]
-    return _report(content, _notes(provenance))
+    groups = _Groups(provenance, uid, {})
+    return _report(provenance, [], [*groups.of_image(image, source)] or [groups.refusal(image.refusal, [source])])
 
 
 def study_content(
     study: StudyAnswers, sources: Mapping[str, Source], targets: Sequence[Target], provenance: Provenance, uid: str
-) -> hd.sr.MeasurementReport:
+) -> Dataset:
     """The outcome, and then the same groups for every image, with standard codes beside the private ones."""
-    groups = _Groups(provenance, uid, {target.name: target for target in targets})
-    content = [
-        group for image in study.images if image.answers for group in groups.of_image(image, sources[image.image])
-    ]
-    for reason in dict.fromkeys(image.refusal for image in study.images if image.refusal):
-        refused = [sources[image.image] for image in study.images if image.refusal == reason and image.image in sources]
-        content.append(groups.refusal(reason, refused))
+    groups, content = _Groups(provenance, uid, {target.name: target for target in targets}), []
+    refused: dict[str, list[Source]] = {}
+    for image in study.images:
+        if image.answers:
+            content += groups.of_image(image, sources[image.image])
+        else:
+            refused.setdefault(image.refusal, []).extend([sources[image.image]] if image.image in sources else [])
+    content += [groups.refusal(reason, own) for reason, own in refused.items()]
     summary = [
-        _coded(_code("outcome", "Outcome"), _code(study.outcome, study.outcome.capitalize())),
-        _coded(_code("study_status", "Study status"), _code(study.status, study.status.capitalize())),
-        _coded(codes.DCM.Conclusion, _CONCLUSIONS.get(study.tone, codes.SCT.Indeterminate)),
+        _word("outcome", "Outcome", study.outcome),
+        _word("study_status", "Study status", study.status),
+        items.coded(codes.DCM.Conclusion, _CONCLUSIONS.get(study.tone, codes.SCT.Indeterminate)),
         _text("summary", "Summary", f"{study.verdict}. {study.decision}"),
     ]
     if study.findings:
         summary.append(_text("findings", "Findings", study.findings))
-    notice, *notes = _notes(provenance)
-    return _report(content, [notice, *summary, *notes])
+    return _report(provenance, summary, content)
 
 
-def _notes(provenance: Provenance) -> list[hd.sr.ContentItem]:
-    return [
+def _report(provenance: Provenance, summary: Sequence[Dataset], groups: Sequence[Dataset]) -> Dataset:
+    """The notes stand before the measurements, so that a viewer shows the notice first."""
+    notes = [
         _text("notice", "Notice", NOTICE),
-        _coded(_code("validated", "Validated"), _code(provenance.validated, provenance.validated.capitalize())),
+        *summary,
+        _word("validated", "Validated", provenance.validated),
         _text("validation", "Validation", VALIDATION[provenance.validated]),
         _text("calibration", "Calibration", provenance.calibration),
         *(_text("warning", "Warning", warning) for warning in provenance.warnings),
     ]
-
-
-def _report(groups: list[hd.sr.ContentSequence], notes: list[hd.sr.ContentItem]) -> hd.sr.MeasurementReport:
-    observer = hd.sr.ObserverContext(codes.DCM.Device, hd.sr.DeviceObserverIdentifyingAttributes(_DEVICE_UID, "Demur"))
-    report = hd.sr.MeasurementReport(
-        observation_context=hd.sr.ObservationContext(observer_device_context=observer),
-        procedure_reported=_PROCEDURE,
-        imaging_measurements=groups,
-    )
-    box = hd.sr.ContainerContentItem(Code("C0034375", "UMLS", "Qualitative Evaluations"), relationship_type=_CONTAINS)
-    box.ContentSequence = hd.sr.ContentSequence(notes)
-    content = report[0].ContentSequence
-    content.insert(len(content) - 1, box)  # before the measurements, so that a viewer shows the notice first
-    return report
+    content = [
+        items.coded(codes.DCM.LanguageOfContentItemAndDescendants, _ENGLISH, MODIFIER),
+        items.coded(codes.DCM.ObserverType, codes.DCM.Device, CONTEXT),
+        items.uid_reference(codes.DCM.DeviceObserverUID, _DEVICE_UID),
+        items.text(codes.DCM.DeviceObserverName, "Demur", CONTEXT),
+        items.coded(codes.DCM.ProcedureReported, _PROCEDURE, MODIFIER),
+        items.container(_EVALUATIONS, notes),
+        items.container(codes.DCM.ImagingMeasurements, groups),
+    ]
+    return items.container(codes.DCM.ImagingMeasurementReport, content, template="1500", relation="")
 
 
 class _Groups:
     """Makes one report's measurement groups. Answers of the `targets` also get the standard codes for disease."""
 
-    def __init__(self, provenance: Provenance, uid: str, targets: Mapping[str, Target] | None = None) -> None:
-        parameters = [f"weights SHA-256 {provenance.weights}", f"Demur {__version__}"]
-        self.model = hd.sr.AlgorithmIdentification(provenance.model, provenance.version, parameters)
-        self.uid, self.targets, self.made = uid, targets or {}, 0
+    def __init__(self, provenance: Provenance, uid: str, targets: Mapping[str, Target]) -> None:
+        self.uid, self.targets, self.made = uid, targets, 0
+        self.model = [
+            items.text(codes.DCM.AlgorithmName, provenance.model, MODIFIER),
+            items.text(codes.DCM.AlgorithmVersion, provenance.version, MODIFIER),
+            items.text(codes.DCM.AlgorithmParameters, f"weights SHA-256 {provenance.weights}", MODIFIER),
+            items.text(codes.DCM.AlgorithmParameters, f"Demur {__version__}", MODIFIER),
+        ]
 
-    def of_image(self, image: ImageAnswers, source: Source) -> Iterator[hd.sr.ContentSequence]:
+    def of_image(self, image: ImageAnswers, source: Source) -> Iterator[Dataset]:
         yield from (self._answer(answer, source) for answer in image.answers)
         yield from (self._box(box, answer, source) for answer in image.answers for box in answer.boxes)
 
-    def refusal(self, reason: str, sources: Sequence[Source]) -> hd.sr.ContentSequence:
-        group = hd.sr.MeasurementsAndQualitativeEvaluations(
-            tracking_identifier=self._tracking("Not read"),
-            algorithm_id=self.model,
-            qualitative_evaluations=[_status("refused")],
-            source_images=[_measured_on(source) for source in sources] or None,
-        )
-        group[0].ContentSequence.append(_text("decision", "Decision", f"The image could not be read. {reason}"))
-        return group
+    def refusal(self, reason: str, sources: Sequence[Source]) -> Dataset:
+        content = [
+            *self.model,
+            _word("status", "Status", "refused"),
+            *(items.image(codes.DCM.SourceOfMeasurement, source.header) for source in sources),
+            _text("decision", "Decision", f"The image could not be read. {reason}"),
+        ]
+        return self._group("Not read", content, "1501")
 
-    def _answer(self, answer: Answer, source: Source) -> hd.sr.ContentSequence:
+    def _answer(self, answer: Answer, source: Source) -> Dataset:
         """Where the image cannot be graded, the group has no class and no probability, only the reason."""
-        words, evaluations, measurements = answer.words, [_status(answer.status)], []
-        if answer.gradable and answer.prediction is not None:
-            classes = [_code(f"class{number}", name) for number, name in enumerate(words.classes)]
-            evaluations.append(
-                hd.sr.QualitativeEvaluation(_code("prediction", "Prediction"), classes[answer.prediction])
-            )
-            evaluations += [
-                hd.sr.QualitativeEvaluation(_code("set", "In the conformal set"), classes[k]) for k in answer.set
-            ]
-            measurements += [
-                _number(_code(f"p{number}", f"Probability: {name.lower()}"), probability)
-                for number, (name, probability) in enumerate(zip(words.classes, answer.probabilities, strict=True))
-            ]
-            if (target := self.targets.get(answer.target)) and target.ill_from is not None:
-                measurements.append(_number(codes.DCM.Probability, sum(answer.probabilities[target.ill_from :])))
-                presence = _PRESENCE.get(answer.tone) if answer.status == "accepted" else None
-                evaluations.append(
-                    hd.sr.QualitativeEvaluation(_code("disease", "Disease"), presence or codes.SCT.Undetermined)
-                )
-        if answer.side:
-            evaluations.append(hd.sr.QualitativeEvaluation(_code("side", "Side"), SIDES[answer.side]))
-        group = hd.sr.MeasurementsAndQualitativeEvaluations(
-            tracking_identifier=self._tracking(words.title),
-            finding_type=_code(answer.target, answer.target),
-            algorithm_id=self.model,
-            finding_sites=[_site(answer, source)],
-            measurements=measurements,
-            qualitative_evaluations=evaluations,
-            source_images=[_measured_on(source)],
-        )
-        result = f"{words.result}. {words.set}".strip()
-        group[0].ContentSequence.extend(
-            [_text("result", "Result", result), _text("decision", "Decision", words.decision)]
-        )
-        return group
+        words = answer.words
+        measurements, evaluations = self._graded(answer) if answer.gradable else ([], [])
+        content = [
+            *self._about(answer.target, answer, source),
+            *measurements,
+            _word("status", "Status", answer.status),
+            *evaluations,
+            *([items.coded(_code("side", "Side"), SIDES[answer.side])] if answer.side else []),
+            items.image(codes.DCM.SourceOfMeasurement, source.header),
+            _text("result", "Result", f"{words.result}. {words.set}".strip()),
+            _text("decision", "Decision", words.decision),
+        ]
+        return self._group(words.title, content, "1501")
 
-    def _box(self, box: FoundBox, answer: Answer, source: Source) -> hd.sr.ContentSequence:
-        outline = np.array([(box.x1, box.y1), (box.x2, box.y1), (box.x2, box.y2), (box.x1, box.y2), (box.x1, box.y1)])
-        image = hd.sr.SourceImageForRegion(source.header.SOPClassUID, source.header.SOPInstanceUID)
-        return hd.sr.PlanarROIMeasurementsAndQualitativeEvaluations(
-            tracking_identifier=self._tracking(f"Box: {box.label}"),
-            referenced_region=hd.sr.ImageRegion(hd.sr.GraphicTypeValues.POLYLINE, outline, image),
-            finding_type=_code(box.label, box.label),
-            algorithm_id=self.model,
-            finding_sites=[_site(answer, source)],
-            measurements=[_number(_code("score", "Score of the box"), box.score)],
-        )
+    def _graded(self, answer: Answer) -> tuple[list[Dataset], list[Dataset]]:
+        """The answer's measurements, and its qualitative evaluations."""
+        if answer.prediction is None:
+            return [], []
+        classes = [_code(f"class{number}", name) for number, name in enumerate(answer.words.classes)]
+        measurements = [
+            items.number(_code(f"p{number}", f"Probability: {classes[number].meaning.lower()}"), probability)
+            for number, probability in enumerate(answer.probabilities)
+        ]
+        evaluations = [
+            items.coded(_code("prediction", "Prediction"), classes[answer.prediction]),
+            *(items.coded(_code("set", "In the conformal set"), classes[number]) for number in answer.set),
+        ]
+        if (target := self.targets.get(answer.target)) and target.ill_from is not None:
+            measurements.append(items.number(codes.DCM.Probability, sum(answer.probabilities[target.ill_from :])))
+            presence = _PRESENCE.get(answer.tone) if answer.status == "accepted" else None
+            evaluations.append(items.coded(_code("disease", "Disease"), presence or codes.SCT.Undetermined))
+        return measurements, evaluations
 
-    def _tracking(self, name: str) -> hd.sr.TrackingIdentifier:
+    def _box(self, box: FoundBox, answer: Answer, source: Source) -> Dataset:
+        corners = [(box.x1, box.y1), (box.x2, box.y1), (box.x2, box.y2), (box.x1, box.y2), (box.x1, box.y1)]
+        content = [
+            *self._about(box.label, answer, source),
+            items.number(_code("score", "Score of the box"), box.score),
+            items.outline(codes.DCM.ImageRegion, corners, items.image(_SOURCE, source.header, SELECTED_FROM)),
+        ]
+        return self._group(f"Box: {box.label}", content, "1410")
+
+    def _about(self, finding: str, answer: Answer, source: Source) -> list[Dataset]:
+        side = [items.coded(codes.SCT.Laterality, SIDES[answer.side], MODIFIER)] if answer.side else []
+        site = items.coded(codes.SCT.FindingSite, source.part, MODIFIER, side)
+        return [items.coded(codes.DCM.Finding, _code(finding, finding)), *self.model, site]
+
+    def _group(self, name: str, content: Sequence[Dataset], template: str) -> Dataset:
         self.made += 1
-        return hd.sr.TrackingIdentifier(derived_uid(self.uid, self.made), name)
-
-
-def _site(answer: Answer, source: Source) -> hd.sr.FindingSite:
-    return hd.sr.FindingSite(source.part, laterality=SIDES.get(answer.side))
-
-
-def _measured_on(source: Source) -> hd.sr.SourceImageForMeasurementGroup:
-    return hd.sr.SourceImageForMeasurementGroup(source.header.SOPClassUID, source.header.SOPInstanceUID)
-
-
-def _status(status: str) -> hd.sr.QualitativeEvaluation:
-    return hd.sr.QualitativeEvaluation(_code("status", "Status"), _code(status, status.capitalize()))
+        tracking = [
+            items.text(codes.DCM.TrackingIdentifier, name, CONTEXT),
+            items.uid_reference(codes.DCM.TrackingUniqueIdentifier, derived_uid(self.uid, self.made)),
+        ]
+        return items.container(codes.DCM.MeasurementGroup, [*tracking, *content], template)
 
 
 def _code(value: str, meaning: str) -> Code:
     return Code(value, SCHEME, meaning)
 
 
-def _coded(name: Code, value: Code) -> hd.sr.CodeContentItem:
-    return hd.sr.CodeContentItem(name, value, _CONTAINS)
+def _word(code: str, meaning: str, word: str) -> Dataset:
+    """An item whose value is a private code, which is the word that the tables have."""
+    return items.coded(_code(code, meaning), _code(word, word.capitalize()))
 
 
-def _number(name: Code, value: float) -> hd.sr.Measurement:
-    return hd.sr.Measurement(name, value, codes.UCUM.NoUnits)
-
-
-def _text(code: str, meaning: str, text: str) -> hd.sr.TextContentItem:
-    return hd.sr.TextContentItem(_code(code, meaning), text, _CONTAINS)
+def _text(code: str, meaning: str, text: str) -> Dataset:
+    return items.text(_code(code, meaning), text)
