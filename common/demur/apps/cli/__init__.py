@@ -20,6 +20,7 @@ app = typer.Typer(
 for module in (prediction, training, calibration, reports, pages, site):
     for command in module.COMMANDS:
         app.command()(command)
+app.add_typer(site.GROUP, name="site")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,174 @@
+"""The routes of the site's pages."""
+
+import hmac
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.staticfiles import StaticFiles
+from pydantic import BaseModel
+from starlette.middleware.sessions import SessionMiddleware
+from starlette.types import ASGIApp
+
+from demur.apps.display import heat_maps, pixels_response
+from demur.apps.guard import Guard
+from demur.apps.serving import bad_request
+from demur.apps.site.access import Access
+from demur.apps.site.showing import entry, image_names, opened_study
+from demur.data.cases import Case
+from demur.errors import DemurError
+from demur.imaging import UnreadableImage, read_image
+from demur.site import worklist
+from demur.site.accounts import checked_name
+from demur.site.audits import site_monitoring
+from demur.site.reads import BLIND
+from demur.site.record import RECORD
+from demur.site.schema import Report
+from demur.site.service import Service
+from demur.site.states import latest_change
+from demur.site.status import status_of
+from demur.workflows.monitoring import write_monitoring
+
+_OWN_FILES = Path(__file__).with_name("static")
+_SHARED_FILES = Path(__file__).parents[1] / "static"
+_LARGEST_REQUEST_MEGABYTES = 1
+_SECONDS_HELD = 300
+_SELF_CONTAINED = {
+    "Content-Security-Policy": "default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'none'"
+}
+
+
+class Visit(BaseModel):
+    """`reader` counts only on a site without accounts."""
+
+    reader: str = ""
+
+
+class Label(BaseModel):
+    image: str
+    instance: int
+    target: str
+    label: int | None
+
+
+class GivenRead(Visit):
+    labels: list[Label]
+    reads_seen: int
+
+
+def site_app(service: Service) -> ASGIApp:
+    site, page = service.site, service.site.settings.page
+    access = Access(site)
+    app = FastAPI(openapi_url=None, telemetry={"auto_configure": False})
+    app.add_api_route("/", lambda: FileResponse(_OWN_FILES / "worklist.html"))
+    app.add_api_route("/status", lambda: FileResponse(_OWN_FILES / "status.html"))
+    app.mount("/static", StaticFiles(directory=_SHARED_FILES))
+    app.mount("/site", StaticFiles(directory=_OWN_FILES))
+    app.include_router(access.routes)
+    for routes in (_worklist_routes(service, access), _oversight_routes(service)):
+        app.include_router(routes, dependencies=[Depends(access.account)])
+    for error in (DemurError, UnreadableImage, RequestValidationError):
+        app.add_exception_handler(error, bad_request)
+    app.add_exception_handler(worklist.Conflict, _conflict)
+    app.add_middleware(
+        SessionMiddleware,
+        secret_key=hmac.digest(site.secret, b"sessions", "sha256").hex(),
+        session_cookie="demur_site",
+        max_age=round(3600 * page.session_hours),
+        same_site="strict",
+        https_only=bool(page.address),
+    )
+    return Guard(app, _LARGEST_REQUEST_MEGABYTES, page.address)
+
+
+def _worklist_routes(service: Service, access: Access) -> APIRouter:
+    site, routes = service.site, APIRouter()
+    held: dict[str, tuple[int, float]] = {}  # by reader, the study that they have open, so that others can skip it
+
+    @routes.get("/studies")
+    def studies(
+        filters: Annotated[worklist.Filters, Depends()], start: Annotated[int, Query(ge=0, le=10**9)] = 0
+    ) -> Any:
+        holders = {number: reader for reader, (number, until) in list(held.items()) if until > time.monotonic()}
+        with site.ledger.reading() as session:
+            reports, total = worklist.listed(session, filters, start)
+            states = {bundle: latest_change(session, bundle).state for bundle in site.bundles}
+            entries = [entry(report) | {"held_by": holders.get(report.id, "")} for report in reports]
+        return {"entries": entries, "total": total, "page_size": worklist.PAGE_SIZE, "states": states}
+
+    @routes.post("/studies/{number}/open")
+    def open_study(number: int, visit: Visit, account: Annotated[str, Depends(access.account)]) -> Any:
+        with site.ledger.reading() as session:
+            shown = opened_study(session, site, worklist.opened(session, number))
+        held[account or checked_name(visit.reader)] = shown["number"], time.monotonic() + _SECONDS_HELD
+        return shown
+
+    @routes.post("/studies/{number}/read")
+    def save(number: int, read: GivenRead, account: Annotated[str, Depends(access.account)]) -> Any:
+        with site.ledger.reading() as session:
+            worklist.opened(session, number)
+            paths = {name: path for path, name in image_names(session.get_one(Report, number)).items()}
+        labels = {(paths.get(each.image, ""), each.instance, each.target): each.label for each in read.labels}
+        worklist.save_read(site, number, labels, account or checked_name(read.reader), read.reads_seen)
+        service.wake()
+        return {}
+
+    def case_of(number: int, image: str) -> tuple[Report, Case]:
+        with site.ledger.reading() as session:
+            current = worklist.opened(session, number)
+            paths = {name: path for path, name in image_names(session.get_one(Report, number)).items()}
+        if image not in paths:
+            raise DemurError("this study has no such image")
+        if not (path := site.root / paths[image]).is_file():
+            raise DemurError("this image was deleted when its time was up; open the study in the PACS")
+        return current, Case(image, path, uploaded=True)
+
+    @routes.get("/studies/{number}/pixels")
+    def pixels(number: int, image: str) -> Response:
+        return pixels_response(read_image(case_of(number, image)[1].path, uploaded=True))
+
+    @routes.get("/studies/{number}/maps")
+    def maps(number: int, image: str) -> Any:
+        report, case = case_of(number, image)
+        if report.shown_as == BLIND or report.bundle not in site.bundles:
+            raise HTTPException(403, "the model's maps are not shown for this study")
+        return heat_maps(service.reporter.reader(report.bundle), case)
+
+    return routes
+
+
+def _oversight_routes(service: Service) -> APIRouter:
+    site, routes = service.site, APIRouter()
+    drawing = threading.Lock()  # Matplotlib's style is global
+
+    @routes.get("/status.json")
+    def status() -> Any:
+        return asdict(status_of(site))
+
+    @routes.get("/monitor/{bundle}")
+    def monitor(bundle: str) -> Response:
+        folder = site.root / "monitor" / site.chosen(bundle)
+        with drawing:
+            if (monitoring := site_monitoring(site, bundle)) is None:
+                return Response("No study has come under this calibration yet.", media_type="text/plain")
+            write_monitoring(monitoring, folder, bundle)
+            return Response((folder / "monitor.html").read_bytes(), headers=_SELF_CONTAINED, media_type="text/html")
+
+    @routes.get("/record/{bundle}")
+    def record(bundle: str) -> Response:
+        with site.ledger.reading() as session:
+            path = site.root / latest_change(session, site.chosen(bundle)).folder / RECORD
+        if not path.is_file():
+            raise DemurError(f"{bundle} has not been commissioned")
+        return FileResponse(path, headers=_SELF_CONTAINED)
+
+    return routes
+
+
+def _conflict(request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, 409)

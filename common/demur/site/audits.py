@@ -1,0 +1,161 @@
+"""The monitor at work on the ledger: its table of audits, its alarm, and the devices that audits have cleared."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import ColumnElement, case, select, update
+from sqlalchemy.orm import Session
+
+from demur.console import count, say, warn
+from demur.errors import DemurError
+from demur.evaluation.drift import BASELINE, WINDOW, Drift, drift_of
+from demur.evaluation.monitoring import Monitoring, monitoring_of
+from demur.evaluation.watches import STUDY_OUTCOME, Watch, first_alarm, watches_of
+from demur.site.folder import Site
+from demur.site.schema import Answer, AuditedDevice, Change, Report, Study
+from demur.site.states import calibration_of, change_state, changes_of_calibration, latest_change
+from demur.targets import Target
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.decision import ACCEPTED, HERE, REFUSED
+from demur.uncertainty.monitor import is_shown_within
+
+MONITOR = "the monitor"
+_OF_A_STUDY: list[Any] = [
+    Report.id.label("report"),
+    Study.patient,
+    Study.uid.label("study"),
+    Report.device,
+    Report.date,
+    Report.validated,
+    Report.audit_chance,
+    Report.drawn.label("audit_drawn"),
+]
+
+
+def audit_table(session: Session, chosen: ColumnElement[bool], classes: int = 0) -> pd.DataFrame:
+    """The `chosen` reports as the monitor takes them: each study's outcome, after its answers if it was audited.
+
+    Args:
+        classes: how many of the answers' `p` columns to fetch. The alarms need none.
+    """
+    columns = [Answer.image, Answer.target, Answer.status, Answer.prediction, Answer.audit_label.label("label")]
+    columns += [Answer.row[f"p{k}"].as_float().label(f"p{k}") for k in range(classes)]
+    query = select(*_OF_A_STUDY, *columns).select_from(Report).join(Study).join(Answer)
+    answers = _frame(session, query.where(chosen, Report.current, Report.audited, Answer.status != REFUSED))
+    outcomes = _outcome_rows(session, chosen)
+    table = pd.concat([answers, outcomes]) if len(answers) else outcomes
+    table = table.sort_values("report", kind="stable", ignore_index=True)
+    return table.astype({"prediction": "Int64", "label": "Int64", "audit_drawn": int})
+
+
+def site_monitoring(site: Site, bundle: str) -> Monitoring | None:
+    """Over all the studies of the bundle's present calibration; None before the first."""
+    with site.ledger.reading() as session:
+        changes = changes_of_calibration(session, bundle)
+        table = audit_table(session, Report.change_id.in_([change.id for change in changes]))
+    calibration = calibration_of(site.root, changes[0])
+    targets, missed_for = _watched(calibration)
+    return monitoring_of(table, targets, calibration.promises, missed_for) if len(table) else None
+
+
+def present_watches(session: Session, site: Site, changes: Sequence[Change]) -> tuple[list[Watch], pd.DataFrame]:
+    """The watches over the audits of these states, and the table whose rows they count."""
+    calibration = calibration_of(site.root, changes[0])
+    table = audit_table(
+        session, Report.change_id.in_([change.id for change in changes]) & Report.drawn & Report.audited
+    )
+    targets, missed_for = _watched(calibration)
+    return watches_of(table, targets, calibration.promises, missed_for), table
+
+
+def present_drift(session: Session, change: Change) -> list[Drift]:
+    """Only each device's first and latest studies are fetched. Twice as many are, since patients come back."""
+    in_state = Report.change_id == change.id
+    numbers: set[int] = set()
+    for device in session.scalars(select(Report.device).where(in_state).distinct()).all():
+        own = select(Report.id).where(in_state, Report.device == device)
+        numbers.update(session.scalars(own.order_by(Report.id).limit(2 * BASELINE)))
+        numbers.update(session.scalars(own.order_by(Report.id.desc()).limit(2 * WINDOW)))
+    return drift_of(_outcome_rows(session, Report.id.in_(numbers))) if len(numbers) >= 2 * WINDOW else []
+
+
+def review(site: Site, bundle: str) -> None:
+    """Suspend a live bundle whose audits raise an alarm. Otherwise, take in the new devices that they have cleared."""
+    with site.ledger.reading() as session:
+        change = latest_change(session, bundle)
+        if change.state != "live":
+            return
+        watches, table = present_watches(session, site, [change])
+    if alarm := first_alarm(watches):
+        _sound(site, change, alarm, table)
+    else:
+        _clear_devices(site, change, table)
+
+
+def suspend(site: Site, bundle: str, by: str, reason: str) -> None:
+    with site.ledger.writing() as session:
+        if (change := latest_change(session, bundle)).state != "live":
+            raise DemurError(f"{bundle} is not live, but {'in ' * (change.state == 'shadow')}{change.state}")
+        change_state(session, change, "suspended", by, reason)
+
+
+def _sound(site: Site, change: Change, alarm: Watch, table: pd.DataFrame) -> None:
+    """Also recall what went unread since the last audit before the rise: the change may be as old as that."""
+    before_the_rise = alarm.rows[alarm.rows < alarm.rise_row]
+    since = int(table.report[before_the_rise[-1] - 1]) if len(before_the_rise) else 0
+    with site.ledger.writing() as session:
+        if latest_change(session, change.bundle).id != change.id:
+            return
+        trusted = (Report.status == ACCEPTED) & (Report.validated == HERE) & ~Report.drawn & ~Report.to_read
+        unread = ~Report.answers.any(Answer.label.is_not(None))
+        recall = update(Report).where(Report.change_id == change.id, Report.id > since, Report.current, trusted, unread)
+        recalled = len(session.scalars(recall.values(to_read=True, recalled=True).returning(Report.id)).all())
+        evidence = f"{alarm.evidence} Accepted studies that nobody had read, now on the worklist: {recalled:,}."
+        change_state(session, change, "suspended", MONITOR, evidence)
+    warn(f"ALARM: {change.bundle} is suspended. {evidence}")
+
+
+def _clear_devices(site: Site, change: Change, table: pd.DataFrame) -> None:
+    calibration = calibration_of(site.root, change)
+    promises = calibration.promises
+    for device in set(table.device) - {"", *calibration.devices}:
+        own = table[table.device == device]
+        watches = watches_of(own, _watched(calibration)[0], promises)
+        # The outcome is what people act on. Unordered classes have none, and then the first target stands for it.
+        faults = next((watch.faults for watch in (watches[-1], watches[0]) if len(watch.faults)), watches[0].faults)
+        if not is_shown_within(promises.max_error, faults, promises.delta):
+            continue
+        with site.ledger.writing() as session:
+            known = select(AuditedDevice.id).where(AuditedDevice.change_id == change.id, AuditedDevice.device == device)
+            if session.scalar(known) is None:
+                session.add(AuditedDevice(change_id=change.id, device=device, at=time.time(), audits=len(faults)))
+                say(f"{change.bundle}: {count(len(faults), 'audit')} show that the promise holds on {device}")
+
+
+def _watched(calibration: Calibration) -> tuple[list[Target], list[str]]:
+    """The targets, and the names of those whose missed disease is promised."""
+    missed_for = [fitted.target.name for fitted in calibration.targets if fitted.bounds_missed]
+    missed_for += [STUDY_OUTCOME.name] * (calibration.clear is not None)
+    return [*(fitted.target for fitted in calibration.targets), STUDY_OUTCOME], missed_for
+
+
+def _outcome_rows(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame:
+    is_gradable = Report.outcome != "ungradable"
+    columns = [
+        Report.status,
+        case((is_gradable, case((Report.outcome == "finding", 1), else_=0))).label("prediction"),
+        Report.audit_label.label("label"),
+        Report.priority.label("p1"),
+        Report.distance.label("u_distance"),
+        case((is_gradable, 1), else_=0).label("gradable"),
+    ]
+    query = select(*_OF_A_STUDY, *columns).select_from(Report).join(Study).where(chosen, Report.current)
+    rows = _frame(session, query.order_by(Report.id)).astype({"p1": float, "u_distance": float})
+    return rows.assign(image=rows.study, target=STUDY_OUTCOME.name, p0=1 - rows.p1)
+
+
+def _frame(session: Session, query: Any) -> pd.DataFrame:
+    result = session.connection().execute(query)
+    return pd.DataFrame(result.all(), columns=list(result.keys()))

@@ -1,0 +1,248 @@
+"""The ledger's tables. Times are seconds since 1970. A change here needs a migration in `migrations/versions`."""
+
+from typing import Any, ClassVar, Literal
+
+from sqlalchemy import JSON, ForeignKey, Index, MetaData, String, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+State = Literal["shadow", "live", "suspended"]
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(  # SQLite can alter only constraints that have names
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {dict[str, Any]: JSON, list[Any]: JSON, State: String}
+
+    id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
+
+
+class Study(Base):
+    """A study as it was received. Logs name it by its `id` alone.
+
+    Args:
+        draw: a keyed hash of the UID, from 0 to 1. The study is read blind if that is below the audit share.
+        arrivals: how often its images have changed.
+        waiting: whether it has images that no report covers yet.
+        attempts: how often reading it has begun since then.
+    """
+
+    __tablename__ = "studies"
+
+    uid: Mapped[str] = mapped_column(unique=True)
+    accession: Mapped[str] = mapped_column(index=True)
+    patient: Mapped[str]
+    patient_name: Mapped[str]
+    description: Mapped[str]
+    first_received: Mapped[float]
+    last_received: Mapped[float]
+    draw: Mapped[float]
+    arrivals: Mapped[int] = mapped_column(default=0)
+    waiting: Mapped[bool] = mapped_column(default=True, index=True)
+    attempts: Mapped[int] = mapped_column(default=0)
+    images_kept: Mapped[bool] = mapped_column(default=True)
+
+    instances: Mapped[list["Instance"]] = relationship(order_by="Instance.id")
+
+    __table_args__ = (Index(None, "images_kept", "last_received"),)
+
+
+class Instance(Base):
+    """One DICOM object of a study."""
+
+    __tablename__ = "instances"
+    __table_args__ = (UniqueConstraint("study_id", "uid"),)
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"))
+    uid: Mapped[str]
+    series_uid: Mapped[str]
+    sop_class: Mapped[str]
+    sha256: Mapped[str]
+    is_image: Mapped[bool]
+    caller: Mapped[str]
+    received: Mapped[float]
+
+
+class Change(Base):
+    """A bundle's change of state: who made it, when, with which calibration, and on what evidence.
+
+    Args:
+        folder: of the bundle that serves from now on, relative to the site.
+        origin: the calibration of the bundle in `site.toml`, which all its commissioned ones are made from.
+    """
+
+    __tablename__ = "changes"
+
+    bundle: Mapped[str] = mapped_column(index=True)
+    state: Mapped[State]
+    at: Mapped[float]
+    by: Mapped[str]
+    evidence: Mapped[str]
+    folder: Mapped[str]
+    calibration: Mapped[str]
+    origin: Mapped[str]
+
+
+class Report(Base):
+    """What one bundle said of one study. After a late image, a new report becomes the `current` one.
+
+    Args:
+        change_id: the state that the bundle was in.
+        digest: of the images and their answers. A study that is read again to the same end gets no new report.
+        distance: of its first gradable image from the training images.
+        new_device: whether it came from a device that was neither calibrated on nor audited.
+        audit_chance, drawn: its chance of being drawn for a blind read, and whether it was.
+        audited, audit_label: whether that read was given; and 1 if it found disease, 0 if none, null if it cannot say.
+        to_read, recalled: whether it is on the worklist, and whether an alarm put it there.
+        shown_as, rank: its outcome, or "blind" while that is hidden; and its place in the worklist.
+        details: its "boxes" and "warnings".
+    """
+
+    __tablename__ = "reports"
+    __table_args__ = (
+        Index(None, "to_read", "rank"),
+        Index(None, "current", "shown_as"),
+        Index(None, "change_id", "drawn"),
+        Index(None, "change_id", "device"),
+    )
+
+    study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"), index=True)
+    change_id: Mapped[int] = mapped_column(ForeignKey("changes.id"))
+    bundle: Mapped[str]
+    uid: Mapped[str]
+    series_uid: Mapped[str]
+    digest: Mapped[str]
+    current: Mapped[bool] = mapped_column(default=True)
+    at: Mapped[float]
+    outcome: Mapped[str]
+    status: Mapped[str]
+    reason: Mapped[str]
+    findings: Mapped[str]
+    priority: Mapped[float | None]
+    validated: Mapped[str]
+    calibration: Mapped[str]
+    device: Mapped[str]
+    date: Mapped[str]
+    distance: Mapped[float | None]
+    new_device: Mapped[bool]
+    audit_chance: Mapped[float]
+    drawn: Mapped[bool]
+    audited: Mapped[bool] = mapped_column(default=False)
+    audit_label: Mapped[int | None]
+    to_read: Mapped[bool]
+    recalled: Mapped[bool] = mapped_column(default=False)
+    shown_as: Mapped[str]
+    rank: Mapped[float]
+    details: Mapped[dict[str, Any]]
+
+    study: Mapped[Study] = relationship()
+    change: Mapped[Change] = relationship()
+    answers: Mapped[list["Answer"]] = relationship(order_by="Answer.id")
+
+
+class Answer(Base):
+    """One row of the results table. `image` is the file's path in the site's folder.
+
+    Args:
+        label: from the latest read.
+        audit_label: from the blind read of a study that was drawn. Only these calibrate and audit.
+        row: every column of the results table.
+    """
+
+    __tablename__ = "answers"
+
+    report_id: Mapped[int] = mapped_column(ForeignKey("reports.id"), index=True)
+    image: Mapped[str]
+    instance: Mapped[int]
+    side: Mapped[str]
+    target: Mapped[str]
+    status: Mapped[str]
+    prediction: Mapped[int | None]
+    label: Mapped[int | None]
+    audit_label: Mapped[int | None]
+    row: Mapped[dict[str, Any]]
+
+
+class Outputs(Base):
+    """The network's raw outputs for a study that was drawn, so that commissioning needs no images."""
+
+    __tablename__ = "outputs"
+
+    report_id: Mapped[int] = mapped_column(ForeignKey("reports.id"), unique=True)
+    npz: Mapped[bytes]
+
+
+class Read(Base):
+    """A person's answers for a study. A later read corrects it, but none is ever changed or deleted.
+
+    Args:
+        blind: whether the model's answer was out of view.
+        source: "page" or "import".
+        labels: each as [image, instance, target, class]. The class is null for "cannot be judged".
+    """
+
+    __tablename__ = "reads"
+
+    report_id: Mapped[int] = mapped_column(ForeignKey("reports.id"), index=True)
+    reader: Mapped[str]
+    at: Mapped[float]
+    blind: Mapped[bool]
+    source: Mapped[str]
+    labels: Mapped[list[Any]]
+
+    report: Mapped[Report] = relationship()
+
+
+class Delivery(Base):
+    """A DICOM object for the PACS. It is stored with its report in one transaction, and let go once it was taken.
+
+    Args:
+        due: when to try next; null once there is nothing more to do.
+    """
+
+    __tablename__ = "deliveries"
+
+    report_id: Mapped[int] = mapped_column(ForeignKey("reports.id"), index=True)
+    uid: Mapped[str]
+    due: Mapped[float | None] = mapped_column(index=True)
+    attempts: Mapped[int] = mapped_column(default=0)
+    error: Mapped[str] = mapped_column(default="")
+    sent_at: Mapped[float | None]
+    sent_to: Mapped[str] = mapped_column(default="")
+    content: Mapped[bytes | None] = mapped_column(deferred=True)
+
+
+class AuditedDevice(Base):
+    """A device that came after commissioning, and whose audits have since shown that the promise holds on it."""
+
+    __tablename__ = "audited_devices"
+
+    change_id: Mapped[int] = mapped_column(ForeignKey("changes.id"))
+    device: Mapped[str]
+    at: Mapped[float]
+    audits: Mapped[int]
+
+
+class Trial(Base):
+    """What a calibration on the first `reads` blind reads would give. `more_reads` is null if none would help."""
+
+    __tablename__ = "trials"
+
+    change_id: Mapped[int] = mapped_column(ForeignKey("changes.id"))
+    reads: Mapped[int]
+    more_reads: Mapped[int | None]
+
+
+class Account(Base):
+    """A reader who may sign in. A session lasts only while it has the account's `session_key`."""
+
+    __tablename__ = "accounts"
+
+    name: Mapped[str] = mapped_column(unique=True)
+    password_hash: Mapped[str]
+    session_key: Mapped[str]

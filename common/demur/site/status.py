@@ -1,0 +1,192 @@
+"""Where a site stands: for `demur site status` and the status page."""
+
+import shutil
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import Session
+
+from demur.console import count
+from demur.site.audits import present_drift, present_watches
+from demur.site.folder import Site
+from demur.site.readiness import Readiness, readiness
+from demur.site.reads import BLIND
+from demur.site.schema import Change, Delivery, Report, Study
+from demur.site.spool import MEGABYTE
+from demur.site.standing import Standings
+from demur.site.states import calibration_of, changes_of_calibration, day_and_time
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class WatchStatus:
+    title: str
+    audits: int
+    faults: int
+    sum: float
+    threshold: float
+
+
+@dataclass(frozen=True)
+class ChangeStatus:
+    state: str
+    at: str
+    by: str
+    calibration: str
+    evidence: str
+
+
+@dataclass(frozen=True)
+class BundleStatus:
+    """One bundle. `history` ends with its present state.
+
+    Args:
+        blind_reads: those that could commission it now.
+        reads_needed: how many more; 0 when it is ready or live, and None if the model is too weak for any to help.
+        unread_audits: studies that were drawn for a blind read, and still await it.
+    """
+
+    name: str
+    state: str
+    calibration: str
+    next_step: str
+    reported: int
+    to_read: int
+    unread_audits: int
+    blind_reads: int
+    reads_needed: int | None
+    watches: list[WatchStatus]
+    warnings: list[str]
+    history: list[ChangeStatus]
+
+
+@dataclass(frozen=True)
+class Status:
+    """`studies` were received, `waiting` of them have no report yet, and `undelivered` objects await the PACS."""
+
+    studies: int
+    waiting: int
+    delivered: int
+    undelivered: int
+    last_received: str
+    warnings: list[str]
+    bundles: list[BundleStatus]
+    format_version: int = FORMAT_VERSION
+
+
+def status_of(site: Site) -> Status:
+    with site.ledger.reading() as session:
+        studies, waiting = _number(session, Study), _number(session, Study, Study.waiting)
+        latest = session.scalar(select(func.max(Study.last_received)))
+        delivered = _number(session, Delivery, Delivery.sent_at.is_not(None))
+        undelivered = _number(session, Delivery, Delivery.due.is_not(None))
+        failing = select(Delivery.error).where(Delivery.due.is_not(None), Delivery.error != "").limit(1)
+        error = session.scalar(failing)
+    warnings, destination = [], site.settings.results.send_to
+    if error and destination:
+        warnings.append(f"Results are not reaching {destination}: {error}. They are kept, and tried again.")
+    if destination is None:
+        warnings.append("No results are sent, since site.toml has no send_to.")
+    if shutil.disk_usage(site.root).free < site.settings.storage.least_free_megabytes * MEGABYTE:
+        warnings.append("The disk is nearly full, so images are refused. Free some space, or lower keep_images_days.")
+    bundles = [_bundle_status(site, name) for name in site.bundles]
+    return Status(studies, waiting, delivered, undelivered, day_and_time(latest) if latest else "", warnings, bundles)
+
+
+def status_lines(status: Status) -> list[str]:
+    lines = [
+        f"Studies: {status.studies:,} received, {status.waiting:,} awaiting a report"
+        + (f"; the last came {status.last_received}" if status.last_received else ""),
+        f"Results: {status.delivered:,} delivered, {status.undelivered:,} in the outbox",
+        *(f"Warning: {warning}" for warning in status.warnings),
+    ]
+    for bundle in status.bundles:
+        change = bundle.history[-1]
+        own = [
+            f"Since {change.at}, by {change.by}. {change.evidence}",
+            f"{bundle.reported:,} reported; {bundle.to_read:,} on the worklist, {bundle.unread_audits:,} of them blind",
+            *(
+                f"{each.title}: {each.faults:,} of {each.audits:,}; sum {each.sum:.1f}, alarm at {each.threshold:.1f}"
+                for each in bundle.watches
+                if each.audits
+            ),
+            *(f"Warning: {warning}" for warning in bundle.warnings),
+            bundle.next_step,
+        ]
+        lines += [
+            "",
+            f"{bundle.name}: {bundle.state}, calibration {bundle.calibration}",
+            *(f"  {line}" for line in own),
+        ]
+    return lines
+
+
+def _bundle_status(site: Site, name: str) -> BundleStatus:
+    with site.ledger.reading() as session:
+        changes = changes_of_calibration(session, name)
+        change, own = changes[-1], Report.bundle == name
+        history = session.scalars(select(Change).where(Change.bundle == name).order_by(Change.id)).all()
+        reported = _number(session, Report, own & Report.current)
+        to_read = _number(session, Report, own & Report.to_read)
+        unread = _number(session, Report, own & Report.to_read & (Report.shown_as == BLIND))
+        watches, warnings = present_watches(session, site, changes)[0], _warnings(session, site, change)
+    ready = None if change.state == "live" else readiness(site, change)
+    if ready and ready.reads.apart:
+        warnings.append(
+            f"{count(ready.reads.apart, 'blind read')} cannot count, since too many studies between them were skipped. "
+            "Read the worklist in its order."
+        )
+    return BundleStatus(
+        name=name,
+        state=change.state,
+        calibration=change.calibration,
+        next_step=_next_step(site, name, ready),
+        reported=reported,
+        to_read=to_read,
+        unread_audits=unread,
+        blind_reads=len(ready.reads.reports) if ready else 0,
+        reads_needed=ready.more_reads if ready else 0,
+        watches=[
+            WatchStatus(w.title, len(w.rows), int((w.faults > 0).sum()), w.present_sum, w.cusum.threshold)
+            for w in watches
+        ],
+        warnings=warnings,
+        history=[ChangeStatus(c.state, day_and_time(c.at), c.by, c.calibration, c.evidence) for c in history],
+    )
+
+
+def _warnings(session: Session, site: Site, change: Change) -> list[str]:
+    if change.state == "suspended":
+        return []
+    standings = Standings(session, change, calibration_of(site.root, change), site.settings.audit, [])
+    warnings = [drift.sentence for drift in present_drift(session, change)]
+    for device in session.scalars(select(Report.device).where(Report.change_id == change.id).distinct()).all():
+        if change.state == "live" and device not in standings.known_devices:
+            warnings.append(
+                f"{device} is a new device. Its studies are void, and all read blind, until audits clear it."
+            )
+        elif standings.is_shifted(device):
+            source = f" from {device}" if device else ""
+            warnings.append(
+                f"The latest images{source} differ from those that the model was calibrated on, so their results are "
+                "void. Commissioning on reads of such images mends that."
+            )
+    return warnings
+
+
+def _next_step(site: Site, name: str, ready: Readiness | None) -> str:
+    if ready is None:
+        return "People read the worklist: what the model is unsure of, and a random share of all studies, blind."
+    given = count(len(ready.reads.reports), "blind read")
+    if ready.more_reads is None:
+        return f"After {given}, the model is too weak here for its promise. Allow more error, or fine-tune it."
+    if ready.more_reads:
+        at_least = len(ready.reads.reports) < site.settings.audit.reads_to_commission
+        return f"{given} so far. It needs {'at least' if at_least else 'about'} {ready.more_reads:,} more."
+    which = f" --bundle {name}" if len(site.bundles) > 1 else ""
+    return f'Ready, with {given}. Next: demur site commission {site.root}{which} --by "YOUR NAME"'
+
+
+def _number(session: Session, table: type, *conditions: ColumnElement[bool] | object) -> int:
+    return session.scalar(select(func.count()).select_from(table).where(*conditions)) or 0  # type: ignore[arg-type]

@@ -1,0 +1,174 @@
+import io
+import json
+import shutil
+from dataclasses import replace
+
+import pandas as pd
+import pydicom
+import pytest
+from sqlalchemy import select
+
+import demur
+from demur.errors import DemurError
+from demur.site.commissioning import commission
+from demur.site.schema import Change, Delivery, Report
+from demur.site.states import enter_new_bundles
+from demur.site.worklist import Filters, listed
+from demur.uncertainty.storage import load_calibration, save_calibration
+from samples import run_cli
+from ward import HEALTHY, ILL, Ward, image, values
+
+
+def sent(ward, report):
+    with ward.site.ledger.reading() as session:
+        return pydicom.dcmread(io.BytesIO(session.scalar(select(Delivery.content).where(Delivery.uid == report.uid))))
+
+
+def worklist(ward, **filters):
+    with ward.site.ledger.reading() as session:
+        return listed(session, Filters(**filters))[0]
+
+
+def test_in_shadow_every_study_is_read_blind_and_its_result_is_marked(ward):
+    ward.receive(image("a", HEALTHY), image("b", ILL))
+    assert [(r.study.accession, r.shown_as) for r in worklist(ward)] == [("a", "blind"), ("b", "blind")]
+    assert worklist(ward, shown_as="finding") == worklist(ward, to_read=False, shown_as="clear") == []
+    clear, finding = (sent(ward, report) for report in ward.reports())
+    assert clear.SeriesDescription == "Demur band: clear, not validated (research)"
+    assert values(finding, "Outcome") == ["finding"] and values(finding, "Validated") == ["elsewhere"]
+    assert "on trial" in values(clear, "Warning")[0]
+
+    ward.read(ward.reports("b"), label=1)
+    assert [r.study.accession for r in worklist(ward, to_read=False, shown_as="finding")] == ["b"]
+    assert (ward.status.blind_reads, ward.status.reads_needed) == (1, 299)
+    with pytest.raises(DemurError, match="has 1 blind read of successive studies, and needs 300; read 299 more"):
+        commission(ward.site, "band", "Dr Head", {})
+
+
+def test_a_bundle_that_the_user_calibrated_is_not_validated_in_shadow_either(live, tmp_path):
+    [folder] = (live.site.root / "commissioned").iterdir()
+    assert demur.load(folder).bundle.calibrated_here
+    assert run_cli("site", "init", tmp_path / "other", "--bundle", folder) == 0
+    other = live.site.open(tmp_path / "other")
+    other = Ward(replace(other, settings=live.site.settings.model_copy(update={"bundles": other.settings.bundles})))
+    other.receive(image("a"))
+    assert [(report.validated, report.to_read) for report in other.reports()] == [("elsewhere", True)]
+
+
+def test_reads_that_were_picked_from_the_list_do_not_count(ward):
+    ward.receive_usual("s", 24)
+    reports = ward.reports()
+    ward.read(reports[:12] + reports[14::2])
+    assert ward.status.blind_reads == 12
+    assert "5 blind reads cannot count" in ward.status.warnings[0]
+
+
+def test_commissioning_is_recorded_and_needs_no_images(commissioned, live, capsys):
+    entry = live.status.history[-1]
+    assert (entry.state, entry.by) == ("live", "Dr Head") and "90 blind reads" in entry.evidence
+    record = next(commissioned.glob("commissioned/*/record.html")).read_text()
+    assert all(fact in record for fact in ("Dr Head", entry.calibration, "Dr Ames (90)", "Acme (90)", "at most 10%"))
+
+    with live.site.ledger.writing() as session:  # as it was before commissioning
+        session.delete(session.get(Change, 2))
+    shutil.rmtree(live.site.root / "images")
+    assert live.status.reads_needed == 0
+    assert run_cli("site", "commission", live.site.root, "--by", "Dr Next", "--dry-run") == 0
+    assert entry.calibration in capsys.readouterr().err and live.status.state == "shadow"
+
+
+def test_a_model_that_is_no_better_than_chance_here_stays_in_shadow(live):
+    with live.site.ledger.writing() as session:
+        session.delete(session.get(Change, 2))
+        for number, report in enumerate(session.scalars(select(Report))):
+            report.answers[0].audit_label = number % 2
+    assert live.status.reads_needed is None and "too weak" in live.status.next_step
+    with pytest.raises(DemurError, match="nothing can be certified"):
+        commission(live.site, "band", "Dr Head", {})
+    assert live.status.state == "shadow"
+
+
+def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live, tmp_path):
+    live.receive_usual("good", 20)
+    good = live.reports("good")
+    assert {report.validated for report in good} == {"here"}
+    assert all(report.to_read == (report.drawn or report.status == "referred") for report in good)
+    assert 4 < sum(report.drawn for report in good) < 16
+    clear = next(report for report in good if report.outcome == "clear")
+    assert sent(live, clear).SeriesDescription == "Demur band: clear (research)"
+    live.read([report for report in good if report.drawn])
+    assert live.status.state == "live"
+
+    live.receive(*(image(f"missed{number}", HEALTHY) for number in range(24)))
+    audits = [report for report in live.reports("missed") if report.drawn and report.outcome == "clear"]
+    live.read(audits[:5], label=1)  # each adds log(0.25 / 0.1) = 0.92, and the alarm is at 5.3
+    assert live.status.state == "live"
+    live.read(audits[5:6], label=1)
+    assert (live.status.state, live.status.history[-1].by) == ("suspended", "the monitor")
+    assert all(report.to_read for report in live.reports("missed") if not report.audited)
+    assert not any(report.recalled for report in live.reports("good")[:10])
+
+    live.receive(image("later"))
+    [later] = live.reports("later")
+    assert (later.validated, later.shown_as) == ("void", "blind")
+    assert sent(live, later).SeriesDescription.endswith(", void (research)")
+    with pytest.raises(DemurError, match="has 0 blind reads of successive studies since it was suspended"):
+        commission(live.site, "band", "Dr Head", {})
+
+    assert run_cli("site", "export", live.site.root, "--present", "--out", tmp_path / "tables") == 0
+    assert run_cli("monitor", tmp_path / "tables/audits.csv", "--out", tmp_path / "again") == 1
+    row = json.loads((tmp_path / "again/monitor.json").read_text())["alarm_row"]
+    assert pd.read_csv(tmp_path / "tables/audits.csv", dtype=str).study[row - 1] == audits[5].study.uid
+
+
+def test_a_suspended_bundle_goes_live_again_on_new_reads(live):
+    assert run_cli("site", "suspend", live.site.root, "--by", "Dr Head", "--reason", "A new detector.") == 0
+    live.receive_usual("new", 80)
+    live.read(live.reports("new"))
+    assert run_cli("site", "commission", live.site.root, "--by", "Dr Next", "--max-error", 0.2) == 0
+    live.receive(image("after"))
+    history = live.status.history
+    assert [change.state for change in history] == ["shadow", "live", "suspended", "live"]
+    assert [(r.validated, r.calibration) for r in live.reports("after")] == [("here", history[3].calibration)]
+    assert history[3].calibration != history[1].calibration
+
+
+def test_a_new_device_is_void_until_its_audits_clear_it(live):
+    live.receive_usual("new", 40, Manufacturer="Zenith")
+    live.receive(image("old"))
+    new = live.reports("new")
+    assert {(report.validated, report.shown_as) for report in new} == {("void", "blind")}
+    assert live.reports("old")[0].validated == "here" and "Zenith is a new device" in live.status.warnings[0]
+
+    accepted = [report for report in new if report.status == "accepted"]
+    live.read(accepted[:33])  # 34 right answers in a row are ten times likelier at 3.6% error than at 10%
+    live.receive(image("early", Manufacturer="Zenith"))
+    live.read(accepted[33:34])
+    live.receive(image("late", Manufacturer="Zenith"))
+    assert [live.reports(name)[0].validated for name in ("early", "late")] == ["void", "here"]
+
+
+def test_images_of_another_kind_are_noticed_though_they_come_one_at_a_time(live):
+    for number in range(10):
+        live.receive(image(f"odd{number}", lying=True))
+    assert [report.validated for report in live.reports("odd")] == ["here"] * 9 + ["void"]
+    assert "as another site's do" in values(sent(live, live.reports("odd9")[0]), "Warning")[0]
+    assert "differ from those that the model was calibrated on" in live.status.warnings[0]
+
+
+def test_a_rise_in_ungradable_studies_raises_a_warning_and_the_audit_share(live):
+    live.receive_usual("good", 70)
+    live.receive(*(image(f"ct{number}", Modality="CT") for number in range(50)))
+    live.receive(*(image(f"next{number}") for number in range(21)))
+    assert (live.reports("good")[-1].audit_chance, live.reports("next")[-1].audit_chance) == (0.5, 0.9)
+    assert any("share ungradable" in warning for warning in live.status.warnings)
+
+
+def test_a_replaced_model_starts_again_in_shadow(live):
+    path = live.site.root / "bundles/band/models/calibration.json"
+    calibration = load_calibration(path)
+    enter_new_bundles(live.site.ledger, live.site.root, live.site.settings.bundles)
+    assert live.status.state == "live"
+    save_calibration(replace(calibration, promises=replace(calibration.promises, max_error=0.3)), path)
+    enter_new_bundles(live.site.ledger, live.site.root, live.site.settings.bundles)
+    assert live.status.state == "shadow"

@@ -1,0 +1,149 @@
+"""The settings and the ledger: what they refuse, and that those of a release keep opening."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from demur.bundle import Bundle
+from demur.errors import DemurError
+from demur.site import ledger as ledger_module
+from demur.site.accounts import set_password, sign_in
+from demur.site.folder import Site
+from demur.site.ledger import MIGRATIONS, SCHEMA_VERSION, Ledger
+from demur.site.readiness import blind_reads, labelled_outputs
+from demur.site.schema import Base, Change
+from demur.site.service import refuse_open_doors
+from demur.site.settings import load_settings
+from samples import STORED, run_cli
+from ward import image, new_site
+
+LATER_MIGRATION = '''
+import sqlalchemy as sa
+from alembic import op
+revision, down_revision = "9000", "{head}"
+def upgrade():
+    op.add_column("studies", sa.Column("ward", sa.String()))
+    {then}
+'''
+
+
+def query(path, sql):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        return connection.execute(sql).fetchall()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The site of the first release that had one. Its bundle is another stored one."""
+    folder = shutil.copytree(STORED / "site_1", tmp_path / "stored")
+    Bundle(STORED / "bone_exported_3").copy_to(folder / "bundles/bone_exported_3")
+    return folder
+
+
+def test_the_migrations_make_the_schema_that_the_code_uses(tmp_path):
+    assert ScriptDirectory(str(MIGRATIONS)).get_current_head() == SCHEMA_VERSION
+    with Ledger(tmp_path / "ledger.sqlite").reading() as session:
+        assert compare_metadata(MigrationContext.configure(session.connection()), Base.metadata) == []
+
+
+def test_a_stored_site_opens_whole(stored, tmp_path, capsys):
+    assert run_cli("site", "status", stored, "--json") == 0
+    status = json.loads(capsys.readouterr().out)
+    assert (status["studies"], status["undelivered"], status["bundles"][0]["blind_reads"]) == (3, 3, 2)
+    assert run_cli("site", "export", stored, "--out", tmp_path / "tables") == 0
+    assert (tmp_path / "tables/outcomes.csv").read_text().splitlines()[1:] != []
+    assert (tmp_path / "tables/reads.csv").read_text().count("Dr Ames") == 2 * 3
+
+    site = Site.open(stored)
+    assert str(site.settings.results.send_to) == "PACS@127.0.0.1:4242"
+    assert sign_in(site.ledger, "Dr Ames", "a stored password")
+    with site.ledger.reading() as session:
+        outputs = labelled_outputs(site, blind_reads(session, session.get(Change, 1)))
+    assert [output.case.labels["fracture"] for output in outputs] == [0, 1]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_upgrade_keeps_a_copy_and_is_whole_or_not_at_all(fails, stored, tmp_path, monkeypatch):
+    later = shutil.copytree(MIGRATIONS, tmp_path / "migrations")
+    then = "raise OSError('the power failed')" if fails else ""
+    (later / "versions/v9000.py").write_text(LATER_MIGRATION.format(head=SCHEMA_VERSION, then=then))
+    monkeypatch.setattr(ledger_module, "MIGRATIONS", later)
+    monkeypatch.setattr(ledger_module, "SCHEMA_VERSION", "9000")
+    path = stored / "ledger.sqlite"
+    if fails:
+        with pytest.raises(OSError, match="power"):
+            Ledger(path)
+    else:
+        Ledger(path).close()
+    assert query(path, "SELECT count(*) FROM pragma_table_info('studies') WHERE name = 'ward'") == [(int(not fails),)]
+    assert query(path, "SELECT count(*) FROM studies") == query(stored / "ledger.0001.sqlite", "SELECT count(*) FROM studies") == [(3,)]
+
+
+def test_a_later_or_damaged_ledger_is_refused_with_the_way_out(stored, capsys):
+    query(stored / "ledger.sqlite", "UPDATE alembic_version SET version_num = '9000'")
+    assert run_cli("site", "status", stored) == 2 and "upgrade Demur" in capsys.readouterr().err
+    other = shutil.copytree(stored, stored.with_name("other"), ignore=shutil.ignore_patterns("ledger*"))
+    (other / "ledger.sqlite").write_text("not a ledger" * 100)
+    assert run_cli("site", "status", other) == 2 and "restore it from a backup" in capsys.readouterr().err
+
+
+def test_a_backup_has_what_was_committed_and_nothing_that_was_not(ward, tmp_path):
+    ward.receive(image("a"))
+    with ward.site.ledger.writing() as session:
+        session.connection().exec_driver_sql("UPDATE studies SET accession = 'half done'")
+        assert run_cli("site", "backup", ward.site.root, "--out", tmp_path / "copy.sqlite") == 0
+    assert query(tmp_path / "copy.sqlite", "SELECT accession FROM studies") == [("a",)]
+    assert run_cli("site", "backup", ward.site.root, "--out", tmp_path / "copy.sqlite") == 2
+
+
+def test_a_new_site_listens_on_the_loopback_and_explains_every_setting(band, tmp_path):
+    options = "--bundle", band.root, STORED / "bone_exported_3", "--dicom-port", 104, "--send-to", "PACS@pacs.local:4242"
+    assert run_cli("site", "init", tmp_path / "site", *options) == 0
+    settings, lines = load_settings(tmp_path / "site/site.toml"), (tmp_path / "site/site.toml").read_text().splitlines()
+    assert (settings.node.title, settings.node.host, settings.page.host) == ("DEMUR", "127.0.0.1", "127.0.0.1")
+    assert (settings.node.port, settings.results.send_to.host, len(settings.bundles)) == (104, "pacs.local", 2)
+    assert settings.node.quiet_seconds <= 30
+    assert all(lines[n - 1].startswith("# ") and "None" not in lines[n - 1] for n, line in enumerate(lines) if " = " in line)
+    assert run_cli("site", "init", tmp_path / "site", *options) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("[node]\nprot = 104", "node.prot is not a setting"),
+        ("[audit]\nshare = 10", "audit.share is 10, but it must be less than or equal to 1"),
+        ('[results]\nsend_to = "10.0.0.5"', "must have the form AET@HOST:PORT"),
+        ('[node]\ncallers = ["PACS"]', "must have the form AET@ADDRESS"),
+        ("[results]\nretry_seconds = 300", "less than or equal to 60"),
+        ("format_version = 2", "a later Demur"),
+        ("[node", "is not valid TOML"),
+    ],
+)
+def test_a_bad_setting_is_named(text, said, tmp_path):
+    (tmp_path / "site.toml").write_text(f'bundles = ["b"]\n{text}\n')
+    with pytest.raises(DemurError, match=said):
+        load_settings(tmp_path / "site.toml")
+
+
+@pytest.mark.parametrize(
+    ("tables", "said"),
+    [
+        ({"node": {"host": "0.0.0.0"}}, "needs its callers"),
+        ({"page": {"host": "0.0.0.0"}}, "needs TLS"),
+        ({"page": {"host": "0.0.0.0", "behind_proxy": True}}, "what readers open"),
+        ({"page": {"behind_proxy": True, "address": "https://demur.example.org"}}, "need accounts"),
+    ],
+)
+def test_it_refuses_to_start_with_a_door_open(tables, said, band, tmp_path):
+    site = new_site(tmp_path / "site", [band], **tables)
+    with pytest.raises(DemurError, match=said):
+        refuse_open_doors(site)
+    if said == "need accounts":
+        set_password(site.ledger, "Dr Ames", "correct horse battery")
+        refuse_open_doors(site)
