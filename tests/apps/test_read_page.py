@@ -203,6 +203,9 @@ def test_the_task_is_asked_for_and_no_answer_outlives_its_task(address, page, li
     expect(page.locator("#queue")).to_contain_text("Loading the model")
     assert page.locator(".entry, .answer, .statement, #download a").count() == 0
 
+    start(page, address, "", [*limbs[:2], tmp_path / "knee.png"])  # one knee does not make a batch of knees
+    expect(page.locator("#task")).to_contain_text("Which task")
+
 
 def test_a_failed_download_says_what_to_do_and_keeps_the_files(address, page, monkeypatch):
     tries = []

@@ -14,7 +14,7 @@ import { findingColour } from "./viewer.js";
  * @typedef {{instance: number, name: string, box: number[]}} Region
  * @typedef {{image: string, answers?: Answer[], regions?: Region[], refusal?: string, tone?: Tone}} StudyImage
  * @typedef {{key: string, title: string, date: string, tone: Tone, verdict: string, findings: string,
- *   decision: string, validated: string, validation: string, calibration: string, images: StudyImage[]}} Study
+ *   reason: string, decision: string, validated: string, validation: string, calibration: string, images: StudyImage[]}} Study
  */
 
 /** An outcome in words, with its colour and its sign. @param {Tone} tone @param {string} words */

@@ -39,8 +39,9 @@ export const button = (properties, ...content) => element("button", { type: "but
 /** @param {string} name */
 export const keycap = (name) => element("kbd", { ariaHidden: "true" }, name);
 
-/** A message as a sentence, with a capital and a full stop. @param {string} text */
-export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1).replace(/([^.?!…])$/, "$1.");
+/** A message with a full stop, and with a capital unless it starts with a file's name. @param {string} text */
+export const sentence = (text) =>
+  text.replace(/^[a-z](?=[a-z]*[ ,;])/, (first) => first.toUpperCase()).replace(/([^.?!…])$/, "$1.");
 
 /** No probability is shown as certain. @param {number} p */
 export const percent = (p) => (p < 0.005 ? "<1%" : p >= 0.995 ? ">99%" : `${Math.round(100 * p)}%`);

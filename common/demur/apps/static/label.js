@@ -83,7 +83,7 @@ async function open(image, about) {
   sessionStorage.setItem("image", image);
   if (picture) viewer.show(picture);
   else viewer.say("This file cannot be shown.");
-  window.scrollTo(0, 0); // on a phone, the picture is above the buttons
+  for (const scrolled of [window, byId("case")]) scrolled.scrollTo(0, 0); // the first on a phone
   form.open(about.sides, about.label ? withUnknowns(about.label) : suggestion?.label, suggestion?.answers);
 }
 

@@ -47,7 +47,7 @@ export class Questions {
       (boxes) => this.#setBoxes(boxes),
       () => this.#outline(),
     );
-    parent.append(this.#cards, this.#hint);
+    parent.append(this.#cards);
     const digits = Object.fromEntries([...Array(10).keys()].map((digit) => [digit, () => this.#key(digit)]));
     const steps = { arrowup: () => this.#step(-1), arrowdown: () => this.#step(1) };
     const cannotTell = { shown: "?", help: "cannot tell, for this question", keys: { "?": () => this.#key(null) } };
@@ -94,6 +94,7 @@ export class Questions {
     this.#activate(this.#questions.indexOf(open[0]));
     this.#hint.textContent = `Not saved. Still to answer: ${open.map((each) => this.#title(each)).join("; ")}.`;
     this.#show();
+    this.#reveal();
     return false;
   }
 
@@ -106,6 +107,7 @@ export class Questions {
 
   /** @param {(active: Question) => void} change */
   #edit(change) {
+    const before = this.#active;
     if (this.locked) {
       this.#hint.textContent = TOO_EARLY; // or the keys that follow would answer the wrong questions unnoticed
     } else if (this.#questions.length) {
@@ -113,6 +115,11 @@ export class Questions {
       change(this.#questions[this.#active]);
     }
     this.#show();
+    if (this.#active !== before || this.#hint.textContent) this.#reveal();
+  }
+
+  #reveal() {
+    this.#cards.children[this.#active]?.scrollIntoView({ block: "nearest" });
   }
 
   /** @param {number | null} number */
@@ -263,6 +270,7 @@ export class Questions {
       element("div", { className: "choices" }, ...choices),
       this.#boxButtons(target),
       suggested && suggestion(suggested),
+      position === this.#active && this.#hint,
     );
   }
 

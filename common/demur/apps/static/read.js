@@ -39,6 +39,7 @@ let looking = new AbortController();
 function pick(key) {
   picked = key;
   show();
+  byId("viewer").scrollIntoView({ block: "nearest" }); // on a phone, it is below the list
 }
 
 /** @param {string} task @param {boolean} byUser */
@@ -66,7 +67,7 @@ async function add(files, areExamples = false) {
  * @param {import("./batch.js").Item[]} items @param {boolean} [areExamples]
  */
 async function suggestTask(items, areExamples) {
-  if (info.bundles.length === 1) return batch.task || setTask(info.bundles[0].name, false);
+  if (info.bundles.length === 1) return fill(byId("task"));
   looking.abort();
   looking = new AbortController();
   const { signal } = looking;
@@ -75,18 +76,16 @@ async function suggestTask(items, areExamples) {
   if (signal.aborted) return;
 
   /** @param {string} question @param {string[]} names */
-  const offer = (question, names) => {
+  const offer = (question, names, className = "warning") => {
     const choices = names.map((name) =>
       button({ className: "small", name, onclick: () => setTask(name, true) }, `${tasks[name]} (${name})`),
     );
-    fill(byId("task"), element("p", { className: "warning row" }, question, ...choices));
+    fill(byId("task"), element("p", { className: `${className} row` }, question, ...choices));
   };
   if (likeliest.length && (areExamples ? !likeliest.includes(batch.task) : !batch.task && likeliest.length === 1)) {
     setTask(likeliest.at(-1) ?? "", false);
-    fill(
-      byId("task"),
-      paragraph("quiet", areExamples ? EXAMPLES_NOTE : "The task was chosen from the images. You can change it above."),
-    );
+    const others = suitable.filter((name) => name !== batch.task);
+    offer(`The task was chosen from the images.${others.length ? " They also suit:" : ""}`, others, "quiet");
   } else if (!batch.task) {
     offer(
       suitable.length ? "Which task are these images for?" : "No task recognises these images. Choose one:",
@@ -118,6 +117,7 @@ async function tryExamples(kind) {
       return { name, file: new File([bytes], name), inFolder: false };
     });
     await add(files, true);
+    if (batch.task) fill(byId("task"), paragraph("quiet", EXAMPLES_NOTE));
   } catch (error) {
     fill(byId("task"), paragraph("error", sentence(messageOf(error))));
   }
@@ -162,16 +162,17 @@ function show() {
   const listed = studies.filter(matches);
   // While answers are coming in, the study in view stays, whatever moves ahead of it.
   const open = listed.find(({ key }) => key === (picked || (batch.running && view.study?.key))) ?? listed[0];
-  const entries = listed.map(({ key, title, tone, verdict, findings }) => ({
+  const entries = listed.map(({ key, title, tone, verdict, findings, reason }) => ({
     key,
     title,
     tone,
-    lines: [badge(tone, verdict), findings],
+    lines: [badge(tone, verdict), findings || reason],
   }));
   list.show(entries, open?.key ?? null);
   view.show(open ?? null);
   byId("study").textContent = [open?.title, open?.date].filter(Boolean).join(", ");
 
+  if (!batch.items.size) byId("task").querySelector(".warning")?.remove(); // a question about cancelled files
   document.body.classList.toggle("empty", !batch.items.size);
   document.body.ariaBusy = String(Boolean(batch.running));
   byId("clear").hidden = !batch.items.size;

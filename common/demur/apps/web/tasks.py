@@ -34,7 +34,7 @@ class Suggestion:
 
     Args:
         suitable: the tasks that could read one of them, the likeliest first.
-        likeliest: those whose locator recognised what it looks for, such as a knee; with none such, all the suitable.
+        likeliest: those whose locator recognised its part, such as a knee, in most of them; else all the suitable.
     """
 
     suitable: list[str]
@@ -59,15 +59,17 @@ class Tasks:
     def suggest(self, pictures: Sequence[Picture]) -> Suggestion:
         """By the headers and the locators alone, so that no network has to be loaded or downloaded."""
         found = {name: self._gradable_regions(name, pictures) for name in self.bundles}
-        recognised = [name for name, regions in found.items() if any(region.label for region in regions)]
-        suitable = recognised + [name for name, regions in found.items() if regions and name not in recognised]
+        named = {name: sum(any(region.label for region in own) for own in each) for name, each in found.items()}
+        recognised = [name for name in found if named[name] > len(pictures) / 2]
+        suitable = recognised + [name for name, each in found.items() if any(each) and name not in recognised]
         return Suggestion(suitable, recognised or suitable)
 
-    def _gradable_regions(self, name: str, pictures: Sequence[Picture]) -> list[Region]:
+    def _gradable_regions(self, name: str, pictures: Sequence[Picture]) -> list[list[Region]]:
+        """For each picture whose header suits the task."""
         bundle = self.bundles[name]
         with suppress(DemurError):  # a damaged bundle says so when it is chosen, and must not keep the others back
             rules = Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))
             locator: Locator = self._locators(name)
             admitted = [picture for picture in pictures if not rules.objection(picture.header)]
-            return [region for picture in admitted for region in locator(picture) if region.gradable]
+            return [[region for region in locator(picture) if region.gradable] for picture in admitted]
         return []
