@@ -25,7 +25,6 @@ from demur.synthetic.bones import draw_bone
 from samples import ROOT, STORED, TINY_BONES, TINY_EYES, chest, run_cli, save_png, simulated_table
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
-COMMANDS = typer.main.get_command(app).commands
 SMALL_KNEES = {"preset": "demo", "epochs": 1, "score_test": False, "backbone": "test_resnet", "image_size": [32, 64]}
 SMALL = {
     "knee": SMALL_KNEES,
@@ -40,11 +39,26 @@ RUN_ELSEWHERE = {
     "torchrun": "end_to_end/test_processes.py",
     "demur package": "apps/test_deploy.py",
     ".venv/deploy/bin/python": "apps/test_deploy.py",
+    "demur site demo": "service/test_demo.py",
+    "demur site": "service/test_life_cycle.py",
+    "demur monitor": "end_to_end/test_monitor.py",
+    "demur report tables/": "service/test_tables.py",
     "curl": "apps/test_web.py",
     "demur calibrate knee_kl --data IMAGES/.demur": "apps/test_label.py",
     "demur predict IMAGES/.demur": "apps/test_label_page.py",
 }
 """Commands that need more than a folder of files, and the tests that run their like. Here their options are checked."""
+
+
+def commands_under(group, prefix=""):
+    """By their whole names, such as "site user add"."""
+    for name, command in group.commands.items():
+        yield from (
+            commands_under(command, f"{prefix}{name} ") if hasattr(command, "commands") else [(prefix + name, command)]
+        )
+
+
+COMMANDS = dict(commands_under(typer.main.get_command(app)))
 
 
 def blocks(page, language):
@@ -120,8 +134,9 @@ def cut_down(words):
 
 
 def check_options(words):
-    name, *rest = words[words.index("demur") + 1 :]
-    COMMANDS[name].make_context(name, rest)
+    given = words[words.index("demur") + 1 :]
+    (name,) = (name for name in COMMANDS if given[: len(name.split())] == name.split())
+    COMMANDS[name].make_context(name, given[len(name.split()) :])
 
 
 def run(words, monkeypatch, capsys):
@@ -151,7 +166,7 @@ def run(words, monkeypatch, capsys):
             cut_down(words)
             fire.Fire({"run": bundle.run}, [*words[3:], *settings])
     elif text.startswith("python scripts/"):  # these take up to an hour, on the public sets
-        monkeypatch.syspath_prepend(ROOT / "scripts")
+        monkeypatch.syspath_prepend((ROOT / words[1]).parent)
         monkeypatch.setattr(sys, "argv", [words[1], "--help"])
         with pytest.raises(SystemExit, match="0"):
             runpy.run_path(str(ROOT / words[1]), run_name="__main__")
@@ -199,8 +214,13 @@ def test_links_lead_somewhere(page):
 def test_the_reference_has_every_command_option_setting_and_component():
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     for name, command in COMMANDS.items():
-        (row,) = re.findall(rf"^\| `{name} [A-Z].*", reference, re.MULTILINE)
-        options = {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+        (row,) = re.findall(rf"^\| `{name} [A-Z[].*", reference, re.MULTILINE)
+        options = {
+            option
+            for parameter in command.params
+            for option in (*parameter.opts, *parameter.secondary_opts)
+            if option.startswith("--")
+        }
         assert set(re.findall(r"--[\w-]+", row)) == options
     words = set(re.findall(r"\w+", reference))
     for path in SHIPPED.glob("*/configs/*.json"):
