@@ -17,11 +17,11 @@ from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.files import read_json
 from samples import STORED, TINY_BONES, TINY_EYES, run_cli
 
-# Nothing here is random or normalised by the batch, so two processes must take the very steps of one.
+# Nothing here is random, rounded to bfloat16 or normalised by the batch, so two processes take the steps of one.
 STEADY_KNEES = {
     **{"preset": "demo", "backbone": "test_convnext", "stage": 2, "image_size": [32, 64], "epochs": 2},
     **{"batch_size": 7, "score_test": False, "network_def::dropout": 0, "loss::label_jitter": 0},
-    **{"trainer::prepare_batch::augmentation": None, "optimizer::eps": 0.01},
+    **{"trainer::prepare_batch::augmentation": None, "optimizer::eps": 0.01, "bfloat16": False},
 }
 JOBS = """
 import json, os, sys
