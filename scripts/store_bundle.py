@@ -71,6 +71,8 @@ def store(name: str, folder: Path, exported: bool, adapted_ensemble: bool) -> No
     demur("predict", folder, images, "--out", folder / "results")
     demur("report", folder / "results/predictions.csv", "--out", "report")
     shutil.copy("report/summary.json", folder / "results")
+    for path in folder.glob("results/*.json"):  # these name the bundle and the images as they were typed
+        path.write_text(path.read_text().replace(str(folder), folder.name))
 
 
 def main() -> None:

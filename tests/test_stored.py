@@ -30,6 +30,8 @@ def assert_same_table(now, then, tolerance=1e-3):
 def assert_same_results(now, then):
     assert_same_table(now / "predictions.csv", then / "predictions.csv")
     assert_same_table(now / "boxes.csv", then / "boxes.csv", tolerance=0.11)
+    if (then / "outcomes.csv").is_file():
+        assert_same_table(now / "outcomes.csv", then / "outcomes.csv")
 
 
 def assert_holds(now, then, place=""):
@@ -83,12 +85,13 @@ def test_stored_thresholds_give_a_table_the_results_that_their_release_gave(tmp_
 
 
 @pytest.mark.usefixtures("unrendered")
-def test_stored_results_still_make_a_report(tmp_path):
-    stored = STORED / "thresholds_3/results/predictions.csv"
-    assert run_cli("report", stored, "--out", tmp_path) == 0
-    rows = pd.read_csv(stored)
-    accuracy = read_json(tmp_path / "metrics.json")["label"]["accuracy"]["value"]
-    assert accuracy == pytest.approx((rows.label == rows.prediction).mean(), abs=1e-4)
+def test_stored_results_still_make_a_report_with_their_decision(tmp_path):
+    stored = STORED / "fundus_ensemble_4/results"
+    assert run_cli("report", stored / "predictions.csv", "--out", tmp_path) == 0
+    now, then = (read_json(folder / "summary.json") for folder in (tmp_path, stored))
+    assert now.keys() >= then.keys()
+    for key in ("format_version", "decision", "calibration", "validated", "images", "patients", "operating_points"):
+        assert_holds(now[key], then[key], key)
 
 
 def test_a_stored_labelling_folder_opens_with_its_labels_its_splits_and_its_round(tmp_path, monkeypatch):

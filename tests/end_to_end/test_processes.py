@@ -120,7 +120,8 @@ def test_only_the_first_process_writes_results_and_tracks_though_both_fill_the_c
     by_second = [line for line in ended.stdout.splitlines() if line.startswith("WROTE 1") and "__pycache__" not in line]
     assert by_second and all("cache/" in line for line in by_second)
     client = MlflowClient(f"sqlite:///{folder}/runs/mlflow.db")
-    assert len(client.search_runs([each.experiment_id for each in client.search_experiments()])) == 3
+    runs = client.search_runs([each.experiment_id for each in client.search_experiments()])
+    assert len(runs) == 4  # three trainings and a recalibration
     assert ended.stderr.count("The trained bundle is") == 3
 
 
