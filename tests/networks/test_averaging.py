@@ -35,10 +35,10 @@ def test_mirroring_averages_the_answers_and_turns_maps_and_boxes_back():
     assert box == pytest.approx([(7 * 0.8 + 6 * 0.4) / 1.2, 0, 10, 4, 0.6])
 
 
-def test_a_mirrored_network_keeps_the_names_of_its_weights():
+def test_a_mirrored_network_loads_the_weights_of_the_plain_one():
     network = averaged(LeftColumn(), mirror=True)
     network.load_state_dict(LeftColumn(2.0).state_dict())
-    assert network.state_dict() == {"weight": 2} and network(IMAGE)["logits"][0, 0, 1] == 9
+    assert network(IMAGE)["logits"][0, 0, 1] == 9
 
 
 def test_the_members_of_an_ensemble_become_the_samples_of_its_answer():

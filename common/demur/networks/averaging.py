@@ -36,7 +36,7 @@ class Averaged(Traceable):
     so that their disagreement is kept; their evidential answers and attention are averaged. Features are the first
     member's, since each member's lie in a space of its own. Boxes are fused.
 
-    With one member, the weights have the network's own names, so `mirror` can be set for any trained bundle.
+    With one member, it loads the network's own weights, so `mirror` can be set for any trained bundle.
 
     Args:
         members: how many copies of `network` there are, each with weights of its own.
@@ -48,8 +48,7 @@ class Averaged(Traceable):
         self.mirror = mirror
         self.settings = {**getattr(network, "settings", {}), "mirror": mirror, "networks": members}
         if members == 1:
-            self.register_state_dict_post_hook(_drop_member_prefix)
-            self.register_load_state_dict_pre_hook(_add_member_prefix)
+            self.register_load_state_dict_pre_hook(_accept_plain_names)
 
     def forward(self, images: Tensor) -> Outputs:
         each = [self._over_views(member, images) for member in self.members]
@@ -104,13 +103,7 @@ def _fused(each: Sequence[Tensor]) -> Tensor:
     return torch.cat([votes @ boxes / votes.sum(-1, keepdim=True).clamp(min=1e-12), score], -1)
 
 
-def _drop_member_prefix(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    _rename(state, prefix + _ONLY_MEMBER, prefix)
-
-
-def _add_member_prefix(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    _rename(state, prefix, prefix + _ONLY_MEMBER)
-
-
-def _rename(state: dict[str, Tensor], old: str, new: str) -> None:
-    state.update({new + name.removeprefix(old): state.pop(name) for name in list(state) if name.startswith(old)})
+def _accept_plain_names(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    member = prefix + _ONLY_MEMBER
+    plain = [name for name in state if name.startswith(prefix) and not name.startswith(member)]
+    state.update({member + name.removeprefix(prefix): state.pop(name) for name in plain})
