@@ -58,7 +58,7 @@ class Rounds:
         if not (folders := self._folders()):
             return None
         outcome = self._outcome(folders[max(folders)]) or {"error": "it did not finish"}
-        told = {"error": "", "promises": [], "comparison": None, "advice": ""}
+        told: dict[str, Any] = {"error": "", "promises": [], "comparison": None, "advice": ""}
         return {"round": max(folders)} | {key: outcome.get(key, default) for key, default in told.items()}
 
     def begin(self) -> Path:

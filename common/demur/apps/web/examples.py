@@ -53,7 +53,9 @@ def example_files(kind: str) -> dict[str, bytes]:
     for patient, pixels, attributes in EXAMPLES[kind](np.random.default_rng(0)):
         name = f"synthetic-{kind}-{patient}{attributes.get('ImageLaterality', '')}.dcm"
         dataset = Dataset()
-        dataset.update({"SOPClassUID": uid.ComputedRadiographyImageStorage, "Modality": "CR", **attributes})
+        dataset.SOPClassUID, dataset.Modality = uid.ComputedRadiographyImageStorage, "CR"
+        for keyword, value in attributes.items():
+            setattr(dataset, keyword, value)
         dataset.PatientID = f"SYNTHETIC-{kind[0].upper()}{patient}"
         dataset.StudyInstanceUID = uid.generate_uid(entropy_srcs=[dataset.PatientID])
         dataset.set_pixel_data(pixels, "RGB" if pixels.ndim == 3 else "MONOCHROME2", 8)
