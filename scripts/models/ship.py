@@ -1,4 +1,4 @@
-"""Remake a shipped bundle's weights and calibration:  python scripts/models/ship.py BUNDLE DATA RUN
+"""Remake a shipped bundle's weights and calibration:  python scripts/models/ship.py BUNDLE DATA [RUN]
 
 DATA holds the public sets, as docs/public_data.md lays them out. Each stage is an ordinary training run in RUN, which
 starts from the stage before it. The last one's weights are rounded to float16, and calibrated through the shipped
@@ -62,7 +62,7 @@ RECIPES = {
             "all",
             bone_radiographs,
             {"preset": "compact", "finetune_from": "bone_findings", "freeze_through": "all"}
-            | {"crop_epochs": 0, "epochs": 1, "steps": 250},
+            | {"crop_epochs": 0, "epochs": 1, "steps": 400},
         )
     ],
 }
@@ -84,7 +84,11 @@ def install(run: RunFolder, bundle: Bundle) -> None:
     """Give `bundle` the run's weights, and a calibration of them under its own inference.json."""
     weights = load_tensors(run.weights)
     save_tensors({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, bundle.weights)
-    cases, predictor = load_labelled(run.splits, bundle.targets), load_predictor(bundle)
+    calibrate(bundle, load_labelled(run.splits, bundle.targets))
+
+
+def calibrate(bundle: Bundle, cases: Sequence[Case]) -> None:
+    predictor = load_predictor(bundle)
     trained = keys_of([case for case in cases if case.split in ("train", "val")])
     promises = Promises.from_settings(read_json(bundle.config("train")) | {"score": "error"})
     calibration = calibrate_trained(
@@ -110,9 +114,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", choices=RECIPES)
     parser.add_argument("data", type=Path)
-    parser.add_argument("run", type=Path)
+    parser.add_argument("run", type=Path, nargs="?", help="without it, the shipped weights are only calibrated again")
     arguments = parser.parse_args()
     bundle = Bundle.find(arguments.bundle)
+    if arguments.run is None:
+        calibrate(bundle, RECIPES[bundle.name][-1].rows(arguments.data))
+        return
     install(train(bundle, arguments.data, arguments.run), bundle)
     if bundle.name == "knee_kl":
         install_oai_only(arguments.run)

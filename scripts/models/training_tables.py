@@ -7,13 +7,11 @@ always those that a set comes with; `knee_india` has none, so they are drawn her
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from demur.bundle import Bundle
 from demur.data.audit import audit
 from demur.data.cases import Case
 from demur.data.sources import load_labelled
-from demur.data.splits import draw_splits, group_cases
+from demur.data.splits import deal, draw_splits, group_cases, worst_labels
 
 FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd")
 _NEIGHBOURS = 12  # FracAtlas's splits keep this many consecutive files together, since they may be one patient's
@@ -45,17 +43,18 @@ def fundus_photos(data: Path) -> list[Case]:
 
 
 def bone_radiographs(data: Path) -> list[Case]:
-    """The set's validation and calibration rows together set the thresholds, which doubles their fractures.
+    """The set's validation and calibration rows are pooled, and four fifths of them set the thresholds.
 
-    A few runs of neighbouring training files take over the validation split, where they tune the probabilities.
+    Its own calibration rows hold few fractures, and two runs of neighbouring files hold two in five of those.
     """
     targets = [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
     cases = sorted(load_labelled(data / "bone_fracatlas", targets), key=lambda case: case.image)
-    train = [case for case in cases if case.split == "train"]
-    runs = [(index, index - 1) for index in np.flatnonzero(np.arange(len(train)) % _NEIGHBOURS).tolist()]
-    train = draw_splits(train, group_cases(train, runs), {"val": 0.07, "calibration": 0.0, "test": 0.0}, seed=0)
-    held_out = [replace(case, split="calibration") for case in cases if case.split in ("val", "calibration")]
-    return train + held_out + [case for case in cases if case.split == "test"]
+    pool = [case for case in cases if case.split in ("val", "calibration")]
+    runs = [(index, index - 1) for index in range(len(pool)) if index % _NEIGHBOURS]
+    groups = group_cases(pool, runs)
+    parts = deal(worst_labels(pool, groups), {"val": 0.2, "calibration": 0.8}, seed=0)
+    held_out = [replace(case, split=parts[group]) for case, group in zip(pool, groups.tolist(), strict=True)]
+    return held_out + [case for case in cases if case.split in ("train", "test")]
 
 
 def at_site(site: str, cases: list[Case]) -> list[Case]:

@@ -20,6 +20,7 @@ UNSCORED = ("--set", "score_test=false")
 @pytest.fixture(scope="module")
 def run(scratch):
     settings = ("--set", "drawn_patients=300", "--set", "steps=50", "--epochs", 3, *UNSCORED)
+    settings += ("--set", 'outlined=["implant"]')
     assert run_cli("train", "bone_findings", "--out", scratch / "bones", *settings) == 0
     return scratch / "bones"
 
