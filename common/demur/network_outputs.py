@@ -33,7 +33,7 @@ class NetworkOutputs(Generic[Array]):
     @classmethod
     def of(cls, named: Mapping[str, Array]) -> "NetworkOutputs[Array]":
         """Check and type the dictionary that a network returns, which is what TorchScript and ONNX can carry."""
-        heads: list[Head] = [head for head in ("nig", "logits") if head in named]  # type: ignore[misc]
+        heads: list[Head] = [head for head in ("nig", "logits") if head in named]
         if not heads:
             raise DemurError(f'the network gives {", ".join(named)}, but must give "logits" or "nig" as its answer')
         optional = (named.get(name) for name in ("features", "descriptor", "candidates", "attention"))

@@ -1,4 +1,4 @@
-"""Synthetic fundus photographs: a wide cup for glaucoma, dark spots for retinopathy, pale ones at the macula for AMD."""
+"""Synthetic fundus photographs: a wide cup for glaucoma, dark spots for retinopathy, pale macular ones for AMD."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

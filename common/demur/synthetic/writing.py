@@ -30,7 +30,7 @@ def write_synthetic(
     seed: int,
     images_of: Callable[[str, np.random.Generator], Iterable[SyntheticImage]],
 ) -> Path:
-    """Write what `images_of` gives for each patient, and the tables, unless they are there already; return the table."""
+    """Write what `images_of` gives for each patient, and the tables, unless they exist; return the label table."""
     table = Path(folder) / "labels.csv"
     if table.is_file():
         return table

@@ -97,7 +97,9 @@ def _body_parts_to_json(check: BodyPartCheck) -> dict[str, Any]:
 
 
 def _body_parts(entry: dict[str, Any]) -> BodyPartCheck:
-    return BodyPartCheck(**entry | {name: _unpack(**entry[name]) for name in ("weights", "bias")})
+    return BodyPartCheck(
+        entry["names"], entry["without_evidence"], _unpack(**entry["weights"]), _unpack(**entry["bias"])
+    )
 
 
 def _target(entry: dict[str, Any]) -> TargetCalibration:

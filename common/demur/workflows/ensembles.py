@@ -119,7 +119,7 @@ def _write_description(
         "trained_on_drawn_images": synthetic,
     }
     write_json(ensemble.config("metadata"), metadata)
-    paragraphs = [
+    paragraphs: list[str] = [
         f"# {ensemble.name}",
         metadata["description"],
         f"**{NOTICE}**",

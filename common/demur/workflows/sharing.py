@@ -10,7 +10,7 @@ from demur.inference.reader import Results
 
 
 def shared_outputs(predictor: Predictor, cases: Sequence[Case], description: str) -> list[RawOutput | Refusal]:
-    shares = processes.gather(predictor.run(_own_files(cases), description))
+    shares = processes.gather(predictor.run(_own_share(cases), description))
     return [output for share in shares for output in share]
 
 
@@ -18,7 +18,7 @@ def shared_results(reader: Reader, cases: Sequence[Case], description: str = "Re
     return reader.results(shared_outputs(reader.predictor, cases, description))
 
 
-def _own_files(cases: Sequence[Case]) -> list[Case]:
+def _own_share(cases: Sequence[Case]) -> list[Case]:
     """A run of neighbouring files, so that the shares joined by rank are in the order of `cases`."""
     files = by_file(cases)
     start, end = (len(files) * rank // processes.count() for rank in (processes.rank(), processes.rank() + 1))
