@@ -114,6 +114,15 @@ def test_a_stored_labelling_folder_opens_with_its_labels_its_splits_and_its_roun
         assert_same_table(out / table, stored / "out" / table)
 
 
+def test_a_stored_choice_of_the_model_before_a_round_still_holds(tmp_path):
+    from demur.apps.label.rounds import Rounds
+
+    rounds = Rounds(Bundle(STORED / "bone_3"), shutil.copytree(STORED / "labelling_1/out", tmp_path / "out"))
+    assert rounds.current().round == 1
+    shutil.copy(STORED / "chosen_1.json", tmp_path / "out/rounds/chosen.json")
+    assert rounds.current().round == 0
+
+
 def test_a_stored_round_gives_the_results_that_its_release_gave(tmp_path):
     stored = STORED / "labelling_1"
     assert run_cli("predict", stored / "out/rounds/001", STORED / "bone_3/images", "--out", tmp_path) == 0
