@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from sqlalchemy import func, select, update
+from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import selectinload
 
 from demur.console import say, warn
@@ -36,6 +36,7 @@ class Reporter:
         self._drift: dict[int, tuple[int, list[Drift]]] = {}
         self._reported, self._reviewed_read = 0, -1
         self._counted: set[int] = set()
+        self._set_aside: set[int] = set()
         self._changes()  # which loads the models
         self._started = time.time()
 
@@ -51,15 +52,21 @@ class Reporter:
         if len(studies) > 1 and self._try(studies, changes):
             return True
         for study in studies:  # one at a time, so that a study that cannot be read holds up no other
-            if study.attempts >= _MOST_ATTEMPTS or not self._try([study], changes):
-                self._report([Intake.of(self.site, study, _FAILED)], changes)
+            was_read = study.attempts < _MOST_ATTEMPTS and self._try([study], changes)
+            if not was_read and not self._try([study], changes, _FAILED):
+                warn(f"study {study.id} can have no report at all, and is set aside until the next start")
+                self._set_aside.add(study.id)
         return True
 
     def seconds_to_next(self) -> float | None:
         """Until the next study's quiet time is over; None if none is waiting."""
         with self.ledger.reading() as session:
-            earliest = session.scalar(select(func.min(Study.last_received)).where(Study.waiting))
+            earliest = session.scalar(select(func.min(Study.last_received)).where(self._waiting))
         return earliest and max(earliest, self._started) + self.site.settings.node.quiet_seconds - time.time()
+
+    @property
+    def _waiting(self) -> ColumnElement[bool]:
+        return Study.waiting.is_(True) & Study.id.not_in(self._set_aside)
 
     def _review_new_reads(self) -> None:
         """Before anything is reported, so that no study is accepted once the alarm's last audit is in."""
@@ -86,7 +93,7 @@ class Reporter:
         quiet_since = time.time() - self.site.settings.node.quiet_seconds
         if quiet_since < self._started:  # a sender that was cut off gets the time to send the rest
             return []
-        due = select(Study).where(Study.waiting, Study.last_received <= quiet_since).order_by(Study.attempts, Study.id)
+        due = select(Study).where(self._waiting, Study.last_received <= quiet_since).order_by(Study.attempts, Study.id)
         with self.ledger.reading() as session:
             studies = session.scalars(due.options(selectinload(Study.instances)).limit(_STUDIES_AT_ONCE)).all()
         studies = [study for study in studies if not study.attempts] or studies[:1]
@@ -96,9 +103,9 @@ class Reporter:
             self._counted |= uncounted
         return studies
 
-    def _try(self, studies: Sequence[Study], changes: dict[str, Change]) -> bool:
+    def _try(self, studies: Sequence[Study], changes: dict[str, Change], fault: str = "") -> bool:
         try:
-            self._report([Intake.of(self.site, study) for study in studies], changes)
+            self._report([Intake.of(self.site, study, fault) for study in studies], changes)
         except LedgerError:
             raise
         except Exception as error:

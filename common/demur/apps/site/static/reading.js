@@ -70,12 +70,18 @@ export class Reading {
     if (!study || (this.#asked && !this.form.check())) return false;
     const open = Object.keys(study.forms).find((image) => !this.#isAnswered(image));
     if (open) {
-      if (this.view.image?.image !== open) this.view.open(study.view.images.find((/** @type {any} */ each) => each.image === open));
+      if (this.view.image?.image !== open)
+        this.view.open(study.view.images.find((/** @type {any} */ each) => each.image === open));
       return false;
     }
     const labels = Object.entries(study.forms).flatMap(([image, asked]) =>
       /** @type {Asked[]} */ (asked).flatMap(({ instance }, index) =>
-        this.form.targets.map(({ name }) => ({ image, instance, target: name, label: this.#sides(image)[index].labels[name] ?? null })),
+        this.form.targets.map(({ name }) => ({
+          image,
+          instance,
+          target: name,
+          label: this.#sides(image)[index].labels[name] ?? null,
+        })),
       ),
     );
     await call(`/studies/${study.number}/read`, { labels, reads_seen: study.reads.length });
@@ -90,7 +96,9 @@ export class Reading {
 
   /** @param {string} image */
   #isAnswered(image) {
-    return this.#sides(image).every(({ labels, ungradable }) => ungradable || this.form.targets.every(({ name }) => name in labels));
+    return this.#sides(image).every(
+      ({ labels, ungradable }) => ungradable || this.form.targets.every(({ name }) => name in labels),
+    );
   }
 
   /** @param {string | undefined} image */

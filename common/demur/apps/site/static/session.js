@@ -52,7 +52,8 @@ function ask() {
     const onsubmit = async (event) => {
       event.preventDefault();
       try {
-        if (session.accounts) session = await requestJson("/sign-in", posting({ name: name.value, password: password.value }));
+        if (session.accounts)
+          session = await requestJson("/sign-in", posting({ name: name.value, password: password.value }));
         else sessionStorage.setItem("reader", name.value.trim());
       } catch (error) {
         fault.textContent = sentence(messageOf(error));
@@ -71,7 +72,11 @@ function ask() {
       fault,
       element("button", { className: "primary" }, "Continue"),
     );
-    const dialog = element("dialog", { className: "sign-in", onclose: () => dialog.isConnected && dialog.showModal() }, form);
+    const dialog = element(
+      "dialog",
+      { className: "sign-in", onclose: () => dialog.isConnected && dialog.showModal() },
+      form,
+    );
     document.body.append(dialog);
     dialog.showModal();
   });

@@ -40,23 +40,49 @@ function section(bundle) {
   return element(
     "section",
     {},
-    element("div", { className: "row" }, element("h2", {}, name), element("span", { className: `state state-${state}` }, state)),
+    element(
+      "div",
+      { className: "row" },
+      element("h2", {}, name),
+      element("span", { className: `state state-${state}` }, state),
+    ),
     paragraph("quiet", `${MEANINGS[state]} Calibration ${bundle.calibration}.`),
     state === "suspended" && paragraph("error", `Suspended by ${history.at(-1).by}. ${history.at(-1).evidence}`),
     paragraph("next", bundle.next_step),
-    reads_needed && element("progress", { value: blind_reads, max: blind_reads + reads_needed, ariaLabel: "Blind reads" }),
+    reads_needed &&
+      element("progress", { value: blind_reads, max: blind_reads + reads_needed, ariaLabel: "Blind reads" }),
     ...warned(bundle.warnings),
     tiles({ reported: bundle.reported, "on the worklist": bundle.to_read, "await a blind read": bundle.unread_audits }),
-    element("p", {}, link("monitor", "Charts over time and by device"), state !== "shadow" && " · ", state !== "shadow" && link("record", "Commissioning record")),
+    element(
+      "p",
+      {},
+      link("monitor", "Charts over time and by device"),
+      state !== "shadow" && " · ",
+      state !== "shadow" && link("record", "Commissioning record"),
+    ),
     ...table(
       "Alarms",
       ["Watched", "Faults", "Audits", "Sum", "Alarm at"],
-      watches.map((/** @type {any} */ w) => [w.title, `${w.faults}`, `${w.audits}`, w.sum.toFixed(1), w.threshold.toFixed(1)]),
+      watches.map((/** @type {any} */ w) => [
+        w.title,
+        `${w.faults}`,
+        `${w.audits}`,
+        w.sum.toFixed(1),
+        w.threshold.toFixed(1),
+      ]),
     ),
     ...table(
       "Changes of state",
       ["When", "State", "By", "Calibration", "Evidence"],
-      [...history].reverse().map((change) => [change.at.replace(" ", "\u00a0"), change.state, change.by, change.calibration, change.evidence]),
+      [...history]
+        .reverse()
+        .map((change) => [
+          change.at.replace(" ", "\u00a0"),
+          change.state,
+          change.by,
+          change.calibration,
+          change.evidence,
+        ]),
     ),
   );
 }
@@ -72,7 +98,12 @@ async function refresh() {
     const { studies, waiting, delivered, undelivered } = status;
     fill(
       byId("status"),
-      tiles({ "studies received": studies, "await a report": waiting, "results delivered": delivered, "in the outbox": undelivered }),
+      tiles({
+        "studies received": studies,
+        "await a report": waiting,
+        "results delivered": delivered,
+        "in the outbox": undelivered,
+      }),
       paragraph("quiet", status.last_received && `The last image came at ${status.last_received}.`),
       ...warned(status.warnings),
       ...status.bundles.map(section),

@@ -65,7 +65,9 @@ function showList() {
   byId("total").textContent = shown + count(total, "study", "studies");
   byId("pages").hidden = total <= page_size;
   [byId("earlier").disabled, byId("later").disabled] = [!start, start + page_size >= total];
-  const pills = Object.entries(states).map(([name, state]) => element("span", { className: `state state-${state}` }, `${name}: ${state}`));
+  const pills = Object.entries(states).map(([name, state]) =>
+    element("span", { className: `state state-${state}` }, `${name}: ${state}`),
+  );
   fill(byId("states"), ...pills);
   if (several && byId("bundle").hidden) {
     byId("bundle").append(...Object.keys(states).map((name) => element("option", {}, name)));
@@ -116,7 +118,10 @@ async function save() {
 async function settle(message) {
   const now = await call(`/studies/${reading.study.number}/open`, {});
   const isSame = now.number === reading.study.number;
-  const content = [paragraph("", sentence(message)), ...(isSame ? [paragraph("", `Their answers: ${answersOf(now)}`)] : [])];
+  const content = [
+    paragraph("", sentence(message)),
+    ...(isSame ? [paragraph("", `Their answers: ${answersOf(now)}`)] : []),
+  ];
   const choice = await ask("Not saved", content, isSame ? ["Keep theirs", "Save mine over theirs"] : ["Open it again"]);
   reading.show(now, choice === 1);
   await (choice === 1 ? save() : refresh());
@@ -124,16 +129,25 @@ async function settle(message) {
 
 /** @param {any} study */
 function answersOf({ forms, targets }) {
-  const said = Object.values(forms).flat().flatMap((/** @type {any} */ { side, labels }) =>
-    targets.map((/** @type {any} */ { name, title, classes }) => `${title}${side && ` (${side})`}: ${classes[labels[name]] ?? "cannot tell"}`),
-  );
+  const said = Object.values(forms)
+    .flat()
+    .flatMap((/** @type {any} */ { side, labels }) =>
+      targets.map(
+        (/** @type {any} */ { name, title, classes }) =>
+          `${title}${side && ` (${side})`}: ${classes[labels[name]] ?? "cannot tell"}`,
+      ),
+    );
   return sentence(said.join("; ") || "none");
 }
 
 /** @type {import("/static/keys.js").Binding[]} */
 const keys = [
   { shown: "Enter", help: "the next image to answer for, or save", keys: { enter: () => act(save) } },
-  { shown: "N  P", help: "the next or previous study in the list", keys: { n: () => list.step(1), p: () => list.step(-1) } },
+  {
+    shown: "N  P",
+    help: "the next or previous study in the list",
+    keys: { n: () => list.step(1), p: () => list.step(-1) },
+  },
   { shown: "/", help: "search", keys: { "/": () => byId("text").focus() } },
   ...reading.keys,
 ];
