@@ -40,12 +40,13 @@ class Monitoring:
     """What `monitor.json` and `monitor.html` hold.
 
     Args:
+        dates: of each row; "" where it has none.
         unit: what the tallies count: "studies" in a site's table, and else "answers".
         period: "day", "week", "month", or "row" for blocks of rows in a table with too few dates.
         periods: by the first day or row of each.
     """
 
-    rows: int
+    dates: list[str]
     unit: str
     promises: Promises
     watches: list[Watch]
@@ -77,7 +78,7 @@ def monitoring_of(
 
     devices = {str(device): own for device, own in facts.groupby("device", sort=False)}
     return Monitoring(
-        rows=len(table),
+        dates=table.date.tolist(),
         unit="studies" if len(outcomes) else "answers",
         promises=promises,
         watches=watches_of(table, targets, promises, missed_for),

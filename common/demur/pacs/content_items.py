@@ -18,9 +18,7 @@ _LONGEST_CODE_VALUE, _LONGEST_MEANING = 16, 64
 
 
 def dataset(**attributes: Any) -> Dataset:
-    made = Dataset()
-    made.update(attributes)
-    return made
+    return _filled(Dataset(), attributes)
 
 
 def container(name: Code, items: Sequence[Dataset], template: str = "", relation: str = CONTAINS) -> Dataset:
@@ -69,8 +67,12 @@ def reference(sop_class: str, uid: str) -> Dataset:
 
 
 def _item(kind: str, name: Code, relation: str, **attributes: Any) -> Dataset:
-    item = Dataset({element.tag: element for element in _heading(kind, *name[:3], relation)})
-    item.update(attributes)
+    return _filled(Dataset({element.tag: element for element in _heading(kind, *name[:3], relation)}), attributes)
+
+
+def _filled(item: Dataset, attributes: dict[str, Any]) -> Dataset:
+    for keyword, value in attributes.items():
+        setattr(item, keyword, value)
     return item
 
 

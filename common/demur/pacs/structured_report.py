@@ -59,7 +59,8 @@ def study_content(
     study: StudyAnswers, sources: Mapping[str, Source], targets: Sequence[Target], provenance: Provenance, uid: str
 ) -> Dataset:
     """The outcome, and then the same groups for every image, with standard codes beside the private ones."""
-    groups, content = _Groups(provenance, uid, {target.name: target for target in targets}), []
+    groups = _Groups(provenance, uid, {target.name: target for target in targets})
+    content: list[Dataset] = []
     refused: dict[str, list[Source]] = {}
     for image in study.images:
         if image.answers:

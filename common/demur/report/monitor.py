@@ -16,12 +16,13 @@ from demur.report.parts import GREY, VERMILION, Section, Table
 from demur.uncertainty.statement import percent
 
 _MOST_DEVICES_CHARTED = 5
-_CHART_SIZE = (5.2, 3.0)
+_CHART_SIZE = (4.0, 2.9)
 
 
 def headline(monitoring: Monitoring) -> str:
     if alarm := monitoring.alarm:
-        return f"Alarm at row {alarm.alarm_row:,}. {alarm.evidence} The rise began at row {alarm.rise_row:,}."
+        sounded, began = (_place(monitoring, row or 0) for row in (alarm.alarm_row, alarm.rise_row))
+        return f"Alarm at {sounded}. {alarm.evidence} The rise began at {began}."
     audits = sum(len(watch.rows) for watch in monitoring.watches if watch.kind == "error")
     if not audits:
         return "No accepted answer has been audited, so no alarm can be raised. Label a random share of them."
@@ -42,6 +43,11 @@ def sections(monitoring: Monitoring) -> list[Section]:
     return [_alarms(monitoring), _over_time(monitoring), _by_device(monitoring)]
 
 
+def _place(monitoring: Monitoring, row: int) -> str:
+    day = monitoring.dates[row - 1]
+    return f"row {row:,} ({day})" if day else f"row {row:,}"
+
+
 def _alarms(monitoring: Monitoring) -> Section:
     total = monitoring.total
     section = Section("Alarms")
@@ -53,12 +59,13 @@ def _alarms(monitoring: Monitoring) -> Section:
     ]
     header = ["watched", "limit", "audits", "faults", "sum now", "alarm at a sum of", "alarm"]
     section.tables.append(Table(header, [_watch_row(watch) for watch in monitoring.watches]))
-    caption = (
+    section.text = (
         "Each fault raises the sum and each right answer lowers it, but never below zero. The alarm is raised when it "
-        "reaches the dashed line."
+        "reaches the chart's dashed line."
     )
     for number, watch in enumerate(monitoring.watches):
         if len(watch.sums):
+            caption = watch.evidence.removeprefix(f"{watch.title}: ") or "No alarm."
             with section.figure(f"cusum_{number}", caption, _CHART_SIZE) as figure:
                 _draw_sum(figure.add_subplot(), watch)
     return section
@@ -116,7 +123,7 @@ def _over_time(monitoring: Monitoring) -> Section:
                 axes.axhline(limit, color=VERMILION, linestyle="--", linewidth=1)
             _dress(axes, monitoring, shares=name != "volume")
             if len(lines) > 1:
-                figure.legend(loc="outside lower center", ncols=3)
+                figure.legend(loc="outside lower center", ncols=3, columnspacing=1)
     return section
 
 
@@ -134,6 +141,7 @@ def _dress(axes: Axes, monitoring: Monitoring, shares: bool) -> None:
         axes.set_ylim(-0.02, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     else:
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set_ylim(0, 1.1 * max(tally.volume for tally in monitoring.periods.values()))
 
 

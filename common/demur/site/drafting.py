@@ -91,7 +91,9 @@ class Drafter:
         """The report, and then any overlays."""
         maker = ResultObjects(self.reader, study.validated, warnings)
         sources, earlier = sources_of(intake.headers, results.boxes, self.reader), self.earlier.get(intake.study.id)
-        objects = [maker.study_report(study, intake.header, sources, earlier and (earlier.series_uid, earlier.uid))]
+        objects = [
+            maker.study_report(study, intake.header, sources, (earlier.series_uid, earlier.uid) if earlier else None)
+        ]
         if overlays:
             answered = [image for image in study.images if image.answers]
             for number, image in enumerate(answered, start=1):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from sqlalchemy import ColumnElement, select
@@ -69,7 +70,14 @@ def _predictions(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame:
 
 
 def _outcomes(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame:
-    columns = [Study.uid.label("study"), Study.patient, Report.outcome, Report.status, Report.reason, Report.findings]
+    columns: list[Any] = [
+        Study.uid.label("study"),
+        Study.patient,
+        Report.outcome,
+        Report.status,
+        Report.reason,
+        Report.findings,
+    ]
     columns += [Report.priority, Report.validated, Report.calibration, Study.accession, Change.state, Report.device]
     columns += [Report.date, Report.uid.label("report"), Report.drawn, Report.to_read, Report.recalled]
     query = select(*columns).select_from(Report).join(Study).join(Change).where(chosen, Report.current)

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from pydicom import Dataset, uid
 from pynetdicom import AE, AllStoragePresentationContexts, _config, build_context, evt
 from pynetdicom.association import Association
-from pynetdicom.sop_class import Verification
+from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
 from demur.console import warn
 from demur.errors import DemurError

@@ -17,7 +17,9 @@ from demur.site.folder import Site
 from demur.site.schema import Answer, Change, Instance, Outputs, Report, Study, Trial
 from demur.site.states import calibration_of
 from demur.site.stored_outputs import unpack
+from demur.uncertainty.acceptance import AcceptanceRule
 from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.clearing import ClearRule
 
 _MOST_SKIPPED = 0.1
 _MOST_READS = 3000  # the latest ones; more would change little but the time that fitting takes
@@ -109,7 +111,10 @@ def fit_to_site(site: Site, change: Change, outputs: Sequence[RawOutput], change
 
 def images_lacking(calibration: Calibration) -> int | None:
     """0 if some answer or outcome is certified; otherwise the fewest labels that would probably certify one."""
-    rules = [*(rule for fitted in calibration.targets for rule in fitted.rules), *filter(None, [calibration.clear])]
+    rules: list[AcceptanceRule | ClearRule] = [
+        *(rule for fitted in calibration.targets for rule in fitted.rules),
+        *filter(None, [calibration.clear]),
+    ]
     if any(rule.threshold is not None for rule in rules):
         return 0
     shortfalls = [rule.shortfall for rule in rules if rule.shortfall and rule.shortfall.cause != "model"]

@@ -43,9 +43,10 @@ def write_record(
             f"{percent(promises.max_error)} was {judge_error(error, promises.max_error).verdict}."
         )
     cusum, bundle = Cusum(calibration.promises.max_error), Bundle(site.root / earlier.folder)
+    made = "adapted to" if calibration.adaptation else "fitted on"
     facts = [
         ("Model", f"{bundle.name} {bundle.metadata['version']}, weights {str(calibration.weights)[:12]}"),
-        ("Calibration", f"{calibration.identifier}, adapted to this site; it replaces {earlier.calibration}"),
+        ("Calibration", f"{calibration.identifier}, {made} this site; it replaces {earlier.calibration}"),
         ("Studies", f"{len(reports):,}, dated {table.date.min()} to {table.date.max()}; {skipped:,} more were skipped"),
         ("Blind reads by", _counted(readers)),
         ("Devices", _counted({name or "not stated": tally.volume for name, tally in before.devices.items()})),
@@ -56,14 +57,26 @@ def write_record(
             f"its sum reaches {cusum.threshold:.1f}. That is set to catch an error rate of {cusum.rate_to_catch:.0%}.",
         ),
     ]
-    section = Section("The evidence, and the promise")
-    section.tables = [
-        Table(["What it rests on", ""], facts),
-        Table(["What is promised"], [[line] for line in statement(calibration)]),
-    ]
+    evidence = Section("The evidence", tables=[Table(["Fact", "Value"], facts)])
     lead = f"{by} put it into service on {day_and_time(time.time())}, after {count(len(reports), 'blind read')}."
     warnings = [SYNTHETIC_NOTICE] * (bundle.synthetic or site.is_synthetic)
-    write_page(path, f"Commissioning record: {earlier.bundle}", lead, warnings, {"record": [section]})
+    write_page(
+        path, f"Commissioning record: {earlier.bundle}", lead, warnings, {}, overview=[evidence, _promise(calibration)]
+    )
+
+
+def _promise(calibration: Calibration) -> Section:
+    """The statement, with a table for each of its headings."""
+    tables: list[tuple[str, list[list[str]]]] = []
+    remarks = []
+    for line in statement(calibration):
+        if line.endswith(":"):
+            tables.append((line, []))
+        elif line.startswith("- "):
+            tables[-1][1].append([line.removeprefix("- ")])
+        else:
+            remarks.append(line)
+    return Section("The promise", " ".join(remarks), tables=[Table([heading], rows) for heading, rows in tables])
 
 
 def _counted(numbers: dict[str, int]) -> str:

@@ -131,7 +131,7 @@ class Reporter:
         with self.ledger.writing() as session:
             if any(latest_change(session, bundle).id != change.id for bundle, change in changes.items()):
                 return
-            finished = set()
+            finished: set[int] = set()
             for study in (intake.study for intake in intakes):
                 unchanged = update(Study).where(Study.id == study.id, Study.arrivals == study.arrivals)
                 finished.update(session.scalars(unchanged.values(waiting=False, attempts=0).returning(Study.id)))

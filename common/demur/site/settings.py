@@ -65,21 +65,21 @@ class _Table(BaseModel):
 
 
 class Node(_Table):
-    title: str = Field("DEMUR", pattern=f"^{_TITLE}$")
+    title: str = Field(default="DEMUR", pattern=f"^{_TITLE}$")
     """The node's AE title."""
     host: str = "127.0.0.1"
     """The address to listen on. Any but the loopback needs `callers`."""
     port: Port = 11112
-    """0 takes any that is free."""
+    """The DICOM port; 0 takes any that is free."""
     callers: list[Annotated[Caller, BeforeValidator(_caller)]] = []
     """Who may send, as in ["PACS@10.0.0.5", "CR1@10.0.1.0/24"]. With none, anyone on this machine may."""
-    quiet_seconds: float = Field(15, ge=0)
+    quiet_seconds: float = Field(default=15, ge=0)
     """A study is complete when no image of it has come for this long. A later image reopens it."""
-    most_associations: int = Field(10, ge=1)
-    """More at once are rejected, and the caller may try again."""
-    most_image_megabytes: int = Field(200, ge=1)
+    most_associations: int = Field(default=10, ge=1)
+    """More associations at once are rejected, and the caller may try again."""
+    most_image_megabytes: int = Field(default=200, ge=1)
     """An association that sends a larger object is aborted."""
-    most_study_images: int = Field(200, ge=1)
+    most_study_images: int = Field(default=200, ge=1)
     """Further objects of one study are refused."""
 
 
@@ -90,9 +90,9 @@ class Results(_Table):
     """Whether each image's overlay is sent too, as a secondary capture."""
     hold_until_read: bool = False
     """Whether the results of a study that awaits a blind read are held back, so that the PACS cannot give them away."""
-    timeout_seconds: float = Field(20, gt=0)
+    timeout_seconds: float = Field(default=20, gt=0)
     """How long to wait for each answer of the PACS."""
-    retry_seconds: float = Field(30, gt=0, le=60)
+    retry_seconds: float = Field(default=30, gt=0, le=60)
     """The longest pause between two tries."""
 
 
@@ -100,8 +100,8 @@ class Page(_Table):
     host: str = "127.0.0.1"
     """The address to listen on. Any but the loopback needs accounts, `address`, and `certificate` or `behind_proxy`."""
     port: Port = 8044
-    """0 takes any that is free."""
-    address: str = Field("", pattern=r"^(https://[a-z0-9.-]+(:\d+)?)?$")
+    """The port of the worklist and the status; 0 takes any that is free."""
+    address: str = Field(default="", pattern=r"^(https://[a-z0-9.-]+(:\d+)?)?$")
     """What readers on other machines open, in lower case, as in "https://demur.example.org:8443"."""
     certificate: str = ""
     """For TLS, a PEM file with the certificate chain."""
@@ -109,7 +109,7 @@ class Page(_Table):
     """The PEM file with its private key."""
     behind_proxy: bool = False
     """Whether a reverse proxy serves `address` over TLS, and passes requests on to this port."""
-    session_hours: float = Field(12, gt=0)
+    session_hours: float = Field(default=12, gt=0)
     """A reader must sign in again after this long."""
 
     @property
@@ -122,20 +122,20 @@ class Audit(_Table):
     """The share of a live bundle's studies that are drawn for a blind read."""
     share_after_warning: Share = 0.3
     """The same, while the monitor warns that a device's images have changed."""
-    reads_to_commission: int = Field(300, ge=20)
+    reads_to_commission: int = Field(default=300, ge=20)
     """The fewest blind reads that `demur site commission` takes."""
 
 
 class Storage(_Table):
-    keep_images_days: float = Field(30, ge=0)
+    keep_images_days: float = Field(default=30, ge=0)
     """Images, and the patient's name, are deleted this long after a study's last image came."""
-    least_free_megabytes: int = Field(500, ge=0)
+    least_free_megabytes: int = Field(default=500, ge=0)
     """With less room on the disk, images are refused, so that the ledger and the reports can still be written."""
 
 
 class Settings(_Table):
-    format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
-    """Of this file."""
+    format_version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
+    """The version of this file's format."""
     bundles: list[str] = Field(min_length=1)
     """The bundles' folders. Each goes by its folder's name, and starts in shadow."""
     device: str = "auto"

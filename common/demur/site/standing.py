@@ -78,5 +78,5 @@ class Standings:
             own = (Report.change_id == self.change.id) & (Report.device == device) & Report.distance.is_not(None)
             query = select(Study.patient, Study.uid, Report.distance).join(Report).where(own)
             latest = self.session.execute(query.order_by(Report.id.desc()).limit(2 * WINDOW)).all()
-            self._windows[device] = {patient or study: distance for patient, study, distance in reversed(latest)}
+            self._windows[device] = {patient or study: distance or 0.0 for patient, study, distance in reversed(latest)}
         return self._windows[device]

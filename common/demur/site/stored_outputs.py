@@ -50,7 +50,7 @@ def unpack(
                     instance,
                     Region(Box(0, 0, 0, 0), doubt=str(row["doubt"]), empty=bool(row["empty"])),
                     ImageSummary(Header(device=str(row["device"])), signature=row["signature"]),
-                    NetworkOutputs(row["head"].item(), *(row.get(name) for name in _OF_THE_NETWORK)),
+                    NetworkOutputs(row["head"].item(), row["answer"], row.get("features"), row.get("descriptor")),
                 )
             )
     return outputs

@@ -61,7 +61,7 @@ def write_monitoring(monitoring: Monitoring, folder: Path, model: str) -> None:
     content = {
         "format_version": FORMAT_VERSION,
         "alarm_row": monitoring.alarm and monitoring.alarm.alarm_row,
-        "rows": monitoring.rows,
+        "rows": len(monitoring.dates),
         "watches": [_watch_entry(watch) for watch in monitoring.watches],
         "warnings": [asdict(drift) | {"sentence": drift.sentence} for drift in monitoring.drift],
         "unit": monitoring.unit,
@@ -74,7 +74,7 @@ def write_monitoring(monitoring: Monitoring, folder: Path, model: str) -> None:
 
 
 def _joined(paths: Sequence[Path]) -> pd.DataFrame:
-    parts = []
+    parts: list[pd.DataFrame] = []
     for path in paths:
         table = read_results(path, labelled=False)
         if missing := [name for name in ("status", "prediction") if name not in table]:

@@ -74,15 +74,7 @@ function section(bundle) {
     ...table(
       "Changes of state",
       ["When", "State", "By", "Calibration", "Evidence"],
-      [...history]
-        .reverse()
-        .map((change) => [
-          change.at.replace(" ", "\u00a0"),
-          change.state,
-          change.by,
-          change.calibration,
-          change.evidence,
-        ]),
+      [...history].reverse().map((change) => [change.at, change.state, change.by, change.calibration, change.evidence]),
     ),
   );
 }
