@@ -101,22 +101,19 @@ def desk(tmp_path_factory):
 
 @pytest.fixture
 def at_desk(desk, monkeypatch, unrendered):
-    """A server answers one request, and a tiny fundus bundle reads in place of the one that needs a download."""
+    """A server answers one request."""
 
     def serve_once(application, listener):
         with served(application) as address:
             assert requests.get(f"{address}/info").ok
 
     from demur.apps import serving
-    from demur.bundle import Bundle
 
-    find, listen = Bundle.find, serving.listen
-    tiny = {"fundus_screening": STORED / "fundus_2"}
+    listen = serving.listen
     monkeypatch.chdir(desk)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(serving, "listen", lambda port: listen(0))
     monkeypatch.setattr(serving, "run", serve_once)
-    monkeypatch.setattr(Bundle, "find", lambda name: find(name if "train" in sys.argv else tiny.get(name, name)))
     return desk
 
 

@@ -17,8 +17,6 @@ import pytest
 import requests
 from pydicom import uid
 
-from demur.errors import DemurError
-from demur.networks import dinov2
 from demur.synthetic.bones import draw_bone
 from demur.synthetic.retinas import draw_retina
 from samples import film, knee, save_dicom
@@ -41,15 +39,6 @@ def program(name):
 
 def need_label():
     need(find_spec("monailabel"), "MONAI Label", "make label")
-
-
-def need_backbone(bundle):
-    """The shipped fundus bundle's is a download."""
-    if bundle == "fundus_screening":
-        try:
-            dinov2.find_file(None)
-        except DemurError:
-            need(False, "DINOv2", "demur offline fundus_screening --out FOLDER")
 
 
 def without_network(*command):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import demur
-from clinic import BORN, BUNDLES, NAME, need_backbone, program, save_sample, save_study_image, without_network
+from clinic import BORN, BUNDLES, NAME, program, save_sample, save_study_image, without_network
 from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
@@ -32,7 +32,6 @@ def validator_errors(path):
 
 @pytest.fixture(scope="module", params=BUNDLES)
 def written(request, tmp_path_factory):
-    need_backbone(request.param)
     folder = tmp_path_factory.mktemp(request.param)
     source = save_sample(request.param, folder / "image.dcm")
     assert run_cli("predict", request.param, source, "--dicom", "--explain", "--out", folder / "out") == 0

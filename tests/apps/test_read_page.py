@@ -12,6 +12,7 @@ from clinic import save_sample, save_study_image, served
 from demur.apps.display import shown_studies
 from demur.apps.web import offered_bundles, web_app
 from demur.console import NOTICE, SYNTHETIC_NOTICE
+from demur.errors import DemurError
 from demur.synthetic.bones import draw_bone
 from looking import colour_at, extent_of, fits_its_width, press, settle
 from samples import STORED, knee, save_png
@@ -207,22 +208,22 @@ def test_the_task_is_asked_for_and_no_answer_outlives_its_task(address, page, li
     expect(page.locator("#task")).to_contain_text("Which task")
 
 
-def test_a_failed_download_says_what_to_do_and_keeps_the_files(address, page, monkeypatch):
+def test_a_failed_download_says_what_to_do_and_keeps_the_files(page, monkeypatch):
     tries = []
 
     def offline(*arguments):
         tries.append(arguments)
-        raise ConnectionError
+        raise DemurError("the backbone could not be downloaded; run `demur offline BUNDLE --out FOLDER` elsewhere")
 
-    monkeypatch.setattr("demur.networks.dinov2.try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr("demur.networks.dinov2.hf_hub_download", offline)
-    page.goto(address)
-    page.get_by_role("button", name="retinas").click()
-    expect(page.locator("#error")).to_contain_text("could not be downloaded")
-    expect(page.locator("#error")).to_contain_text("demur offline")
-    expect(page.locator("#queue")).to_contain_text("6 files waiting")
-    page.get_by_role("button", name="Try again").click()
-    expect(page.locator("#error")).to_contain_text("could not be downloaded")
+    monkeypatch.setattr("demur.load", offline)  # no shipped bundle needs a download, but a user's own may
+    with served(web_app(offered_bundles(["fundus_screening"]), 5)) as address:
+        page.goto(address)
+        page.get_by_role("button", name="retinas").click()
+        expect(page.locator("#error")).to_contain_text("could not be downloaded")
+        expect(page.locator("#error")).to_contain_text("demur offline")
+        expect(page.locator("#queue")).to_contain_text("6 files waiting")
+        page.get_by_role("button", name="Try again").click()
+        expect(page.locator("#error")).to_contain_text("could not be downloaded")
     assert len(tries) == 2
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import requests
 
-from clinic import BUNDLES, DEPLOY_PYTHON, label_server, need, need_backbone, run_app, save_sample, served
+from clinic import BUNDLES, DEPLOY_PYTHON, label_server, need, run_app, save_sample, served
 from demur.apps.web import offered_bundles, web_app
 from demur.bundle import Bundle
 from demur.workflows.configs import run_config
@@ -35,7 +35,6 @@ def assert_same(found, expected):
 @pytest.fixture(scope="module", params=BUNDLES)
 def case(request, tmp_path_factory):
     """A bundle, a file for it, and what the command line says of that."""
-    need_backbone(request.param)
     folder = tmp_path_factory.mktemp(request.param)
     path = save_sample(request.param, folder / "study" / "image.dcm")
     assert run_cli("predict", request.param, path, "--out", folder / "out") == 0

@@ -137,6 +137,11 @@ def test_onnx_runtime_is_told_to_send_no_telemetry_before_it_is_imported():
     assert subprocess.check_output([sys.executable, "-c", program], env={}, text=True) == "1 False\n"
 
 
+def one_view(predictor):
+    """MONAI exports `network_def`, which the predictor may average with its mirror image."""
+    return getattr(predictor.network, "members", [predictor.network])[0]
+
+
 def monai_arguments(bundle, path):
     files = {"config_file": bundle.config("inference"), "meta_file": bundle.config("metadata")}
     return {"net_id": "network_def", "filepath": str(path), "ckpt_file": str(bundle.weights)} | {
@@ -146,16 +151,14 @@ def monai_arguments(bundle, path):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["knee_kl", "fundus_screening", "bone_findings"])
-def test_monais_ckpt_export_gives_the_networks_outputs_for_any_batch(tmp_path, request, name):
+def test_monais_ckpt_export_gives_the_networks_outputs_for_any_batch(tmp_path, name):
     from monai.bundle import ckpt_export
 
-    if name == "fundus_screening":
-        request.getfixturevalue("data_folder")  # only the tests on real images download its backbone
     ckpt_export(**monai_arguments(Bundle.find(name), tmp_path / "model.ts"))
     predictor = load_predictor(Bundle.find(name), "cpu")
     images = torch.rand(2, *predictor.frame)
     with torch.no_grad():
-        theirs, ours = predictor.network(images), torch.jit.load(tmp_path / "model.ts")(images)
+        theirs, ours = one_view(predictor)(images), torch.jit.load(tmp_path / "model.ts")(images)
     theirs.pop("candidates", None), ours.pop("candidates", None)
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
@@ -167,4 +170,5 @@ def test_monais_onnx_export_gives_the_networks_outputs(tmp_path, shipped):
     onnx_export(**monai_arguments(shipped.bundle, tmp_path / "model.onnx"))
     image = np.random.default_rng(0).random((1, *shipped.predictor.frame), np.float32)
     outputs = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": image})
-    np.testing.assert_allclose(outputs[-1], shipped.predictor.runtime(image)["nig"], atol=1e-4)
+    with torch.no_grad():
+        np.testing.assert_allclose(outputs[-1], one_view(shipped.predictor)(torch.from_numpy(image))["nig"], atol=1e-4)

@@ -85,6 +85,7 @@ class Calibration:
 
     Args:
         weights: the SHA-256 of the weights that it belongs to.
+        exported_from: for an ONNX graph, that of the torch weights, so that an export keeps its `identifier`.
         settings: the inference settings that it was fitted under.
         seen: the start of the SHA-256 of each image that the model was "trained" on, or "calibrated" on.
         clear: the rule for whole studies. There is none before format 4, nor for unordered classes.
@@ -107,6 +108,7 @@ class Calibration:
     cross_fitted: bool = False
     devices: Sequence[str] = ()
     body_parts: BodyPartCheck | None = None
+    exported_from: str | None = None
 
     @cached_property
     def identifier(self) -> str:
@@ -116,6 +118,8 @@ class Calibration:
             for fitted in self.targets
         ]
         limits = self.promises.alpha, self.promises.max_error, self.promises.max_missed, self.promises.delta
-        content = json.dumps([self.weights, limits, per_target, self.clear and self.clear.threshold])
+        content = json.dumps(
+            [self.exported_from or self.weights, limits, per_target, self.clear and self.clear.threshold]
+        )
         # A spreadsheet would take a hash such as 1234e567 for a number, so it starts with a letter.
         return "c" + hashlib.sha256(content.encode()).hexdigest()[:9]

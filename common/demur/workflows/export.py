@@ -51,7 +51,12 @@ def export(bundle: Bundle, out: str | os.PathLike[str]) -> Path:
         origin = {"format_version": EXPORT_FORMAT, "from_weights_sha256": reader.predictor.weights_sha256}
         write_json(copy.config("metadata"), bundle.metadata | {"exported": origin})
         exported = load_predictor(copy)
-        calibration = replace(reader.calibration, weights=exported.weights_sha256, settings=exported.settings)
+        calibration = replace(
+            reader.calibration,
+            weights=exported.weights_sha256,
+            settings=exported.settings,
+            exported_from=reader.calibration.weights,
+        )
         save_calibration(calibration, copy.calibration)
         write_exported_card(copy)
     return folder
