@@ -85,10 +85,11 @@ def _listed(entry: Entry, targets: list[Target]) -> dict[str, str]:
 
 
 def _in_words(labels: dict[str, int], targets: list[Target]) -> str:
-    """For instance "Grade 2" or "Fracture, Implant". What is absent is left out, for the sake of searching."""
+    """For instance "Grade 2" or "Fracture, Implant (cannot tell)". What is absent is left out, for searching."""
     words = [
         target_title(target) if target.binary else class_names(target)[labels[target.name]]
         for target in targets
         if target.name in labels and (labels[target.name] or not target.binary)
     ]
-    return ", ".join(words) or "No finding"
+    unknown = [f"{target_title(target)} (cannot tell)" for target in targets if target.name not in labels]
+    return ", ".join(words + unknown) or "No finding"

@@ -32,13 +32,14 @@ export function statement({ tone, verdict, findings, decision }) {
 }
 
 /**
- * Where the thresholds come from, and the hash that identifies them.
- * @param {{validated: string, validation: string, calibration: string}} source
+ * Where the thresholds come from, unless the decision above has just said so, and the hash that identifies them.
+ * @param {{validated: string, validation: string, calibration: string, decision?: string}} source
  */
-export function provenance({ validated, validation, calibration }) {
+export function provenance({ validated, validation, calibration, decision }) {
+  const origin = decision?.includes(validation) ? [] : [validation, element("br")];
   const facts = ["validated: ", element("b", {}, validated), ", calibration: ", element("code", {}, calibration)];
   const className = `provenance quiet validated-${validated}`;
-  return element("p", { className }, validation, element("br"), element("small", {}, ...facts));
+  return element("p", { className }, ...origin, element("small", {}, ...facts));
 }
 
 /**

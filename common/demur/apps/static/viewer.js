@@ -176,5 +176,6 @@ async function decoded({ box, image: src }) {
 function mapCaption(maps, number) {
   if (!maps.length) return "This model has no heat map for this image.";
   if (number >= maps.length) return "";
-  return maps[number].title + (maps.length > 1 ? ` (${number + 1} of ${maps.length})` : "");
+  const place = maps.length > 1 ? ` (${number + 1} of ${maps.length})` : "";
+  return `Heat map, not a finding: ${maps[number].title}${place}`;
 }
