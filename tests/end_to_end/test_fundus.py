@@ -5,7 +5,10 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import demur
-from demur.networks import FrozenEncoder
+from demur.bundle import Bundle
+from demur.files import read_json, write_json
+from demur.networks import FrozenEncoder, Screener, dinov2
+from demur.networks.weights import save_tensors
 from demur.synthetic.retinas import DISEASES
 from samples import knee, run_cli, save_dicom, save_png
 
@@ -102,3 +105,14 @@ def test_the_whole_network_trains_on_two_sites_and_gives_the_ensembles_uncertain
     trained, frozen = (demur.load(bundle).read(*rows.image) for bundle in (tmp_path / "run", run))
     assert list(trained.filter(like="u_")) == list(frozen.filter(like="u_")) and (trained.u_variance > 0).any()
     assert roc_auc_score(rows.amd, trained[trained.target == "amd"].p1) > 0.75
+
+
+def test_an_offline_copy_of_a_bundle_on_dinov2_holds_that_backbone(tmp_path, monkeypatch):
+    bundle = Bundle.find("fundus_screening").copy_to(tmp_path / "frozen")
+    frozen = {"train_backbone": False, "backbone": "dinov2", "mirror": False}
+    write_json(bundle.config("inference"), read_json(bundle.config("inference")) | frozen)
+    save_tensors(Screener(bundle.targets, FrozenEncoder("dinov2", [384, 384])).state_dict(), bundle.weights)
+    (published := tmp_path / "published").write_bytes(b"the backbone")
+    monkeypatch.setattr(dinov2, "find_file", lambda _: published)
+    assert run_cli("offline", bundle.root, "--out", tmp_path / "copy") == 0
+    assert (tmp_path / "copy/models" / dinov2.IN_BUNDLE).read_bytes() == b"the backbone"
