@@ -103,9 +103,9 @@ def test_a_bilateral_dicom_gives_two_rows_two_boxes_and_an_overlay_with_no_name(
     assert "Doe" not in (tmp_path / "predictions.csv").read_text() + "".join(capsys.readouterr())
 
 
-def test_an_unfamiliar_image_is_referred_with_that_reason(trained, tmp_path):
-    save_png(tmp_path / "noise.png", np.random.default_rng(0).integers(0, 256, (64, 64), np.uint8))
-    row = demur.load(trained).read(tmp_path / "noise.png").iloc[0]
+def test_an_out_of_distribution_image_is_referred_with_that_reason(trained, tmp_path):
+    sideways = save_png(tmp_path / "sideways.png", knee().T.copy())  # as sharp as any, so the quality gate passes it
+    row = demur.load(trained).read(sideways).iloc[0]
     assert (row.status, row.familiar) == ("referred", 0) and "unlike" in row.reason
 
 

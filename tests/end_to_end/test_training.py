@@ -92,7 +92,7 @@ def test_monais_command_gives_one_line_for_a_misspelt_setting():
     ("arguments", "cause"),
     [
         (["--data", "nowhere"], "nowhere does not exist"),
-        (["--preset", "tiny"], "paper, compact, demo and auto"),
+        (["--preset", "tiny"], "paper, compact, gpu, demo and auto"),
         (["--preset", "compact"], "needs labelled images"),
         (["--epochs", 0], "above 0"),
         (["--set", "batch_size=many"], "must be a whole number"),

@@ -139,6 +139,6 @@ def test_only_an_accepted_answer_says_no_sign_and_then_it_shows_no_box():
     assert [(answer.words.result, len(answer.boxes)) for answer in answers] == [
         ("No sign of a fracture", 0),
         ("Possible signs of a fracture", 1),
-        ("A fracture is unlikely, but not ruled out", 0),
+        ("A fracture is not ruled out", 0),
         ("No answer", 0),
     ]

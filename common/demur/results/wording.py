@@ -271,7 +271,7 @@ def _result(target: Target, prediction: int | None, accepted: bool, boxed: bool)
     elif accepted:
         result = f"No sign of {disease}"
     else:
-        result = f"Possible signs of {disease}" if boxed else f"{sentence_case(disease)} is unlikely, but not ruled out"
+        result = f"Possible signs of {disease}" if boxed else f"{sentence_case(disease)} is not ruled out"
     scale = "" if target.names else f" of {target.classes - 1}"
     return f"{result} (estimated {name.lower()}{scale})" if target.graded else result
 
