@@ -8,6 +8,7 @@ inference.json. No test row is scored. Repeat the command to resume. On one core
 import argparse
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,12 +21,16 @@ from demur.data.seen import keys_of
 from demur.data.sources import load_labelled
 from demur.data.splits import write_label_table
 from demur.files import read_json
-from demur.inference.calibrating import calibrate_trained
+from demur.inference import Predictor
+from demur.inference.calibrating import calibrate_trained, sample_of, usable
 from demur.inference.loading import load_predictor
 from demur.networks.weights import load_tensors, save_tensors
 from demur.uncertainty import Promises
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.sample import TUNING, TargetSample
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import save_calibration
+from demur.uncertainty.target_fitting import fit_target
 from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume
 from kept_outputs import run_once
@@ -94,8 +99,31 @@ def calibrate(bundle: Bundle, cases: Sequence[Case]) -> None:
     calibration = calibrate_trained(
         predictor, _fewer_training_rows(cases), promises, trained, run=partial(run_once, predictor)
     )
+    if bundle.name == "fundus_screening":
+        calibration = _answers_certified_on_all(calibration, predictor, cases)
     save_calibration(calibration, bundle.calibration)
     print("\n".join(statement(calibration)))
+
+
+def _answers_certified_on_all(calibration: Calibration, predictor: Predictor, cases: Sequence[Case]) -> Calibration:
+    """Set each target's thresholds on the validation and calibration patients together, for the rare diseases' sake.
+
+    The validation rows then both scale the probabilities and set thresholds, which makes those promises approximate.
+    The scaling stays the same, and so does the threshold for a clear study, which the calibration rows alone set.
+    """
+    held_out = [case for case in cases if case.split in ("val", "calibration")]
+    sample, detector = sample_of(usable(run_once(predictor, held_out)), predictor.targets), calibration.detector
+    assert detector and sample.features is not None and sample.eligible is not None
+    eligible = sample.eligible & ~detector.is_outlier(detector.model.distance(sample.features))
+    fitted = []
+    for target, raw, labels in zip(predictor.targets, sample.raw, sample.labels.T, strict=True):
+        rows = TargetSample(sample.head, raw, labels, sample.groups, eligible)
+        tuning = rows[rows.known & (sample.splits == TUNING)]
+        fitted.append(
+            fit_target(target, tuning, rows[rows.known], calibration.promises, images=len(cases), cross_fitted=True)
+        )
+    assert [each.scaling for each in fitted] == [each.scaling for each in calibration.targets]
+    return replace(calibration, targets=fitted, cross_fitted=True)
 
 
 def install_oai_only(out: Path) -> None:
