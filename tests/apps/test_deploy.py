@@ -13,7 +13,7 @@ import pydicom
 import pytest
 
 from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, save_study_image, without_network
-from demur.apps.deploy.results import read_selection, write_reading
+from demur.apps.deploy.results import read_selection, write_folder_results
 from demur.bundle import Bundle
 from demur.console import NOTICE
 from demur.pacs.selection import rules_of, select
@@ -93,7 +93,7 @@ def test_the_app_gives_a_study_the_outcome_that_predict_gives_it(shipped, tmp_pa
     save_study_image(tmp_path / "in/right", knee(0, "R"), ImageLaterality="R", ViewPosition="LL")
     predict(shipped, [tmp_path / "in"], tmp_path / "predicted")
     reading = read_selection(shipped, tmp_path / "in", select(tmp_path / "in", rules_of(shipped.bundle)))
-    write_reading(shipped, reading, tmp_path / "app")
+    write_folder_results(shipped, reading, tmp_path / "app")
 
     results = json.loads((tmp_path / "app/results.json").read_text())
     [study], [outcome] = results["studies"], pd.read_csv(tmp_path / "predicted/outcomes.csv").to_dict("records")

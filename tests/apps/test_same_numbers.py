@@ -75,6 +75,8 @@ def test_the_packaged_deploy_app_alone_and_with_no_network(case, tmp_path):
     ]
     assert sources and all(str(app) in line for line in sources if "site-packages" not in line)
 
-    [image] = json.loads((tmp_path / "out" / "results.json").read_text())["images"]
+    results = json.loads((tmp_path / "out" / "results.json").read_text())
+    [image], [study] = results["images"], results["studies"]
     assert_same(of_answers(image["answers"]), expected)
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"results.json", image["report"], image["overlay"]}
+    written = {path.name for path in (tmp_path / "out").iterdir()}
+    assert written == {"results.json", study["report"], image["report"], image["overlay"]}

@@ -109,7 +109,9 @@ def test_accounts_guard_every_route_over_tls(band, tmp_path):
         assert [guess.status_code for guess in guesses] == [401] * 5 + [429]
 
         signed_in = post("/sign-in", {"name": "Dr Ames", "password": PASSWORD})
-        assert all(flag in signed_in.headers["set-cookie"].lower() for flag in ("httponly", "secure", "samesite=strict"))
+        assert all(
+            flag in signed_in.headers["set-cookie"].lower() for flag in ("httponly", "secure", "samesite=strict")
+        )
         token = {"X-CSRF-Token": signed_in.json()["token"]}
         assert post("/studies/1/read", READ).status_code == 403
         assert post("/studies/1/read", READ, Origin="https://elsewhere.example", **token).status_code == 403

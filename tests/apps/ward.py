@@ -68,8 +68,12 @@ def write_bundle(folder, body_parts=("HAND",)):
         helper.make_node("Gemm", ["features", "scale", "shift"], ["sums"]),
         helper.make_node("Reshape", ["sums", "shape"], ["logits"]),
     ]
-    image, *outputs = (helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in ("image", "logits", "features"))
-    graph = helper.make_graph(steps, "band", [image], outputs, [numpy_helper.from_array(v, n) for n, v in weights.items()])
+    image, *outputs = (
+        helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in ("image", "logits", "features")
+    )
+    graph = helper.make_graph(
+        steps, "band", [image], outputs, [numpy_helper.from_array(v, n) for n, v in weights.items()]
+    )
     (folder / "models").mkdir()
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     (folder / "models/model.onnx").write_bytes(model.SerializeToString())

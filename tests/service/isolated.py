@@ -14,7 +14,8 @@ from pathlib import Path
 import pydicom
 import requests
 
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "apps")]
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "apps"))
 
 from clinic import NAME, program, wait_for
 from demur.bundle import Bundle

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sqlalchemy import select
 
 from clinic import program, wait_for, without_network
 from demur.errors import DemurError
@@ -125,7 +124,9 @@ def test_strangers_oversized_objects_and_one_association_too_many_are_turned_awa
     small, large = saved(tmp_path, image("small"), large)
     with running(site) as service:
         for title in ("STRANGER", "CR2"):
-            assert "Calling AE Title Not Recognized" in storescu(service.dicom_port, small, options=["-aet", title]).stdout
+            assert (
+                "Calling AE Title Not Recognized" in storescu(service.dicom_port, small, options=["-aet", title]).stdout
+            )
         assert SUCCESS not in storescu(service.dicom_port, large, options=["-aet", "CR1"]).stdout
         wait_for(lambda: SUCCESS in storescu(service.dicom_port, small, options=["-aet", "CR1"]).stdout)
 

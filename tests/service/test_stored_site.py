@@ -23,14 +23,14 @@ from demur.site.settings import load_settings
 from samples import STORED, run_cli
 from ward import image, new_site
 
-LATER_MIGRATION = '''
+LATER_MIGRATION = """
 import sqlalchemy as sa
 from alembic import op
 revision, down_revision = "9000", "{head}"
 def upgrade():
     op.add_column("studies", sa.Column("ward", sa.String()))
     {then}
-'''
+"""
 
 
 def query(path, sql):
@@ -82,7 +82,11 @@ def test_an_upgrade_keeps_a_copy_and_is_whole_or_not_at_all(fails, stored, tmp_p
     else:
         Ledger(path).close()
     assert query(path, "SELECT count(*) FROM pragma_table_info('studies') WHERE name = 'ward'") == [(int(not fails),)]
-    assert query(path, "SELECT count(*) FROM studies") == query(stored / "ledger.0001.sqlite", "SELECT count(*) FROM studies") == [(3,)]
+    assert (
+        query(path, "SELECT count(*) FROM studies")
+        == query(stored / "ledger.0001.sqlite", "SELECT count(*) FROM studies")
+        == [(3,)]
+    )
 
 
 def test_a_later_or_damaged_ledger_is_refused_with_the_way_out(stored, capsys):
@@ -103,13 +107,23 @@ def test_a_backup_has_what_was_committed_and_nothing_that_was_not(ward, tmp_path
 
 
 def test_a_new_site_listens_on_the_loopback_and_explains_every_setting(band, tmp_path):
-    options = "--bundle", band.root, STORED / "bone_exported_3", "--dicom-port", 104, "--send-to", "PACS@pacs.local:4242"
+    options = (
+        "--bundle",
+        band.root,
+        STORED / "bone_exported_3",
+        "--dicom-port",
+        104,
+        "--send-to",
+        "PACS@pacs.local:4242",
+    )
     assert run_cli("site", "init", tmp_path / "site", *options) == 0
     settings, lines = load_settings(tmp_path / "site/site.toml"), (tmp_path / "site/site.toml").read_text().splitlines()
     assert (settings.node.title, settings.node.host, settings.page.host) == ("DEMUR", "127.0.0.1", "127.0.0.1")
     assert (settings.node.port, settings.results.send_to.host, len(settings.bundles)) == (104, "pacs.local", 2)
     assert settings.node.quiet_seconds <= 30
-    assert all(lines[n - 1].startswith("# ") and "None" not in lines[n - 1] for n, line in enumerate(lines) if " = " in line)
+    assert all(
+        lines[n - 1].startswith("# ") and "None" not in lines[n - 1] for n, line in enumerate(lines) if " = " in line
+    )
     assert run_cli("site", "init", tmp_path / "site", *options) == 2
 
 

@@ -76,7 +76,12 @@ def test_an_image_that_comes_while_its_study_is_being_read_is_in_the_one_report(
 
 def test_a_study_waits_for_its_quiet_time(band, tmp_path, monkeypatch):
     ward, now = Ward(new_site(tmp_path / "site", [band], node={"quiet_seconds": 30})), time.time()
-    for seconds, arrivals, reported in ((0, [image("a")], 0), (20, [image("a", number=1)], 0), (45, [], 0), (51, [], 1)):
+    for seconds, arrivals, reported in (
+        (0, [image("a")], 0),
+        (20, [image("a", number=1)], 0),
+        (45, [], 0),
+        (51, [], 1),
+    ):
         monkeypatch.setattr(time, "time", lambda seconds=seconds: now + seconds)
         ward.receive(*arrivals)
         assert len(ward.reports()) == reported

@@ -28,7 +28,8 @@ def labels(ward, name="audit_label"):
 
 
 def test_reads_are_matched_by_accession_number_and_side(imported, ward):
-    table = "Accession Number;Side;Fracture;Radiologist\nA1;;yes;Dr Ames\nA3;left;1;Dr Boyd\nA3;R;0;Dr Boyd\nZ9;;0;Dr Ames\n"
+    table = "Accession Number;Side;Fracture;Radiologist\n"
+    table += "A1;;yes;Dr Ames\nA3;left;1;Dr Boyd\nA3;R;0;Dr Boyd\nZ9;;0;Dr Ames\n"
     status, said = imported(table, "--blind")
     assert status == 0 and "Imported 2 reads" in said and "no reported study here: 1" in said
     assert labels(ward) == [1, None, 1, 0]
@@ -67,7 +68,11 @@ def test_the_export_is_read_by_demurs_other_commands(imported, ward, tmp_path):
     calibration = Context.beside(out / "predictions.csv").calibration
     assert set(table.calibration) == {calibration.identifier}
     outcomes = pd.read_csv(out / "outcomes.csv")
-    assert dict(zip(outcomes.accession, outcomes.outcome, strict=True)) == {"A1": "finding", "A2": "clear", "A3": "finding"}
+    assert dict(zip(outcomes.accession, outcomes.outcome, strict=True)) == {
+        "A1": "finding",
+        "A2": "clear",
+        "A3": "finding",
+    }
     cases = load_labelled(out, [fitted.target for fitted in calibration.targets])
     assert {case.patient: case.labels["fracture"] for case in cases if case.path.is_file()} == {"P-A1": 1, "P-A2": 0}
     assert pd.read_csv(out / "reads.csv")[["reader", "blind"]].to_numpy().tolist() == [["Dr Ames", 1], ["Dr Boyd", 0]]

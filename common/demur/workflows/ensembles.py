@@ -119,9 +119,9 @@ def _write_description(
         "trained_on_drawn_images": synthetic,
     }
     write_json(ensemble.config("metadata"), metadata)
-    paragraphs: list[str] = [
+    paragraphs = [
         f"# {ensemble.name}",
-        metadata["description"],
+        ensemble.metadata["description"],
         f"**{NOTICE}**",
         *[f"**{SYNTHETIC_NOTICE}**"] * synthetic,
         f"This is an ensemble: it averages {len(members)} networks, and takes that many times as long as one. It has "

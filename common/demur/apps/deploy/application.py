@@ -13,7 +13,7 @@ from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 from monai.deploy.core.arg_parser import parse_args, set_up_logging
 
 import demur
-from demur.apps.deploy.results import RESULTS, read_selection, write_reading
+from demur.apps.deploy.results import RESULTS, read_selection, write_folder_results
 from demur.console import count
 from demur.errors import DemurError
 from demur.inference import Reader
@@ -57,7 +57,7 @@ class WriteResults(Operator):
         spec.input("reading")
 
     def compute(self, op_input: Any, op_output: Any, context: Any) -> None:
-        write_reading(self.reader, op_input.receive("reading"), self.folder)
+        write_folder_results(self.reader, op_input.receive("reading"), self.folder)
 
 
 class DemurApplication(Application):

@@ -23,7 +23,7 @@ _OF_A_STUDY = ("outcome", "status", "reason", "findings", "priority", "validated
 
 
 @dataclass(frozen=True)
-class Reading:
+class FolderResults:
     """A folder's results; None if it has no image. The `unsuitable` images have rows, but were not decoded."""
 
     selection: Selection
@@ -31,7 +31,7 @@ class Reading:
     results: Results | None
 
 
-def read_selection(reader: Reader, folder: Path, selection: Selection) -> Reading:
+def read_selection(reader: Reader, folder: Path, selection: Selection) -> FolderResults:
     unsuitable = []
     for name in selection.passed_over:
         with suppress(NotAnImage):
@@ -41,10 +41,10 @@ def read_selection(reader: Reader, folder: Path, selection: Selection) -> Readin
             if entry and not entry.header.is_own_result:
                 unsuitable.append(entry)
     entries = [*reader.predictor.run(selection.cases), *unsuitable]
-    return Reading(selection, [entry.case for entry in unsuitable], reader.results(entries) if entries else None)
+    return FolderResults(selection, [entry.case for entry in unsuitable], reader.results(entries) if entries else None)
 
 
-def write_reading(reader: Reader, reading: Reading, folder: Path) -> None:
+def write_folder_results(reader: Reader, reading: FolderResults, folder: Path) -> None:
     """The DICOM objects, and last of all `results.json`, so that its presence means that the folder is complete."""
     selection, results = reading.selection, reading.results
     images, studies, warnings = [], [], ["No image of this study suits the bundle."]
