@@ -107,6 +107,9 @@ def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live, tmp_
     assert (live.status.state, live.status.history[-1].by) == ("suspended", "the monitor")
     assert all(report.to_read for report in live.reports("missed") if not report.audited)
     assert not any(report.recalled for report in live.reports("good")[:10])
+    waiting = sorted((r for name in ("good", "missed") for r in live.reports(name) if r.to_read), key=lambda r: r.rank)
+    first = [report.recalled and report.outcome == "clear" for report in waiting]
+    assert first[0] and first == sorted(first, reverse=True)
 
     live.receive(image("later"))
     [later] = live.reports("later")

@@ -62,6 +62,7 @@ def test_the_export_is_read_by_demurs_other_commands(imported, ward, tmp_path):
     imported("accession,fracture,reader\nA2,0,Dr Boyd\n", "--not-blind")
     out = tmp_path / "tables"
     assert run_cli("site", "export", ward.site.root, "--out", out) == 0
+    assert out.stat().st_mode & 0o077 == 0
 
     table = read_results(out / "predictions.csv")
     assert table.prediction.tolist() == [1, 0, 1, 0] and table.label.isna().tolist() == [False, True, True, True]

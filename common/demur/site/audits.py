@@ -33,6 +33,8 @@ _OF_A_STUDY: list[Any] = [
     Report.drawn.label("audit_drawn"),
 ]
 
+_ABOVE_EVERY_RANK = 100
+
 
 def audit_table(session: Session, chosen: ColumnElement[bool], classes: int = 0) -> pd.DataFrame:
     """The `chosen` reports as the monitor takes them: each study's outcome, after its answers if it was audited.
@@ -111,7 +113,11 @@ def _sound(site: Site, change: Change, alarm: Watch, table: pd.DataFrame) -> Non
         trusted = (Report.status == ACCEPTED) & (Report.validated == HERE) & ~Report.drawn & ~Report.to_read
         unread = ~Report.answers.any(Answer.label.is_not(None))
         recall = update(Report).where(Report.change_id == change.id, Report.id > since, Report.current, trusted, unread)
-        recalled = len(session.scalars(recall.values(to_read=True, recalled=True).returning(Report.id)).all())
+        # A wrong "nothing found" is what harms a patient, so those studies go to the top of the worklist.
+        rank = case((Report.outcome == "clear", Report.rank - _ABOVE_EVERY_RANK), else_=Report.rank)
+        recalled = len(
+            session.scalars(recall.values(to_read=True, recalled=True, rank=rank).returning(Report.id)).all()
+        )
         evidence = f"{alarm.evidence} Accepted studies that nobody had read, now on the worklist: {recalled:,}."
         change_state(session, change, "suspended", MONITOR, evidence)
     warn(f"ALARM: {change.bundle} is suspended. {evidence}")

@@ -34,6 +34,7 @@ def export(site: Site, bundle: str, out: Out, present_only: bool = False) -> tup
     """
     folder = empty_folder(out, "export", "the tables")
     with site.ledger.reading() as session, new_folder(folder) as partial:
+        partial.chmod(0o700)  # the tables hold patient numbers
         changes = session.scalars(select(Change).where(Change.bundle == bundle).order_by(Change.id)).all()
         wanted = changes_of_calibration(session, bundle) if present_only else changes
         chosen = Report.change_id.in_([change.id for change in wanted])
