@@ -119,5 +119,6 @@ def test_a_framing_that_does_not_state_its_settings_cannot_be_cached(tmp_path):
 
 def test_a_program_with_logging_of_its_own_gets_the_messages_instead_of_the_terminal(monkeypatch, caplog, capsys):
     monkeypatch.setattr(console.logger, "propagate", True)
+    monkeypatch.setattr(logging.root, "handlers", [caplog.handler])  # not one that a bundle's logging.conf has left
     console.warn("careful")
     assert ("demur", logging.WARNING, "careful") in caplog.record_tuples and not capsys.readouterr().err
