@@ -16,7 +16,8 @@ from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, sav
 from demur.apps.deploy.results import read_selection, write_folder_results
 from demur.bundle import Bundle
 from demur.console import NOTICE
-from demur.pacs.selection import rules_of, select
+from demur.pacs.selection import select
+from demur.preprocessing.suitability import Suitability
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
 
@@ -92,7 +93,7 @@ def test_the_app_gives_a_study_the_outcome_that_predict_gives_it(shipped, tmp_pa
     save_study_image(tmp_path / "in/left", knee(0, "L"), ImageLaterality="L")
     save_study_image(tmp_path / "in/right", knee(0, "R"), ImageLaterality="R", ViewPosition="LL")
     predict(shipped, [tmp_path / "in"], tmp_path / "predicted")
-    reading = read_selection(shipped, tmp_path / "in", select(tmp_path / "in", rules_of(shipped.bundle)))
+    reading = read_selection(shipped, tmp_path / "in", select(tmp_path / "in", Suitability.of(shipped.bundle)))
     write_folder_results(shipped, reading, tmp_path / "app")
 
     results = json.loads((tmp_path / "app/results.json").read_text())
@@ -130,7 +131,7 @@ def test_each_bundle_picks_its_own_kind_of_image(bundle, suitable, tmp_path):
     for name in BUNDLES:
         save_sample(name, tmp_path / name)
     save_study_image(tmp_path / "skull", knee(), BodyPartExamined="SKULL")
-    assert {case.image for case in select(tmp_path, rules_of(Bundle.find(bundle))).cases} == suitable
+    assert {case.image for case in select(tmp_path, Suitability.of(Bundle.find(bundle))).cases} == suitable
 
 
 def test_the_packager_accepts_the_folder_up_to_the_call_to_docker(tmp_path):

@@ -49,7 +49,7 @@ class TrainingData:
     ) -> None:
         self.targets = targets
         self.cache = cache
-        self.suitability = _suitability_of(Bundle(Path(bundle))) if bundle else None
+        self.suitability = Suitability.of(Bundle(Path(bundle))) if bundle else None
         if calibrate_on_test and cross_fit:
             raise DemurError("calibrate_on_test and cross_fit each choose the calibration's patients; set one to 0")
         shares = {**shares, "calibration": 0} if calibrate_on_test or cross_fit else shares
@@ -105,7 +105,3 @@ class TrainingData:
 def moved(cases: Sequence[Case], source: str, destination: str) -> list[Case]:
     """The cases, with those of one split in another."""
     return [replace(case, split=destination) if case.split == source else case for case in cases]
-
-
-def _suitability_of(bundle: Bundle) -> Suitability:
-    return Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))

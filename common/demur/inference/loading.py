@@ -20,7 +20,7 @@ def load_reader(bundle: str | os.PathLike[str], device: str = "auto") -> Reader:
 def load_predictor(bundle: Bundle, device: str = "auto") -> Predictor:
     """The bundle without its calibration, which may not exist yet."""
     predictor = builder(bundle, device)("predictor")
-    predictor.suitability = Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))
+    predictor.suitability = Suitability.of(bundle)
     return predictor
 
 

@@ -57,7 +57,7 @@ class Reader:
         self.targets = predictor.targets
         self.bundle = Bundle.find(bundle)
         self.synthetic = self.bundle.synthetic
-        predictor.suitability = Suitability.from_metadata(self.bundle.metadata, self.bundle.config("metadata"))
+        predictor.suitability = Suitability.of(self.bundle)
         if not self.bundle.calibration.is_file():
             raise DemurError(
                 f"{self.bundle.calibration} is missing; if its training was stopped, finish it with --resume"

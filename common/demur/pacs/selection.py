@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from demur.bundle import Bundle
 from demur.console import printable
 from demur.data.cases import Case
 from demur.imaging.dicom_header import header_of
@@ -18,10 +17,6 @@ class Selection:
 
     cases: list[Case] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)
-
-
-def rules_of(bundle: Bundle) -> Suitability:
-    return Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))
 
 
 def select(folder: Path, suitability: Suitability) -> Selection:

@@ -9,6 +9,7 @@ from typing import Any
 from pydicom.datadict import dictionary_description, tag_for_keyword
 from pydicom.uid import UID
 
+from demur.bundle import Bundle
 from demur.errors import DemurError
 from demur.imaging.header import Header
 from demur.preprocessing.header_terms import BODY_PARTS, FRONTAL_VIEWS, LATERAL_VIEWS, SAYS_NOTHING, VIEWS, words
@@ -30,6 +31,10 @@ class Suitability:
 
     values: Mapping[str, Sequence[str]] = field(default_factory=dict)
     minimum_age: float = 0
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Suitability":
+        return cls.from_metadata(bundle.metadata, bundle.config("metadata"))
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], path: str | Path) -> "Suitability":

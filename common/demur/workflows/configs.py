@@ -7,15 +7,13 @@ from monai.bundle import ConfigWorkflow
 
 from demur import processes
 from demur.bundle import Bundle
-from demur.config import Config, references, with_overrides
+from demur.config import with_overrides
 from demur.config.shim import RunningConfig, override, running_config
 from demur.console import keep_to_terminal
 from demur.errors import DemurError
 from demur.files import read_json
 from demur.locks import job
 from demur.workflows.monai_command import fail_in_one_line
-
-__all__ = ["Config", "begin", "prepare", "references", "run_config"]
 
 
 @job

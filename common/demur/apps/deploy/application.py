@@ -18,7 +18,7 @@ from demur.console import count
 from demur.errors import DemurError
 from demur.inference import Reader
 from demur.locks import job
-from demur.pacs.selection import rules_of, select
+from demur.pacs.selection import select
 from demur.preprocessing.suitability import Suitability
 from demur.workflows.outputs import output_folder
 
@@ -62,7 +62,7 @@ class WriteResults(Operator):
 
 class DemurApplication(Application):
     def __init__(self, reader: Reader, study: Path, out: Path) -> None:
-        self.reader, self.rules, self.study, self.out = reader, rules_of(reader.bundle), study, out
+        self.reader, self.rules, self.study, self.out = reader, Suitability.of(reader.bundle), study, out
         super().__init__()
 
     def compose(self) -> None:

@@ -17,7 +17,7 @@ from demur.console import say
 from demur.errors import DemurError
 from demur.files import new_folder, write_text
 from demur.locks import job
-from demur.pacs.selection import rules_of
+from demur.preprocessing.suitability import Suitability
 from demur.workflows.offline import copy_for_offline
 from demur.workflows.outputs import empty_folder
 
@@ -54,7 +54,7 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
 def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
     folder = empty_folder(out, f"{bundle.name}-app", "the app")
     requirements = _requirements("demur[dicom,onnx]" if bundle.exported else "demur[dicom]")
-    rules_of(bundle)
+    Suitability.of(bundle)
     with new_folder(folder) as partial:
         # Loading it now shows a broken bundle here, and not at the hospital.
         demur.load(copy_for_offline(bundle, partial / "models" / bundle.name), "cpu")

@@ -68,7 +68,7 @@ class Tasks:
         """For each picture whose header suits the task."""
         bundle = self.bundles[name]
         with suppress(DemurError):  # a damaged bundle says so when it is chosen, and must not keep the others back
-            rules = Suitability.from_metadata(bundle.metadata, bundle.config("metadata"))
+            rules = Suitability.of(bundle)
             locator: Locator = self._locators(name)
             admitted = [picture for picture in pictures if not rules.objection(picture.header)]
             return [[region for region in locator(picture) if region.gradable] for picture in admitted]
