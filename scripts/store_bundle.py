@@ -5,9 +5,9 @@ What it has stored is never made again.
 """
 
 import argparse
+import os
 import shutil
 import tempfile
-from contextlib import chdir
 from pathlib import Path
 
 import pandas as pd
@@ -83,8 +83,10 @@ def main() -> None:
     parser.add_argument("--adapted-ensemble", action="store_true")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
-    with tempfile.TemporaryDirectory() as work, chdir(work):
+    with tempfile.TemporaryDirectory() as work:
+        os.chdir(work)
         store(arguments.name, folder, arguments.exported, arguments.adapted_ensemble)
+        os.chdir(folder)  # Windows cannot remove the working folder
 
 
 if __name__ == "__main__":

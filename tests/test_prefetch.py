@@ -25,7 +25,8 @@ def test_a_reading_thread_is_silent_while_the_others_still_warn():
     def warn(text):
         warnings.warn(text, stacklevel=1)
 
-    with warnings.catch_warnings(record=True, action="always") as heard:
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
         with discreetly():
             warn("a patient's name")
             other = threading.Thread(target=warn, args=["from another thread"])

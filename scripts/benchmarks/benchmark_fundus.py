@@ -174,7 +174,7 @@ class Benchmark:
 
     def plots(self, models: Sequence[str]) -> None:
         def lines(places: dict[str, tuple[str, str]], pairs: dict[str, tuple[str, str]]) -> dict:
-            return {c: {label: self.entries[*at, *pair] for label, pair in pairs.items()} for c, at in places.items()}
+            return {c: {label: self.entries[(*at, *pair)] for label, pair in pairs.items()} for c, at in places.items()}
 
         home = {disease: ("ODIR", disease) for disease in DISEASES}
         away = {"dr in Mexico": ("Mexico", "dr"), "glaucoma in Drishti": ("Drishti", "glaucoma")}
@@ -195,7 +195,7 @@ class Benchmark:
 
     def _by_method(self, name: str, panel: figures.Panel, model: str, places: dict[str, tuple[str, str]]) -> None:
         rows = [
-            (row, panel, {method: {"": self.entries[*at, model, method]} for method in self.methods})
+            (row, panel, {method: {"": self.entries[(*at, model, method)]} for method in self.methods})
             for row, at in places.items()
         ]
         figures.save_grid(self.pages / f"{name}.png", rows)

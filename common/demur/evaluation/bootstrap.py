@@ -44,7 +44,8 @@ def resample(statistic: Statistic, patients: np.ndarray, draws: int | None = Non
 
 def interval(values: np.ndarray) -> Estimate:
     """The percentile interval of what `resample` gave, widened to hold the value, which ECE's bias can leave out."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
         low, high = np.nanpercentile(values[1:], [2.5, 97.5], axis=0)
     return Estimate(values[0], np.minimum(low, values[0]), np.maximum(high, values[0]))
 

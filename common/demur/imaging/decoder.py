@@ -13,12 +13,17 @@ from pathlib import Path
 import numpy as np
 
 _MOST_WORKERS = 4
+# Runs a file with neither its own folder nor the working one on the import path, where they could hide a library.
+_RUN_FILE = (
+    "import sys; sys.path = [folder for folder in sys.path if folder]; "
+    "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
+)
 
 
 class Decoder:
     """Starts a worker whenever all the others are busy, so that a file that hangs holds up only its own thread."""
 
-    def __init__(self, command: tuple[str, ...] = (sys.executable, "-P", __file__)) -> None:
+    def __init__(self, command: tuple[str, ...] = (sys.executable, "-c", _RUN_FILE, __file__)) -> None:
         self.command = command
         self._start_afresh()
         atexit.register(self._stop_idle)

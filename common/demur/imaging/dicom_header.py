@@ -106,8 +106,9 @@ def _standard_meanings(groups: tuple[str, ...]) -> dict[str, str]:
 
 
 def _date(dataset: Dataset, keyword: str) -> date | None:
+    digits = text(dataset, keyword).replace(".", "").replace("-", "")
     with suppress(ValueError):
-        return date.fromisoformat(text(dataset, keyword).replace(".", ""))
+        return date.fromisoformat(f"{digits[:4]}-{digits[4:6]}-{digits[6:]}")
     return None
 
 

@@ -24,7 +24,8 @@ class Traceable(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         # The tracer would warn that the frame's size is fixed.
-        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", torch.jit.TracerWarning)
             return _Traced(torch.jit.trace(self, torch.rand(1, *self.frame), strict=False, check_trace=False))
 
 

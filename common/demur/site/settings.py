@@ -3,14 +3,19 @@
 import ipaddress
 import json
 import re
-import tomllib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from demur.errors import DemurError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 FORMAT_VERSION = 1
 _TITLE = r"[ -\[\]-~]{1,16}"  # DICOM's rule: up to 16 printable characters, and no backslash
@@ -147,7 +152,7 @@ class Settings(_Table):
     storage: Storage = Storage()
 
     @model_validator(mode="after")
-    def _names_differ(self) -> Self:
+    def _names_differ(self) -> "Settings":
         if len({Path(folder).name for folder in self.bundles}) < len(self.bundles):
             raise ValueError("two bundles are in folders of the same name; rename one")
         return self

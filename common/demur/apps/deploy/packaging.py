@@ -78,8 +78,9 @@ def deploy_programs() -> Path:
 
 
 def _requirements(wanted: str) -> str:
-    command = [str(deploy_programs() / "python"), "-P", "-m", "demur.apps.deploy.requirements", wanted]
-    listed = subprocess.run(command, capture_output=True, text=True, check=False)
+    command = [str(deploy_programs() / "python"), "-m", "demur.apps.deploy.requirements", wanted]
+    # Python imports from the working folder first, and the user's could hide a library.
+    listed = subprocess.run(command, cwd=deploy_programs(), capture_output=True, text=True, check=False)
     if listed.returncode:
         cause = listed.stderr.strip().rpartition("\n")[2]
         raise DemurError(f"{deploy_programs().parent} is incomplete ({cause}); set it up again with `make deploy`")

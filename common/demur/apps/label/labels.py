@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -88,7 +88,7 @@ class Entry(_Strict):
 
     format_version: Literal[1] = 1
     image: str
-    saved_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    saved_at: datetime = Field(default_factory=lambda: datetime.now(timezone.utc))
     label: Label | None
     suggested_by: str | None = None
 

@@ -70,4 +70,4 @@ class Studies:
 
 
 def _lot(case: Case) -> float:
-    return int.from_bytes(hashlib.sha256(person_of(case).encode()).digest()[:6]) / 2**48
+    return int.from_bytes(hashlib.sha256(person_of(case).encode()).digest()[:6], "big") / 2**48

@@ -109,7 +109,8 @@ def _worksheets(content: bytes, path: Path) -> list[list[list[str]]]:
     import openpyxl
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             workbook = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
         return [_grid(sheet) for sheet in workbook.worksheets]
     except Exception as error:  # zip, XML and openpyxl each have their own
