@@ -24,7 +24,11 @@ from demur.files import read_json
 from demur.synthetic.bones import draw_bone
 from samples import ROOT, STORED, TINY_BONES, TINY_EYES, chest, run_cli, save_png, simulated_table
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("bundles/*/docs/*.md"))]
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/*.md", "benchmarks/**/*.md", "bundles/*/docs/*.md")
+    for page in sorted(ROOT.glob(pattern))
+]
 SMALL_KNEES = {"preset": "demo", "epochs": 1, "score_test": False, "backbone": "test_resnet", "image_size": [32, 64]}
 SMALL = {
     "knee": SMALL_KNEES,
