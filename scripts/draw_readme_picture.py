@@ -1,4 +1,4 @@
-"""The README's picture, which is `demur predict --explain` on a drawn film:  python scripts/draw_readme_picture.py"""
+"""The README's synthetic film and its overlay:  python scripts/draw_readme_picture.py"""
 
 import argparse
 import shutil
@@ -18,10 +18,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "overlay.png")
     options, rng = parser.parse_args(), np.random.default_rng(1)
     knees = [draw_knee(severity, side, rng, 260) for severity, side in ((3, "R"), (2, "L"))]
-    film = np.hstack([np.pad(knee, ((0, 0), (30, 30))) for knee in knees])
+    film = options.out.with_name("knees.png")
+    Image.fromarray(np.hstack([np.pad(knee, ((0, 0), (30, 30))) for knee in knees])).save(film)
     with tempfile.TemporaryDirectory() as folder:
-        Image.fromarray(film).save(path := Path(folder, "film.png"))
-        predict(demur.load("knee_kl"), [path], folder, explain=True)
+        predict(demur.load("knee_kl"), [film], folder, explain=True)
         shutil.copy(next(Path(folder, "overlays").iterdir()), options.out)
 
 
