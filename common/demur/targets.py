@@ -21,7 +21,7 @@ class Target:
         condition: what reports call the disease.
         boxes: "own" for a finding that boxes of its name locate, and that results have boxes for; "any" for a
             target that every box counts towards and teaches; "" for one without boxes.
-        names: of the classes, for label tables, folders and whatever a person reads. Results keep the numbers.
+        names: of the classes, for label tables, folders and whatever a person reads. Results have the numbers too.
         shown_score: the least score of a box that is shown, and that counts for its precision and recall.
         in_clear: whether a clear study must be free of it. A finding of it is reported either way.
         grade_column, from_grade, grades: where a table has no label for it, a column of that many grades to take one

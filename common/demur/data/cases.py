@@ -7,6 +7,7 @@ from pathlib import Path
 from demur.console import printable
 from demur.imaging.geometry import Box, LabelledBox
 from demur.imaging.header import Header
+from demur.imaging.memory import InMemory
 from demur.imaging.reading import read_header
 from demur.synthetic import SYNTHETIC_MARK
 from demur.targets import Target
@@ -26,6 +27,7 @@ class Case:
         uploaded: whether it came over the network, and so may not name other files of this machine as its pixels.
         possible_patient: where the table names no patients, the title of a column that may do so, and a number for
             this row's value in it.
+        in_memory: the image itself, if a program gave that. `path` is then only its name, and is never opened.
     """
 
     image: str
@@ -40,12 +42,18 @@ class Case:
     boxes: tuple[LabelledBox, ...] = ()
     uploaded: bool = False
     possible_patient: tuple[str, int] | None = None
+    in_memory: InMemory | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image", printable(self.image))
 
     def boxes_of(self, target: Target) -> list[Box]:
         return [mark.box for mark in self.boxes if target.is_shown_by(mark.label)]
+
+    @property
+    def source(self) -> Path | InMemory:
+        """What to read its picture from."""
+        return self.in_memory or self.path
 
     @property
     def place(self) -> str:
@@ -74,7 +82,7 @@ def any_synthetic(cases: Iterable[Case]) -> bool:
 
 def by_file(cases: Sequence[Case]) -> list[list[Case]]:
     """The rows of each file, in the order in which the files first appear."""
-    files: dict[Path, list[Case]] = {}
+    files: dict[Path | InMemory, list[Case]] = {}
     for case in cases:
-        files.setdefault(case.path, []).append(case)
+        files.setdefault(case.source, []).append(case)
     return list(files.values())

@@ -17,6 +17,7 @@ from demur.data.formats.mura import mura_cases, mura_list
 from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.errors import DemurError
 from demur.imaging import find_images
+from demur.imaging.memory import InMemory
 from demur.imaging.reading import read_header
 from demur.own_files import is_own_figure, is_own_file, is_own_picture
 from demur.targets import Target
@@ -39,36 +40,56 @@ def load_labelled(data: str | os.PathLike[str], targets: Sequence[Target]) -> li
     return cases
 
 
-def load_inputs(paths: Sequence[str | os.PathLike[str]], targets: Sequence[Target]) -> list[Case]:
+def load_inputs(inputs: Sequence[str | os.PathLike[str] | InMemory], targets: Sequence[Target]) -> list[Case]:
     """The cases to predict. A path that does not exist is a case too, and is refused when it is read."""
-    if not any(Path(path).exists() for path in paths):
+    sources = list(dict.fromkeys(each if isinstance(each, InMemory) else Path(each) for each in inputs))
+    paths = [source for source in sources if isinstance(source, Path)]
+    if paths == sources and not any(path.exists() for path in paths):
         _existing(paths[0])
+    own_results = _own_results(paths)
     cases: list[Case] = []
-    for path in _without_own_results(list(dict.fromkeys(map(Path, paths)))):
-        table = _table_at(path)
-        found = _listed(table, targets) if table else []
-        if path.is_dir():
-            images, skipped = _patient_images(path)
-            if table is None:
-                _say_skipped(skipped, path)
-                studies = {case.path: case for case in mura_cases(path, images, targets)}
-                found = [
-                    replace(studies[image], image=image.as_posix())
-                    if image in studies
-                    else named_case(image, image.as_posix())
-                    for image in images
-                ]
-            elif unlisted := set(images) - {case.path for case in found}:
-                say(f"{table} is the list of images; {count(len(unlisted), 'other image')} in the folder left unread")
-        elif table is None:
-            found = [named_case(path, path.as_posix())]
-        cases += found
+    for source in sources:
+        if isinstance(source, InMemory):
+            cases.append(replace(named_case(Path(source.name), source.name), in_memory=source))
+        elif source not in own_results:
+            cases += _cases_at(source, targets)
     if not cases:
         raise DemurError(f"there are no images in {', '.join(map(str, paths))}")
+    return _named_apart(cases)
 
-    # Two tables may use one name for different files.
+
+def _cases_at(path: Path, targets: Sequence[Target]) -> list[Case]:
+    table = _table_at(path)
+    if not path.is_dir():
+        return _listed(table, targets) if table else [named_case(path, path.as_posix())]
+    if table:
+        listed = _listed(table, targets)
+        if unlisted := set(_patient_images(path)[0]) - {case.path for case in listed}:
+            say(f"{table} is the list of images; {count(len(unlisted), 'other image')} in the folder left unread")
+        return listed
+    images, skipped = _patient_images(path)
+    _say_skipped(skipped, path)
+    studies = {case.path: case for case in mura_cases(path, images, targets)}
+    return [
+        replace(studies[image], image=image.as_posix()) if image in studies else named_case(image, image.as_posix())
+        for image in images
+    ]
+
+
+def _named_apart(cases: list[Case]) -> list[Case]:
+    """Two tables may use one name for different files, and so may two images in memory."""
     files_per_name = Counter(name for name, _ in {(case.image, case.path) for case in cases})
-    return [replace(case, image=case.path.as_posix()) if files_per_name[case.image] > 1 else case for case in cases]
+    cases = [replace(case, image=case.path.as_posix()) if files_per_name[case.image] > 1 else case for case in cases]
+    taken = {case.image for case in cases if not case.in_memory}
+    for index, case in enumerate(cases):
+        if case.in_memory:
+            name, copy = case.image, 1
+            while name in taken:
+                copy += 1
+                name = f"{case.image} ({copy})"
+            taken.add(name)
+            cases[index] = replace(case, image=name)
+    return cases
 
 
 def _labelled_table(table: Path, targets: Sequence[Target]) -> list[Case]:
@@ -117,12 +138,12 @@ def _patient_images(folder: Path) -> tuple[list[Path], int]:
     return images, skipped + len(found) - len(images)
 
 
-def _without_own_results(paths: list[Path]) -> list[Path]:
+def _own_results(paths: list[Path]) -> set[Path]:
     """A wildcard takes in earlier results. A path that is given by itself is meant, and is read or refused."""
     own = {path for path in paths if len(paths) > 1 and (is_own_file(path) or is_own_picture(path))}
     if own:
         say(f"Skipped {count(len(own), 'file')} that Demur itself made; the first is {min(own)}")
-    return [path for path in paths if path not in own]
+    return own
 
 
 def _laid_out(data: Path, targets: Sequence[Target]) -> list[Case]:

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import io
 import os
 import pickle
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,12 +32,12 @@ class Decoder:
         if hasattr(os, "register_at_fork"):  # a child that shared its parent's workers would get the parent's answers
             os.register_at_fork(after_in_child=self._start_afresh)
 
-    def __call__(self, path: Path, seconds: float) -> np.ndarray:
+    def __call__(self, file: Path | bytes, seconds: float) -> np.ndarray:
         """The file's stored values; a TimeoutError after `seconds`, and a RuntimeError if it fails in any other way."""
         with self._places:
             worker = self._take_worker()
             try:
-                result = _ask(worker, path, seconds)
+                result = _ask(worker, file, seconds)
             except BaseException:
                 _stop(worker)  # also on an interrupt, or the next file would get this one's pixels
                 raise
@@ -63,7 +65,7 @@ class Decoder:
 decode_apart = Decoder()
 
 
-def _ask(worker: subprocess.Popen[bytes], path: Path, seconds: float) -> np.ndarray | str:
+def _ask(worker: subprocess.Popen[bytes], file: Path | bytes, seconds: float) -> np.ndarray | str:
     assert worker.stdin and worker.stdout
     late = threading.Event()
 
@@ -75,7 +77,7 @@ def _ask(worker: subprocess.Popen[bytes], path: Path, seconds: float) -> np.ndar
     timer.daemon = True
     timer.start()
     try:
-        pickle.dump((path.resolve(), seconds), worker.stdin)
+        pickle.dump((file if isinstance(file, bytes) else file.resolve(), seconds), worker.stdin)
         worker.stdin.flush()
         return pickle.load(worker.stdout)
     except (EOFError, OSError, pickle.UnpicklingError) as error:
@@ -95,10 +97,10 @@ def _serve() -> None:
     os.dup2(2, 1)  # what a library prints must not get among the answers
     sys.modules["dl"] = sys.modules["DLFCN"] = None  # type: ignore[assignment]  # see demur.gdcm_import
     while True:
-        path, seconds = pickle.load(sys.stdin.buffer)  # which raises, and so ends the worker, when its parent has gone
+        file, seconds = pickle.load(sys.stdin.buffer)  # which raises, and so ends the worker, when its parent has gone
         faulthandler.dump_traceback_later(2 * seconds, exit=True)  # for a parent that goes while a file hangs
         try:
-            result: np.ndarray | str = _stored_values(path)
+            result: np.ndarray | str = _stored_values(file)
         except Exception as error:
             result = str(error)
         faulthandler.cancel_dump_traceback_later()
@@ -106,11 +108,10 @@ def _serve() -> None:
         answers.flush()
 
 
-def _stored_values(path: Path) -> np.ndarray:
-    import gdcm
+def _stored_values(file: Path | bytes) -> np.ndarray:
     from pydicom import dcmread, encaps, uid
 
-    dataset = dcmread(path, force=True)
+    dataset = dcmread(io.BytesIO(file) if isinstance(file, bytes) else file, force=True)
     syntax = dataset.file_meta.TransferSyntaxUID
     # Of a JPEG that lacks its end, a decoder fills the rest with grey.
     if syntax in uid.JPEGTransferSyntaxes and b"\xff\xd9" not in b"".join(encaps.generate_fragments(dataset.PixelData)):
@@ -118,13 +119,33 @@ def _stored_values(path: Path) -> np.ndarray:
     if syntax != uid.JPEGExtended12Bit or dataset.BitsAllocated == 8:
         return dataset.pixel_array
 
-    reader = gdcm.ImageReader()  # it decodes 12-bit JPEG, which pydicom's plugin for GDCM declines
-    reader.SetFileName(str(path))
-    if not reader.Read():
-        raise ValueError("GDCM could not read it")
-    dataset.PixelData = reader.GetImage().GetBuffer().encode("utf-8", "surrogateescape")
+    dataset.PixelData = _from_12_bit_jpeg(next(encaps.generate_frames(dataset.PixelData, number_of_frames=1)), dataset)
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     return dataset.pixel_array
+
+
+def _from_12_bit_jpeg(jpeg: bytes, dataset: Any) -> bytes:
+    """GDCM decodes these, but pydicom's plugin for it declines them, and its own reader takes only a file's name."""
+    import gdcm
+
+    fragment, fragments = gdcm.Fragment(), gdcm.SequenceOfFragments.New()
+    fragment.SetByteStringValue(jpeg)
+    fragments.AddFragment(fragment)
+    pixel_data = gdcm.DataElement(gdcm.Tag(0x7FE0, 0x0010))
+    pixel_data.SetValue(fragments.__ref__())
+
+    image = gdcm.Image()
+    image.SetNumberOfDimensions(2)
+    image.SetDimensions((dataset.Columns, dataset.Rows, 1))
+    image.SetDataElement(pixel_data)
+    image.SetTransferSyntax(gdcm.TransferSyntax(gdcm.TransferSyntax.JPEGExtendedProcess2_4))
+    photometric = gdcm.PhotometricInterpretation.GetPIType(dataset.PhotometricInterpretation)
+    image.SetPhotometricInterpretation(gdcm.PhotometricInterpretation(photometric))
+    bits = dataset.BitsAllocated, dataset.BitsStored, dataset.BitsStored - 1
+    image.SetPixelFormat(gdcm.PixelFormat(dataset.SamplesPerPixel, *bits, dataset.PixelRepresentation))
+    if (decoded := image.GetBuffer()) is None:
+        raise ValueError("GDCM could not decode it")
+    return decoded.encode("utf-8", "surrogateescape")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """DICOM, through pydicom."""
 
+import io
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from demur.imaging.decoder import decode_apart
 from demur.imaging.dicom_header import header_of, numbers, text
 from demur.imaging.display import as_displayed
 from demur.imaging.header import Header
+from demur.imaging.memory import File
 from demur.imaging.picture import Picture, UnreadableImage, check_extent
 from demur.imaging.shutter import shuttered
 from demur.imaging.upright import Turn, aspect_of, upright
@@ -22,8 +24,8 @@ _SHOWN_TIPS_UP = re.compile(r"HAND|FINGER|THUMB|WRIST|FOREARM|FOOT|TOE")
 _LEAST_SECONDS, _SECONDS_PER_MEGAPIXEL = 30, 2  # about ten times what the slowest decoder needs
 
 
-def read_dicom(path: Path) -> Picture:
-    dataset = pydicom.dcmread(path, force=True, defer_size="1 MB")
+def read_dicom(file: File) -> Picture:
+    dataset = pydicom.dcmread(_for_pydicom(file), force=True, defer_size="1 MB")
     if not any(key in dataset for key in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnreadableImage("it is a DICOM file with no pixels (a report, or a file that was cut short)")
     check_extent(int(dataset.Rows), int(dataset.Columns), int(dataset.get("NumberOfFrames") or 1))
@@ -32,23 +34,27 @@ def read_dicom(path: Path) -> Picture:
         explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
 
-    stored, aspect, turn = _decode(dataset, path), _aspect(dataset), _turn(dataset)
+    stored, aspect, turn = _decode(dataset, file), _aspect(dataset), _turn(dataset)
     pixels = as_displayed(stored, dataset, shuttered(dataset, stored.shape[:2], aspect))
     return upright(pixels, aspect, turn, replace(header_of(dataset), oriented=turn is not None))
 
 
-def read_dicom_header(path: Path) -> Header:
-    dataset = pydicom.dcmread(path, force=True, stop_before_pixels=True)
+def read_dicom_header(file: File) -> Header:
+    dataset = pydicom.dcmread(_for_pydicom(file), force=True, stop_before_pixels=True)
     return replace(header_of(dataset), oriented=_turn(dataset) is not None)
 
 
-def _decode(dataset: pydicom.Dataset, path: Path) -> np.ndarray:
+def _for_pydicom(file: File) -> Path | io.BytesIO:
+    return io.BytesIO(file) if isinstance(file, bytes) else file
+
+
+def _decode(dataset: pydicom.Dataset, file: File) -> np.ndarray:
     syntax = dataset.file_meta.TransferSyntaxUID
     if not syntax.is_compressed:
         return dataset.pixel_array
     seconds = _LEAST_SECONDS + _SECONDS_PER_MEGAPIXEL * dataset.Rows * dataset.Columns / 1e6
     try:
-        return decode_apart(path, seconds)
+        return decode_apart(file, seconds)
     except TimeoutError as error:
         raise UnreadableImage(
             f"its {syntax.name} data was not decoded within {seconds:.0f} seconds; export it again, uncompressed"

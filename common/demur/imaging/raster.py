@@ -1,12 +1,12 @@
 """PNG, JPEG, TIFF and BMP, through Pillow."""
 
 import math
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
+from demur.imaging.memory import RASTER_FORMATS, File, opened
 from demur.imaging.picture import MAX_PIXELS, Picture, UnreadableImage, check_extent, to_unit_range
 from demur.imaging.upright import aspect_of, upright
 
@@ -27,25 +27,32 @@ for (_order, _photometric, *_form), _modes in list(TiffImagePlugin.OPEN_INFO.ite
         TiffImagePlugin.OPEN_INFO.setdefault((_order, _WHITE_IS_ZERO, *_form), _modes)  # type: ignore[arg-type]
 
 
-def read_raster(path: Path) -> Picture:
+def read_raster(file: File) -> Picture:
     # Given a name, Pillow maps the file into memory, and then scrambles a TIFF that is to be turned.
-    with path.open("rb") as file, _open(file) as image:
+    with opened(file) as stream, _open(stream) as image:
         # A camera's JPEG may carry a preview as a second frame (MPO).
         frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
         check_extent(image.height, image.width, frames)
         deep, aspect = ";16" in str(image.tile), _aspect(image)
         ImageOps.exif_transpose(image, in_place=True)
         size = image.height, image.width
-        values = _grey(image) if image.mode in ("L", "F") or image.mode.startswith("I") else _colour(image)
+        values = _values(image, image)
         image.close()  # which frees its pixels
     if deep and values.ndim == 3 and 0 < np.ptp(values) < 128:
         raise UnreadableImage("its 16-bit channels would lose most of their detail; save it as plain 16-bit grey")
     return upright(to_unit_range(values), aspect, stored_size=size)
 
 
+def read_pillow(image: Image.Image) -> Picture:
+    """An image that a program has decoded already. It is left as it is."""
+    check_extent(image.height, image.width)
+    turned = ImageOps.exif_transpose(image)
+    return upright(to_unit_range(_values(turned, image)), _aspect(image), stored_size=(turned.height, turned.width))
+
+
 def _open(file: BinaryIO) -> ImageFile.ImageFile:
     try:
-        return Image.open(file, formats=("PNG", "JPEG", "TIFF", "BMP"))
+        return Image.open(file, formats=RASTER_FORMATS)
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"it is above the limit of {MAX_PIXELS // 10**6} megapixels; scale it down") from error
     except Image.UnidentifiedImageError as error:
@@ -60,9 +67,12 @@ def _aspect(image: Image.Image) -> float:
     return 1 / aspect if aspect != 1 and image.getexif().get(ExifTags.Base.Orientation) in _TURNED_A_QUARTER else aspect
 
 
-def _grey(image: Image.Image) -> np.ndarray:
+def _values(image: Image.Image, original: Image.Image) -> np.ndarray:
+    """`original` is the image before it was turned, since a turned copy has lost a TIFF's tags."""
+    if not (image.mode in ("L", "F") or image.mode.startswith("I")):
+        return _colour(image)
     values = np.asarray(image)
-    photometric = getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION)
+    photometric = getattr(original, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION)
     if photometric != _WHITE_IS_ZERO or image.mode == "L":  # Pillow inverts up to 8 bits itself
         return values
     return -values if image.mode == "F" else ~values

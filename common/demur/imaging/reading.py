@@ -6,15 +6,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from demur.console import printable
 from demur.files import LOCK_FILE
 from demur.imaging.archives import hides_images, is_archive
 from demur.imaging.dicom import read_dicom, read_dicom_header
 from demur.imaging.discretion import discreetly
 from demur.imaging.header import MANUFACTURER, Header
+from demur.imaging.memory import File, InMemory, opened, read_array
 from demur.imaging.own_results import has_overlay_mark, shows_notice
 from demur.imaging.picture import Picture, UnreadableImage
-from demur.imaging.raster import read_raster
+from demur.imaging.raster import read_pillow, read_raster
 from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
 
 _ENDINGS = (
@@ -26,37 +30,19 @@ _RASTER_MARKS = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM
 _OWN_RESULT = "it is one of Demur's own results, not a patient's image; give the image that it was made from"
 
 
-def read_image(path: str | os.PathLike[str], uploaded: bool = False) -> Picture:
-    """The picture in a file of any supported format, whatever the file is called.
+def read_image(source: str | os.PathLike[str] | InMemory, uploaded: bool = False) -> Picture:
+    """The picture in a file of any supported format, whatever the file is called; or that of an image in memory.
 
     An `uploaded` file may not be NRRD or MetaImage, whose header can show any file of this machine as its pixels.
 
     Raises:
         UnreadableImage: with the file's name and the cause. Nothing else is raised, whatever the file holds.
     """
-    path = Path(path)
+    path = Path(source.name if isinstance(source, InMemory) else source)
     name = printable(path.name)
     try:
-        if not path.is_file():
-            raise UnreadableImage(
-                "it is a folder, and could not be listed" if path.is_dir() else "there is no such file"
-            )
-        if path.stat().st_size == 0:
-            raise UnreadableImage("the file is empty; copy it again")
-        head = _head(path)
-        reader = _reader_for(head)
-        if reader is None and is_archive(head):
-            raise UnreadableImage("it is an archive; unpack it, and give the images that it holds")
-        if reader is None:
-            raise UnreadableImage("it is not a DICOM, PNG, JPEG, TIFF, BMP, NIfTI, NRRD or MetaImage file")
-        if uploaded and reader in (read_nrrd, read_metaimage):
-            raise UnreadableImage(
-                "NRRD and MetaImage files cannot be uploaded; export a DICOM or a PNG, or use `demur predict`"
-            )
-        if _is_marked_as_own(path, head):
-            raise UnreadableImage(_OWN_RESULT)
         with discreetly():
-            picture = reader(path)
+            picture = _decoded(source.content if isinstance(source, InMemory) else path, uploaded)
         if picture.header.is_own_result or shows_notice(picture.pixels):
             raise UnreadableImage(_OWN_RESULT)
         return picture
@@ -71,11 +57,12 @@ def read_image(path: str | os.PathLike[str], uploaded: bool = False) -> Picture:
         raise UnreadableImage(f"{name}: it is damaged or cut short ({cause}); export it again") from error
 
 
-def read_header(path: Path) -> Header:
+def read_header(source: File | InMemory) -> Header:
     """A file's header, without decoding its pixels; empty if it has none, or is damaged."""
+    file = source.content if isinstance(source, InMemory) else source
     with suppress(Exception), discreetly():
-        if _reader_for(_head(path)) is read_dicom:
-            return read_dicom_header(path)
+        if isinstance(file, Path | bytes) and _reader_for(_head(file)) is read_dicom:
+            return read_dicom_header(file)
     return Header()
 
 
@@ -108,6 +95,31 @@ def is_own_image(path: Path) -> bool:
     return False
 
 
+def _decoded(content: File | Image.Image | np.ndarray, uploaded: bool) -> Picture:
+    if isinstance(content, np.ndarray):
+        return read_array(content)
+    if isinstance(content, Image.Image):
+        return read_pillow(content)
+    if isinstance(content, Path) and not content.is_file():
+        raise UnreadableImage(
+            "it is a folder, and could not be listed" if content.is_dir() else "there is no such file"
+        )
+    if not (head := _head(content)):
+        raise UnreadableImage("the file is empty; copy it again")
+    reader = _reader_for(head)
+    if reader is None and is_archive(head):
+        raise UnreadableImage("it is an archive; unpack it, and give the images that it holds")
+    if reader is None:
+        raise UnreadableImage("it is not a DICOM, PNG, JPEG, TIFF, BMP, NIfTI, NRRD or MetaImage file")
+    if uploaded and reader in (read_nrrd, read_metaimage):
+        raise UnreadableImage(
+            "NRRD and MetaImage files cannot be uploaded; export a DICOM or a PNG, or use `demur predict`"
+        )
+    if _is_marked_as_own(content, head):
+        raise UnreadableImage(_OWN_RESULT)
+    return reader(content)
+
+
 def _is_image(path: Path) -> bool:
     name = path.name.lower()
     if name.startswith(".") or name == "dicomdir":
@@ -122,8 +134,8 @@ def _is_image(path: Path) -> bool:
         return True
 
 
-def _is_marked_as_own(path: Path, head: bytes) -> bool:
-    return has_overlay_mark(head) or (MANUFACTURER.encode() in head and read_header(path).is_own_result)
+def _is_marked_as_own(file: File, head: bytes) -> bool:
+    return has_overlay_mark(head) or (MANUFACTURER.encode() in head and read_header(file).is_own_result)
 
 
 def _is_unmarked_overlay(path: Path) -> bool:
@@ -134,12 +146,12 @@ def _is_unmarked_overlay(path: Path) -> bool:
     return False
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(4096)
+def _head(file: File) -> bytes:
+    with opened(file) as stream:
+        return stream.read(4096)
 
 
-def _reader_for(head: bytes) -> Callable[[Path], Picture] | None:
+def _reader_for(head: bytes) -> Callable[[File], Picture] | None:
     if head[128:132] == b"DICM":  # first, since a DICOM preamble may itself be a TIFF header
         return read_dicom
     if head.startswith(_RASTER_MARKS) or (head.startswith(b"BM") and head[15:18] == b"\0\0\0"):

@@ -4,12 +4,12 @@ import gzip
 import re
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from demur.imaging.header import Header
+from demur.imaging.memory import File, opened
 from demur.imaging.picture import Picture, UnreadableImage, check_extent, to_unit_range
 from demur.imaging.upright import aspect_of, upright
 
@@ -17,12 +17,12 @@ _ITK = threading.Lock()  # it loads itself bit by bit, which two threads must no
 _WHICH_WAY_UP = "the NIfTI file states no orientation, so it may be upside down; use the DICOM file, or export a PNG"
 
 
-def read_nifti(path: Path) -> Picture:
+def read_nifti(file: File) -> Picture:
     import nibabel
 
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    with gzip.open(path) if compressed else path.open("rb") as stream:
+    with opened(file) as start:
+        compressed = start.read(2) == b"\x1f\x8b"
+    with opened(file) as stored, gzip.open(stored) if compressed else stored as stream:
         second_version = stream.read(8)[4:7] == b"n+2"
         stream.seek(0)
         image = (nibabel.Nifti2Image if second_version else nibabel.Nifti1Image).from_stream(stream)
@@ -41,17 +41,19 @@ def read_nifti(path: Path) -> Picture:
     return _laid_out(values, directions, spacing, last_row_first, "" if stated or by_dcm2niix else _WHICH_WAY_UP)
 
 
-def read_nrrd(path: Path) -> Picture:
+def read_nrrd(path: File) -> Picture:
     with _ITK:
         return _read_with_itk(path, "NrrdImageIO")
 
 
-def read_metaimage(path: Path) -> Picture:
+def read_metaimage(path: File) -> Picture:
     with _ITK:
         return _read_with_itk(path, "MetaImageIO")
 
 
-def _read_with_itk(path: Path, io_name: str) -> Picture:
+def _read_with_itk(path: File, io_name: str) -> Picture:
+    if isinstance(path, bytes):
+        raise UnreadableImage("NRRD and MetaImage are read only from the disk; give the file's path")
     try:
         import itk
     except ImportError as error:

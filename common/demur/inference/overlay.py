@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,9 +15,11 @@ from demur.imaging.geometry import Box, resize
 from demur.imaging.own_results import overlay_mark
 from demur.inference.attention import attention_maps
 from demur.inference.predictor import Predictor, RawOutput
-from demur.inference.reader import Reader, Results
 from demur.results.wording import VALIDATION, Answer, ImageAnswers, by_image
 from demur.uncertainty.decision import ACCEPTED
+
+if TYPE_CHECKING:
+    from demur.inference.reader import Reader, Results
 
 _NO_MAP = "Grad-CAM and other maps need the original bundle"
 
@@ -54,7 +57,7 @@ def map_colours(picture: Picture) -> list[tuple[int, int, int]]:
 class Overlays:
     """The overlay of any image that was read, as a PNG: a panel for each of the network's maps, and captions."""
 
-    def __init__(self, reader: Reader, results: Results) -> None:
+    def __init__(self, reader: "Reader", results: "Results") -> None:
         self.reader = reader
         self.results = results
         self.font = ImageFont.load_default(14)
@@ -68,7 +71,7 @@ class Overlays:
 
     def __call__(self, image: str) -> bytes:
         outputs, answers = self.outputs[image], self._images[image].answers
-        picture, predictor = read_image(outputs[0].case.path), self.reader.predictor
+        picture, predictor = read_image(outputs[0].case.source), self.reader.predictor
         no_map = {"" if predictor.runtime.has_maps else _NO_MAP: np.zeros((0, 1, 1))}
         maps = [maps_of(predictor, picture, output) or no_map for output in outputs]
         windows = [predictor.framing.window(output.region.box) for output in outputs]

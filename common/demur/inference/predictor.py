@@ -153,12 +153,12 @@ class Predictor:
                 image, regions = cache.summaries.get(path) or cache.summarise(path), cache.regions[path]
                 frames = [cache.features(path, number, self._seeds) for number in range(len(regions))]
             else:
-                picture = read_image(path, rows[0].uploaded)
+                picture = read_image(rows[0].source, rows[0].uploaded)
                 picture = alter(picture) if alter else picture
                 image, regions = ImageSummary.of(picture), find_regions(picture, self.locator, self.framing)
                 frames = [self.framing(picture, region.box) for region in regions]
         except UnreadableImage as error:
-            header = read_header(path)
+            header = read_header(rows[0].source)
             case = replace(with_header(rows[0], header), side=rows[0].side or header.side)
             return Refusal(case, str(error), header, suits=not self.suitability.objection(header))
         if objection := self.suitability.objection(image.header):

@@ -1,6 +1,7 @@
-"""The one way from files to results."""
+"""The one way from images to results."""
 
 import datetime
+import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,18 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL import Image
 
 from demur.bundle import Bundle
-from demur.console import SYNTHETIC_NOTICE, warn
+from demur.console import SYNTHETIC_NOTICE, count, warn
 from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
+from demur.data.given import given_inputs
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
+from demur.inference.overlay import Overlays
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
 from demur.inference.rows import box_rows, results_table
 from demur.preprocessing.suitability import Suitability
 from demur.results.context import Context
-from demur.results.outcomes import outcomes_of
+from demur.results.naming import result_names
+from demur.results.outcomes import outcome_tally, outcomes_of
 from demur.results.rows import with_validity
 from demur.results.table import tidy
 from demur.uncertainty.storage import load_calibration
@@ -49,6 +54,53 @@ class Results:
         return outcomes_of(self.table, self.context.calibration, self.boxes)
 
 
+class Prediction:
+    """All that `Reader.predict` found. It holds on to the images that were given in memory, to draw their overlays."""
+
+    def __init__(self, reader: "Reader", results: Results) -> None:
+        self._reader = reader
+        self._results = results
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each image, instance and target, as in `predictions.csv`."""
+        return self._results.table
+
+    @property
+    def outcomes(self) -> pd.DataFrame:
+        """A row for each study, as in `outcomes.csv`. This is the table to act on."""
+        return self._results.outcomes
+
+    @property
+    def boxes(self) -> pd.DataFrame:
+        """A row for each knee or finding that was located, in pixels, as in `boxes.csv`."""
+        return self._results.boxes
+
+    def overlay(self, image: str | os.PathLike[str] | None = None) -> Image.Image:
+        """A picture of an image with its boxes, its answers and what the network looked at.
+
+        Args:
+            image: its name in the table's `image` column. It may be left out if only one image was read.
+        """
+        names = self.table.image.unique().tolist()
+        if image is None and len(names) > 1:
+            raise DemurError(f'{len(names):,} images were read; say which to draw, as in overlay("{names[0]}")')
+        name = names[0] if image is None else image.as_posix() if isinstance(image, Path) else str(image)
+        if name not in names:
+            raise DemurError(f'"{name}" is not in the image column of the results, which begins with "{names[0]}"')
+        if name not in self._overlays.outputs:
+            raise DemurError(f"there is no overlay of {self.table.reason[self.table.image == name].iloc[0]}")
+        return Image.open(io.BytesIO(self._overlays(name)))
+
+    @cached_property
+    def _overlays(self) -> Overlays:
+        return Overlays(self._reader, self._results)
+
+    def __repr__(self) -> str:
+        images = count(self.table.image.nunique(), "image")
+        return f"<Prediction of {images} by {self._results.context.model}: {outcome_tally(self.outcomes)}>"
+
+
 class Reader:
     """A trained bundle with its calibration. Get one from `demur.load`."""
 
@@ -66,14 +118,33 @@ class Reader:
         self._require_fitting_calibration()
         predictor.mirrored = self.calibration.mirrored
 
-    def read(self, *paths: str | os.PathLike[str]) -> pd.DataFrame:
-        """The results table for image files, folders or tables of images. A bad file gets a refused row."""
-        if not paths:
-            raise DemurError("give at least one image, folder or table to read")
-        results = self.run(load_inputs(paths, self.targets))
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For each target, what the classes of `prediction`, `set` and `p0`, `p1`, ... are called."""
+        return {target.name: result_names(target) for target in self.targets}
+
+    def read(self, *paths: object) -> pd.DataFrame:
+        """The results table, with a row for each image, instance and target. A bad image gets a refused row.
+
+        Args:
+            paths: any mixture of these, alone or in lists: the paths of images, folders and tables of images; open
+                binary files and their bytes; pydicom data sets; PIL images; NumPy arrays of (rows, columns), or of
+                (rows, columns, 3) in RGB; and tensors, whose channels may come first.
+
+        Raises:
+            DemurError: for anything else, and for an array whose layout or range of colour is ambiguous.
+        """
+        return self.predict(*paths).table
+
+    def predict(self, *images: object) -> Prediction:
+        """As `read`, with each study's outcome, the boxes and the overlays beside the table. Nothing is written."""
+        results = self.run(load_inputs(given_inputs(images), self.targets))
         for warning in results.context.warnings:
             warn(warning)
-        return results.table
+        return Prediction(self, results)
+
+    def __repr__(self) -> str:
+        return f"<Reader of {self.bundle.name} {self.bundle.version}, calibration {self.calibration.identifier}>"
 
     def run(self, cases: Sequence[Case], description: str = "Reading", alter: Alteration | None = None) -> Results:
         """The one call from cases to results. Several threads may make it at once."""

@@ -74,8 +74,9 @@ def _answers(outputs: Sequence[RawOutput], calibration: Calibration) -> list[pd.
 def _no_answers(target: Target) -> pd.DataFrame:
     """For a batch in which nothing could be read: the columns that every results table has."""
     probabilities = [f"p{k}" for k in range(target.classes)]
-    scores = ["uncertainty", "u_error", "u_msp", "u_entropy", *["severity"] * target.graded, "u_distance"]
-    return pd.DataFrame(columns=["status", "reason", "prediction", *probabilities, "set", *scores, "familiar"])
+    scores = ["uncertainty", "u_error", "u_msp", "u_entropy", *["severity"] * target.graded]
+    answer = ["status", "reason", "prediction", *probabilities, "set", *scores, "prediction_name"]
+    return pd.DataFrame(columns=[*answer, "u_distance", "familiar"])
 
 
 def _identity(entry: RawOutput | Refusal) -> dict[str, Any]:

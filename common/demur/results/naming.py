@@ -21,6 +21,11 @@ def class_names(target: Target) -> list[str]:
     return [f"{'Grade' if target.graded else 'Class'} {number}" for number in range(target.classes)]
 
 
+def result_names(target: Target) -> list[str]:
+    """The classes in a results table. Its own names stay as they are spelt, so that they match a label table's."""
+    return list(target.names) or class_names(target)
+
+
 def place_name(side: str, part: str = "") -> str:
     """For instance "right knee", "right", "knee" or ""."""
     return f"{_SIDES.get(side, '')} {part}".strip()

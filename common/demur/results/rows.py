@@ -3,13 +3,14 @@
 import numpy as np
 import pandas as pd
 
+from demur.results.naming import result_names
 from demur.results.table import people
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import Decisions, validity
 
 
 def answer_columns(decisions: Decisions) -> pd.DataFrame:
-    """The columns from `status` to `severity`."""
+    """The columns from `status` to `prediction_name`."""
     predictions = decisions.predictions
     columns = {
         "status": decisions.status,
@@ -22,6 +23,7 @@ def answer_columns(decisions: Decisions) -> pd.DataFrame:
     }
     if predictions.target.graded:
         columns["severity"] = predictions.severity
+    columns["prediction_name"] = np.take(result_names(predictions.target), decisions.prediction)
     return pd.DataFrame(columns)
 
 

@@ -17,6 +17,7 @@ TEXT: tuple[str, ...] = (
     "target",
     "status",
     "reason",
+    "prediction_name",
     "set",
     "patient",
     "study",
