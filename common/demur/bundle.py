@@ -7,6 +7,7 @@ from typing import Any
 
 from demur.errors import DemurError
 from demur.files import read_json, write_bytes
+from demur.logged_bundles import fetch_bundle, is_mlflow_uri
 from demur.targets import Target
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -28,6 +29,8 @@ class Bundle:
 
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> "Bundle":
+        if is_mlflow_uri(name):
+            return cls(fetch_bundle(str(name)).resolve())
         for root in (Path(name), SHIPPED / name):
             if (root / "configs" / "metadata.json").is_file():
                 return cls(root.resolve())

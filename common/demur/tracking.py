@@ -1,9 +1,9 @@
 """MLflow, kept at arm's length: work goes on while the tracking server is away."""
 
-import logging
 import math
 import os
 import re
+import shlex
 import subprocess
 import time
 from collections import deque
@@ -18,10 +18,9 @@ from filelock import FileLock
 
 from demur import processes
 from demur.console import warn
+from demur.errors import DemurError
 from demur.files import write_bytes
-
-DEFAULT_STORE = Path("runs") / "mlflow.db"
-_SQLITE = "sqlite:///"
+from demur.mlflow_store import cause_of, configure_mlflow, sqlite_file, tracking_uri, without_password
 
 
 class Tracker:
@@ -31,7 +30,7 @@ class Tracker:
     the first sends.
 
     Args:
-        run_id: a run to continue. Under `mlflow run`, the run that it made is continued.
+        run_id: a run to continue, if it can be. Under `mlflow run`, the run that it made is continued.
     """
 
     def __init__(self, experiment: str, name: str, run_id: str | None = None) -> None:
@@ -75,6 +74,15 @@ class Tracker:
     def log_file(self, path: Path, folder: str) -> None:
         self._send(lambda client: client.log_artifact(self.run_id, str(path), folder))
 
+    def log_texts(self, make: Callable[[], Mapping[str, str]], folder: str) -> None:
+        """`make` gives each file's text by its name. It is called once the run has its id."""
+
+        def send(client: Any) -> None:
+            for name, text in make().items():
+                client.log_text(self.run_id, text, f"{folder}/{name}")
+
+        self._send(send)
+
     def end(self, status: str = "FINISHED") -> None:
         self._send(lambda client: client.set_terminated(self.run_id, status), now=True)
 
@@ -91,43 +99,56 @@ class Tracker:
                 self._pending.popleft()
         except Exception as error:  # each store and transport has errors of its own
             if not self._warned:
-                warn(f"MLflow could not be reached ({type(error).__name__}); the work goes on, and it is tried again")
+                store = without_password(tracking_uri())
+                warn(f"the work goes on, but cannot be logged to MLflow at {store}: {cause_of(error)}")
             self._warned, self._next_try = True, time.monotonic() + 60
 
     def _connect(self) -> Any:
         from mlflow import MlflowClient
         from mlflow.exceptions import MlflowException
 
-        # By default MLflow retries for minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-        for logger in ("mlflow", "alembic"):
-            logging.getLogger(logger).setLevel(logging.ERROR)
-
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{DEFAULT_STORE.resolve().as_posix()}"
-        artifacts = None
-        if uri.startswith(_SQLITE):
-            store = Path(uri.removeprefix(_SQLITE).partition("?")[0]).resolve()
+        configure_mlflow()
+        uri, artifacts = tracking_uri(), None
+        if store := sqlite_file(uri):
             artifacts = store.with_name("mlflow-artifacts").as_uri()
             _create_store(store)
         client: Any = MlflowClient(uri)
 
-        if self.run_id:
-            try:
-                client.update_run(self.run_id, status="RUNNING", name=self.name)
-                return client
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # else the run began in another store
-                    raise
+        if self.run_id and _can_be_continued(client, self.run_id):
+            client.update_run(self.run_id, status="RUNNING", name=self.name)
+            return client
         if client.get_experiment_by_name(self.experiment) is None:
             try:
                 client.create_experiment(self.experiment, artifacts)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":  # else another run has just created it
                     raise
-        experiment_id = client.get_experiment_by_name(self.experiment).experiment_id
-        self.run_id = client.create_run(experiment_id, run_name=self.name).info.run_id
+        experiment = client.get_experiment_by_name(self.experiment)
+        if experiment.lifecycle_stage == "deleted":
+            raise DemurError(
+                f'the experiment "{self.experiment}" was deleted, and MLflow keeps its name taken. Set '
+                "MLFLOW_EXPERIMENT_NAME to another, or restore it with: "
+                f"MLFLOW_TRACKING_URI={shlex.quote(without_password(uri))} "
+                f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
+            )
+        self.run_id = client.create_run(experiment.experiment_id, run_name=self.name).info.run_id
         return client
+
+
+def _can_be_continued(client: Any, run_id: str) -> bool:
+    """Not if it began in another store or was deleted. Nor if it is registered: that version's files would change."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        if client.get_run(run_id).info.lifecycle_stage == "deleted":
+            return False
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return False
+    with suppress(MlflowException):  # not every server has a registry
+        return not client.search_model_versions(f"run_id = '{run_id}'", max_results=1)
+    return True
 
 
 def _create_store(path: Path) -> None:
@@ -144,7 +165,7 @@ def _create_store(path: Path) -> None:
     with FileLock(path.with_name(f".{path.name}.lock")), TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if not path.exists():
             built = Path(scratch, path.name)
-            MlflowClient(f"{_SQLITE}{built.as_posix()}").get_experiment("0")
+            MlflowClient(f"sqlite:///{built.as_posix()}").get_experiment("0")
             write_bytes(path, built.read_bytes())
 
 

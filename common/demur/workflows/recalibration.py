@@ -17,6 +17,7 @@ from demur.inference.calibrating import fit_outputs, tied_to, usable
 from demur.inference.loading import load_predictor
 from demur.locks import job
 from demur.processes import first_only
+from demur.pyfunc import log_model
 from demur.tracking import Tracker
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration
@@ -82,7 +83,7 @@ def write_recalibrated(
 
 
 def log_calibration(calibration: Calibration, folder: Path, experiment: str, settings: Mapping[str, object]) -> None:
-    """A calibration is an MLflow run of its own: what was promised, how much it accepts, and its file."""
+    """A calibration is an MLflow run of its own: what was promised, how much it accepts, and its files."""
     tracker = Tracker(experiment, folder.resolve().name)
     identity = {"calibration": calibration.identifier, "validated": HERE}
     tracker.log_settings(
@@ -94,6 +95,8 @@ def log_calibration(calibration: Calibration, folder: Path, experiment: str, set
     if calibration.clear:
         tracker.log_metrics({"healthy_cleared_share": calibration.clear.cleared_share})
     tracker.log_file(next(folder.rglob("calibration.json")), "calibration")
+    if (bundle := Bundle(folder)).config("metadata").is_file():  # thresholds for a table are no model
+        log_model(tracker, bundle)
     tracker.end()
 
 

@@ -30,6 +30,7 @@ from demur.inference.predictor import RawOutput
 from demur.locks import job
 from demur.networks.weights import save_tensors
 from demur.processes import first_only
+from demur.pyfunc import log_model
 from demur.tracking import Tracker, code_version
 from demur.uncertainty import Promises
 from demur.uncertainty.decision import HERE
@@ -120,7 +121,7 @@ class TrainingRun:
             finished_after=len(checkpoints.history), tracked=not self.tracker.behind, scored=self.config["score_test"]
         )
         if self.tracker.behind:
-            warn("MLflow lacks part of this run; when the server is back, repeat the command with --resume to send it")
+            warn("MLflow lacks part of this run; once it can be logged to, repeat the command with --resume to send it")
         say(f"The trained bundle is {self.folder.root}")
         return self.folder.root
 
@@ -207,8 +208,7 @@ class TrainingRun:
         first_only(write_trained_card)(folder, calibration, self.settings, metrics)
         best = {f"best_{name}": value for name, value in checkpoints.best.metrics.items() if name.startswith("val_")}
         self.tracker.log_metrics(best | {"best_epoch": checkpoints.best.number})
-        for path in folder.contents():
-            self.tracker.log_file(path, f"bundle/{path.parent.relative_to(folder.root).as_posix()}")
+        log_model(self.tracker, folder)
 
     def _train_folds(self) -> list[RawOutput]:
         """Out-of-fold outputs for the training split. Each fold is a run like this one, and resumes like it."""

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from demur.evaluation import Costs
 
 DATA_HELP = "A label table, a folder with labels.csv in it, or a folder in a known layout."
+_BUNDLE_HELP = "A shipped name, such as knee_kl; a bundle's folder; or MLflow's runs:/ID or models:/NAME/VERSION."
 
-BundleName = Annotated[str, Argument(metavar="BUNDLE", help="A shipped name, such as knee_kl, or a bundle's folder.")]
+BundleName = Annotated[str, Argument(metavar="BUNDLE", help=_BUNDLE_HELP)]
 Out = Annotated[Path | None, Option(help="The folder to write. By default, a new one under runs/.")]
 Device = Annotated[str, Option(help="auto, cpu or cuda:N.")]
 Port = Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 takes any that is free.")]
