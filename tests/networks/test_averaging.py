@@ -59,3 +59,9 @@ def test_each_connected_area_gets_one_box_around_it_with_its_highest_score():
     boxes, scores = outlines(inside, cell_centres(inside, (96, 96)))
     assert boxes[scores > 0].tolist() == [[72, 0, 80, 8], [16, 8, 40, 88]]
     assert scores[scores > 0].tolist() == pytest.approx([0.7, 0.9])
+
+
+def test_a_mirrored_ensemble_loads_the_weights_of_its_members():
+    network = averaged(averaged(LeftColumn(), members=2), mirror=True)
+    network.load_state_dict(ensemble_weights([LeftColumn(weight).state_dict() for weight in (2.0, 4.0)]))
+    assert network(IMAGE)["logits"].tolist() == [[[[0, 9], [0, 18]]]]

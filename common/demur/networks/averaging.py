@@ -104,6 +104,7 @@ def _fused(each: Sequence[Tensor]) -> Tensor:
 
 
 def _accept_plain_names(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    member = prefix + _ONLY_MEMBER
-    plain = [name for name in state if name.startswith(prefix) and not name.startswith(member)]
+    """The only member may be an ensemble, whose own names start as this module's do."""
+    member, own = prefix + _ONLY_MEMBER, module.state_dict(prefix=prefix)
+    plain = [name for name in state if name.startswith(prefix) and name not in own]
     state.update({member + name.removeprefix(prefix): state.pop(name) for name in plain})
