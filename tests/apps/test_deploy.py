@@ -136,12 +136,8 @@ def test_each_bundle_picks_its_own_kind_of_image(bundle, suitable, tmp_path):
 
 def test_the_packager_accepts_the_folder_up_to_the_call_to_docker(tmp_path):
     need(DEPLOY_PYTHON.is_file(), "the MONAI Deploy App SDK", "make deploy")
-    # The packager otherwise downloads this list of base images.
-    images = {"dgpu": "base-image", "igpu": "base-image", "cpu": "base-image"}
-    release = {"wheel-version": "4.2.0", "debian-version": "4.2.0", "base-images": images, "build-images": images}
-    (tmp_path / "artifacts.json").write_text(json.dumps({"4.2.0": {"holoscan": release}}))
     app, demur = tmp_path / "app", Path(sys.executable).with_name("demur")
-    command = without_network(demur, "package", "knee_kl", "--out", app, "--", "--source", tmp_path, "-l", "DEBUG")
+    command = without_network(demur, "package", "knee_kl", "--out", app, "--", "-l", "DEBUG")
     no_engine = {"HOME": str(tmp_path), "DOCKER_CONFIG": str(tmp_path), "DOCKER_HOST": f"unix://{tmp_path}/none"}
     ended = subprocess.run(command, env=os.environ | no_engine, capture_output=True, text=True, check=False)
 
@@ -149,7 +145,7 @@ def test_the_packager_accepts_the_folder_up_to_the_call_to_docker(tmp_path):
     assert ended.returncode == 1 and "The folder is complete, but the packager built no image" in log
     assert '"command": "[\\"python3\\", \\"/opt/holoscan/app\\"]"' in log
     assert '"knee_kl": "/opt/holoscan/models/knee_kl"' in log
-    assert "RUN pip install monai-deploy-app-sdk==4.0.0" in log
+    assert "RUN pip install monai-deploy-app-sdk==4.0.0" in log and "FROM nvcr.io/nvidia/cuda:13.0.0-runtime" in log
     pins = (app / "requirements.txt").read_text().split()
     assert all("==" in pin and pin in log for pin in pins)
     assert {f"monai=={version('monai')}", f"highdicom=={version('highdicom')}", "holoscan-cu13==4.2.0"} <= set(pins)

@@ -15,7 +15,7 @@ import demur
 from demur.bundle import Bundle
 from demur.console import say
 from demur.errors import DemurError
-from demur.files import new_folder, write_text
+from demur.files import new_folder, write_json, write_text
 from demur.locks import job
 from demur.preprocessing.suitability import Suitability
 from demur.workflows.offline import copy_for_offline
@@ -29,6 +29,19 @@ from demur.apps.deploy.__main__ import main
 
 main(Path(__file__).parent / "models")
 '''
+# The packager would otherwise download this from a branch that keeps changing. It needs the three kinds of build
+# image to be named, but uses one only for an app in C++.
+_HOLOSCAN = "4.2.0"
+_MANIFEST = {
+    _HOLOSCAN: {
+        "holoscan": {
+            "wheel-version": _HOLOSCAN,
+            "debian-version": "4.2.0.1-1",
+            "base-images": {"dgpu": "nvcr.io/nvidia/cuda:13.0.0-runtime-ubuntu24.04"},
+            "build-images": {"dgpu": {}, "igpu": {}, "cpu": {}},
+        }
+    }
+}
 
 
 def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Sequence[str] = ()) -> bool:
@@ -38,6 +51,7 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
     command = [
         *(str(programs / "monai-deploy"), "package", str(folder)),
         *("--config", str(folder / "app.yaml"), "--models", str(folder / "models")),
+        *("--source", str(folder / "artifacts.json")),
         *("--tag", f"demur-{bundle.name.lower()}:{bundle.metadata['version']}", "--platform", "x86_64"),
         *options,
     ]
@@ -64,6 +78,7 @@ def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
         write_text(partial / "__main__.py", _MAIN)
         write_text(partial / "requirements.txt", requirements)
         write_text(partial / "app.yaml", yaml.safe_dump(_configuration(bundle), sort_keys=False))
+        write_json(partial / "artifacts.json", _MANIFEST)
     return folder
 
 
