@@ -5,6 +5,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator, SupervisedTrainer
@@ -81,8 +82,8 @@ class CheckpointHandler:
         trainer.network.load_state_dict(state["network"])
         trainer.optimizer.load_state_dict(state["optimizer"])
         self.scheduler.load_state_dict(state["scheduler"])
-        if trainer.scaler is not None and state.get("scaler"):
-            trainer.scaler.load_state_dict(state["scaler"])
+        if state.get("scaler"):  # MONAI makes a new scaler when the trainer starts
+            trainer.add_event_handler(Events.STARTED, _restore_scaler, state["scaler"])
         self.history, self.best_weights = [Epoch(**epoch) for epoch in state["history"]], state["best_weights"]
         trainer.state.epoch = len(self.history)
         trainer.state.iteration = trainer.state.epoch * trainer.state.epoch_length
@@ -118,3 +119,8 @@ class CheckpointHandler:
         if self.stopped_early:
             say(f"Stopping, after {count(self.stop_after, 'epoch')} without progress")
             trainer.terminate()
+
+
+def _restore_scaler(trainer: SupervisedTrainer, state: dict[str, Any]) -> None:
+    if trainer.scaler is not None:  # a run that began on a GPU may go on without one
+        trainer.scaler.load_state_dict(state)

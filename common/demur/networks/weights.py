@@ -1,17 +1,22 @@
 """Weights on disk, and the device that they run on."""
 
 import io
+import warnings
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from demur.console import warn
 from demur.errors import DemurError
 from demur.files import write_bytes
 from demur.networks.per_target import OWN_LAYER
+from demur.nvidia import has_nvidia_card
 
+_INSTALL_TORCH = "install the build of torch that https://pytorch.org/get-started gives for your card and driver"
 _RESTORE_WEIGHTS = (
     "restore it from a copy (for a shipped bundle, install Demur again). In the folder of a training run, "
     "`demur train RUN --resume` writes model.pt again from the checkpoint"
@@ -20,13 +25,42 @@ _RESTORE_WEIGHTS = (
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return _best_device()
     try:
         device = torch.device(name)
-        torch.empty(1, device=device)
+        torch.ones(1, device=device)
     except (RuntimeError, AssertionError, TypeError) as error:
+        if str(name).startswith("cuda") and has_nvidia_card() and (fault := _gpu_fault()):
+            raise DemurError(f'device "{name}" is not available here: {fault}') from error
         raise DemurError(f'device "{name}" is not available here; use auto, cpu or cuda:N') from error
     return device
+
+
+@cache
+def _best_device() -> torch.device:
+    """Cached, so that the warning is given once."""
+    if not (fault := _gpu_fault()):
+        return torch.device("cuda")
+    if has_nvidia_card():
+        warn(f"this runs on the CPU, because {fault}")
+    return torch.device("cpu")
+
+
+def _gpu_fault() -> str:
+    """Why torch cannot compute on an NVIDIA card, and the way out; "" if it can."""
+    cannot = f"torch {torch.__version__} cannot use this machine's NVIDIA card"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own account of the same fault
+        if not torch.cuda.is_available():
+            if torch.version.cuda is None:
+                return f"{cannot}: it was built without CUDA. To mend that, {_INSTALL_TORCH}"
+            return f"{cannot}: it needs a driver for CUDA {torch.version.cuda}. Update the driver, or {_INSTALL_TORCH}"
+        try:
+            torch.ones(1, device="cuda").item()  # a build with no code for an old card fails only here
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            return f"{cannot} ({cause}). Unless another program has filled it, {_INSTALL_TORCH}"
+    return ""
 
 
 def without_tf32(device: torch.device) -> AbstractContextManager[None]:
@@ -66,3 +100,8 @@ def load_weights(network: nn.Module, path: Path, other_targets: bool = False) ->
             "when these weights were trained"
         ) from error
     return network
+
+
+def trained_network(network: nn.Module, weights: str | Path, device: torch.device) -> nn.Module:
+    """`network` with these weights, on `device` and ready to predict."""
+    return load_weights(network, Path(weights)).to(device).eval()
