@@ -117,6 +117,10 @@ class Bundle:
     def card(self) -> Path:
         return self.root / "docs" / "README.md"
 
+    @property
+    def data_license(self) -> Path:
+        return self.root / "docs" / "data_license.txt"
+
     def copy_to(self, folder: Path) -> "Bundle":
         for path in self.contents():
             write_bytes(folder / path.relative_to(self.root), path.read_bytes())
@@ -125,4 +129,5 @@ class Bundle:
     def contents(self) -> list[Path]:
         """The files that make the bundle, without what a run keeps beside them about its patients."""
         folders = ("configs", "models", "docs")
-        return sorted(path for folder in folders for path in (self.root / folder).rglob("[!.]*") if path.is_file())
+        paths = [self.root / "LICENSE", *(path for folder in folders for path in (self.root / folder).rglob("[!.]*"))]
+        return sorted(path for path in paths if path.is_file())

@@ -70,7 +70,7 @@ def test_monai_labels_own_client_works(server, studies, tmp_path):
     stored = server.call("GET", "/datastore/label", params={"label": image, "tag": "final"}).json()
     assert (stored["format_version"], stored["label"]["annotator"]) == (1, "Tester")
     assert stored["label"]["sides"][0]["labels"] == {"kl": suggestion["answers"][0]["prediction"]}
-    assert stored["suggested_by"] == "knee_kl 0.1.0"
+    assert stored["suggested_by"] == "knee_kl 0.2.0"
 
 
 def test_strategies_take_the_highest_score_and_keep_up_the_blind_share(server, trained, studies):
@@ -198,7 +198,7 @@ def test_images_that_the_bundle_was_trained_on_never_calibrate_and_a_failed_roun
         info = requests.get(f"{address}/info/").json()
     assert why.endswith("of the blind share, since the bundle was trained on some of these images")
     assert info["train_stats"]["knee_kl"]["latest"]["error"] == why
-    assert info["demur"]["model"] == "knee_kl 0.1.0"
+    assert info["demur"]["model"] == "knee_kl 0.2.0"
 
 
 def test_a_damaged_label_file_stops_the_start_and_is_named(studies, tmp_path, capsys):

@@ -26,7 +26,7 @@ def run(tmp_path_factory):
 
 
 def test_it_is_json_alone():
-    assert {path.suffix for path in EXAMPLE.rglob("*") if path.is_file()} == {".json"}
+    assert {path.suffix for path in EXAMPLE.rglob("*.*")} == {".json"}
 
 
 def test_it_learns_three_unordered_kinds_from_named_folders_and_keeps_its_promises(run):

@@ -144,7 +144,7 @@ def test_another_site_is_warned_of_until_the_bundle_is_calibrated_there(trained,
     assert metrics["accepted_share"]["value"] > 0.3 and metrics["accepted_error"]["low"] < 0.15
     assert (tmp_path / "new/models/model.pt").read_bytes() == (trained / "models/model.pt").read_bytes()
     assert "at most 15% of accepted" in (tmp_path / "new" / "docs" / "README.md").read_text()
-    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["configs", "docs", "models"]
+    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["LICENSE", "configs", "docs", "models"]
 
 
 def test_training_images_never_calibrate_and_are_scored_only_with_a_warning(trained, tmp_path, capsys):

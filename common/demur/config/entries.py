@@ -12,7 +12,7 @@ Config = dict[str, Any]
 
 PER_CALL = ("bundle_root", "output_dir", "resume", "device", "workers", "compile", "cache_dir")
 """Settings that say where and how a run is carried out, not what it is. A trained bundle does not keep them."""
-PER_FILE = (*PER_CALL, "_meta_", "dataset_dir", "batch_size", "imports", "initialize", "run")
+PER_FILE = (*PER_CALL, "_meta_", "dataset_dir", "batch_size", "evaluator", "imports", "initialize", "run")
 """Keys that train.json and inference.json both have, but each for itself."""
 
 _PATHS = ("bundle_root", "dataset_dir", "output_dir", "cache_dir", "finetune_from", "distil_from")
@@ -59,6 +59,15 @@ def checked(key: str, value: Any, like: Any) -> Any:
 def references(entries: Iterable[Any]) -> set[str]:
     """The top-level keys that these config entries refer to."""
     return set(re.findall(r"@(\w+)", json.dumps(list(entries), default=str)))
+
+
+def needed_by(config: Mapping[str, Any], *keys: str) -> set[str]:
+    """These top-level keys, and all that building them builds."""
+    needed, wanted = set[str](), set(keys)
+    while wanted:
+        needed |= wanted
+        wanted = references(config[key] for key in wanted & config.keys()) - needed
+    return needed
 
 
 def plain_settings(config: Mapping[str, Any]) -> Config:

@@ -6,6 +6,8 @@ names look up the call stack for the workflow that runs them.
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,12 +18,14 @@ from monai.bundle import ConfigWorkflow, load
 from demur.config.entries import Config
 
 _NAMED: WeakKeyDictionary[ConfigWorkflow, set[str]] = WeakKeyDictionary()
+_ASKED_AND_SETTLED: WeakKeyDictionary[ConfigWorkflow, tuple[Config, Config]] = WeakKeyDictionary()
 
 
 class RunningConfig:
     """The config that a workflow is running, and the folder of the bundle that it lies in."""
 
     def __init__(self, workflow: ConfigWorkflow) -> None:
+        self._workflow = workflow
         self._parser, self._named = workflow.parser, _NAMED.get(workflow, set())
         self.folder = Path(workflow.config_root_path).resolve().parent
 
@@ -32,6 +36,20 @@ class RunningConfig:
     @config.setter
     def config(self, config: Config) -> None:
         self._parser[""] = config
+
+    @contextmanager
+    def settling(self) -> Iterator[None]:
+        """Around a step that fills in the config.
+
+        MONAI initialises a workflow again after one of its properties is set. What the step filled in the first time
+        is then taken back, or it would pass for the user's wish: the demo's preset would outlast a new `dataset_dir`.
+        """
+        if self._workflow in _ASKED_AND_SETTLED:
+            asked, settled = _ASKED_AND_SETTLED.pop(self._workflow)
+            self.config = asked | {key: value for key, value in self.config.items() if value != settled.get(key)}
+        asked = deepcopy(self.config)
+        yield
+        _ASKED_AND_SETTLED[self._workflow] = asked, deepcopy(self.config)
 
     def overrides(self, file: Mapping[str, Any]) -> Config:
         """The top-level entries that were given by name, or that differ from those of the bundle's own `file`."""

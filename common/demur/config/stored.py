@@ -1,5 +1,7 @@
 """The train.json and inference.json that a run keeps, with every setting and override written in."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +32,14 @@ def stored_inference(training: Mapping[str, Any], file: Mapping[str, Any]) -> Co
     while wanted:
         inference |= {key: _NO_FIRST_WEIGHTS.get(key, _without_first_weights(training[key])) for key in sorted(wanted)}
         wanted = (references(inference.values()) & training.keys()) - inference.keys()
-    return inference | {"imports": training["imports"]}
+    imports = [line for line in training["imports"] if not _is_only_for_training(line, inference)]
+    return inference | {"imports": imports}
+
+
+def _is_only_for_training(line: str, inference: Mapping[str, Any]) -> bool:
+    """Whether it imports from `demur.engines`, which would make prediction import torch, and nothing uses the name."""
+    name = re.fullmatch(r"\$from demur\.engines import (\w+)", line)
+    return name is not None and not re.search(rf'"\$[^"]*\b{name[1]}\b', json.dumps({**inference, "imports": []}))
 
 
 def _without_first_weights(entry: Any) -> Any:

@@ -49,6 +49,15 @@ def upgraded(file: Mapping[str, Any]) -> Config:
     return config
 
 
+def with_max_epochs(config: Mapping[str, Any]) -> Config:
+    """MONAI's programs set the trainer's `max_epochs`. It becomes `epochs`, which the schedule follows too."""
+    trainer = config.get("train", {}).get("trainer")
+    if not isinstance(trainer, dict) or not isinstance(trainer.get("max_epochs"), int):
+        return dict(config)
+    train = config["train"] | {"trainer": trainer | {"max_epochs": "@trainer::max_epochs"}}
+    return {**config, "epochs": trainer["max_epochs"], "train": train}
+
+
 def resolve(
     file: Mapping[str, Any],
     preset: str | None = None,

@@ -5,11 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
+from monai.engines import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from demur.handlers import CheckpointHandler
+
+
+def limit_epochs(trainer: Trainer, max_epochs: int) -> Trainer:
+    """`trainer`, set to stop after `max_epochs`. MONAI looks for both at `train::trainer`, in one entry."""
+    trainer.state.max_epochs = max_epochs
+    return trainer
 
 
 def parameter_groups(network: nn.Module, learning_rate: float, factors: Mapping[str, float]) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from demur.networks.hybrid import HybridNet
 from demur.networks.joint_detector import JointDetector
 from demur.networks.screener import Screener, screening_encoder
 from demur.networks.trained_encoder import TrainedEncoder
-from demur.networks.weights import choose_device
+from demur.networks.weights import choose_device, trained_network
 
 __all__ = [
     "ClinNet",
@@ -19,4 +19,5 @@ __all__ = [
     "averaged",
     "choose_device",
     "screening_encoder",
+    "trained_network",
 ]

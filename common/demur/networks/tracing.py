@@ -1,14 +1,33 @@
-"""What lets a network be traced into TorchScript or ONNX."""
+"""What lets MONAI's commands check a network, and trace it into TorchScript or ONNX."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from demur.network_outputs import NetworkOutputs
+
 T = TypeVar("T")
+
+
+class _Outputs(dict[str, Tensor]):
+    """A network's outputs by name, with the shape and type of its answer, which MONAI's `verify_net_in_out` reads."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return NetworkOutputs.of(self).answer.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return NetworkOutputs.of(self).answer.dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Saved as a mapping that `torch.load` accepts with `weights_only`."""
+        return OrderedDict(self).__reduce__()
 
 
 class Traceable(nn.Module):
@@ -21,6 +40,11 @@ class Traceable(nn.Module):
     def __init__(self, frame: Sequence[int]) -> None:
         super().__init__()
         self.frame = tuple(frame)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        outputs = super().__call__(*args, **kwargs)
+        wants_plain_dict = self.training or torch.jit.is_tracing() or torch.compiler.is_compiling()
+        return outputs if wants_plain_dict else _Outputs(outputs)
 
     def __prepare_scriptable__(self) -> nn.Module:
         # The tracer would warn that the frame's size is fixed.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.bundle import Bundle
-from demur.config import Config
+from demur.config import Config, needed_by
 from demur.config.entries import PER_FILE
 from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.data.cases import Case, any_synthetic
@@ -21,8 +21,10 @@ from demur.networks.weights import load_tensors, save_tensors
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import load_calibration, save_calibration
+from demur.workflows.bundle_writing import data_licenses
 from demur.workflows.cross_fitting import out_of_fold_outputs
 from demur.workflows.crossvalidation import finished_folds
+from demur.workflows.network_format import network_data_format
 from demur.workflows.outputs import empty_folder
 from demur.workflows.recalibration import fair_cases, log_calibration
 from demur.workflows.run_folder import RunFolder
@@ -96,7 +98,8 @@ def _require_alike(members: Sequence[Bundle]) -> None:
 
 def _network_settings(bundle: Bundle) -> Config:
     inference = read_json(bundle.config("inference"))
-    return {key: entry for key, entry in inference.items() if key not in (*PER_FILE, "explain", "overwrite")}
+    shaping = needed_by(inference, "predictor") - set(PER_FILE)
+    return {key: entry for key, entry in inference.items() if key in shaping}
 
 
 def _write_networks(members: Sequence[Bundle], folder: Path) -> Bundle:
@@ -117,7 +120,10 @@ def _write_description(
         "ensemble": {"members": [member.metadata.get("training", {}) for member in members]},
         "recalibrated": {"images": len(cases), "calibration": calibration.identifier},
         "trained_on_drawn_images": synthetic,
+        "network_data_format": network_data_format(ensemble),
+        "changelog": {ensemble.metadata["version"]: f"The average of {len(members)} trained networks"},
     }
+    write_text(ensemble.data_license, "\n".join(data_licenses(members)))
     write_json(ensemble.config("metadata"), metadata)
     paragraphs = [
         f"# {ensemble.name}",

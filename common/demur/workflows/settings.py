@@ -5,7 +5,7 @@ from pathlib import Path
 from monai.utils import set_determinism
 
 from demur.bundle import Bundle, targets_of
-from demur.config import Config, Parent, resolve, resolve_resumed, upgraded, with_overrides
+from demur.config import Config, Parent, resolve, resolve_resumed, upgraded, with_max_epochs, with_overrides
 from demur.config.shim import RunningConfig, only_loading, running_config
 from demur.console import say
 from demur.data.data_sets import DataSets
@@ -14,6 +14,7 @@ from demur.files import read_json
 from demur.locks import lock_folder
 from demur.networks.weights import choose_device
 from demur.processes import first_only
+from demur.workflows.compatibility import require_compatible_parts
 from demur.workflows.configs import begin
 from demur.workflows.outputs import RUNS, output_folder, protect_user_files
 from demur.workflows.run_folder import RunFolder
@@ -22,8 +23,13 @@ from demur.workflows.run_folder import RunFolder
 def prepare_training() -> None:
     """The `initialize` step of train.json."""
     running = running_config()
+    with running.settling():
+        _settle(running)
+
+
+def _settle(running: RunningConfig) -> None:
     bundle = begin(running)
-    file, running.config = upgraded(read_json(bundle.config("train"))), upgraded(running.config)
+    file, running.config = upgraded(read_json(bundle.config("train"))), with_max_epochs(upgraded(running.config))
     if only_loading():
         _describe_trained_network(running, bundle, file)
         return
@@ -35,6 +41,8 @@ def prepare_training() -> None:
     running.config = config | {"dataset_dir": _absolute(config["dataset_dir"])}
     if config["dataset_dir"] and not asked["resume"] and len(config["targets"]) > 1:
         _keep_learnable_targets(running)
+    if not asked["resume"]:
+        require_compatible_parts(running.config)
     set_determinism(config["seed"])
 
 

@@ -185,7 +185,7 @@ class TrainingRun:
             "data_fingerprint": self.state["data"],
             "code": code_version(),
         }
-        first_only(write_metadata)(folder, predictor, self.state["drawn"], training)
+        first_only(write_metadata)(folder, self.state["drawn"], training)
         trained = {self.data.key(case) for case in cases if case.split in ("train", "val")}
         seen = sorted({*trained, *self.state["trained_before"]})
         seed = self.config["seed"]
