@@ -82,12 +82,15 @@ def name_of(page):
 def desk(tmp_path_factory):
     """A folder with something behind each of the docs' placeholders."""
     folder, rng = tmp_path_factory.mktemp("desk"), np.random.default_rng(0)
-    for name in ("bundles", "examples", "mlflow"):
+    for name in ("bundles", "docs", "examples", "mlflow"):
         (folder / name).symlink_to(ROOT / name)
     for name, patients, seed in (("KNEES", 30, 0), ("LOCAL", 15, 1), ("LATER", 5, 2)):
         table = pd.read_csv(write_drawn_knees(folder / name, patients, seed), dtype=str)
         table.assign(site=table.patient.astype(int) % 2).to_csv(folder / name / "labels.csv", index=False)
     write_drawn_retinas(folder / "RETINAS", 25, 0), write_drawn_bones(folder / "BONES", 40, 0)
+    eyes = pd.read_csv(write_drawn_retinas(folder / "clinic", 14, 1), dtype=str).drop_duplicates("patient")
+    eyes = eyes[["image", "dr", "patient", "side"]].assign(split=["calibration"] * 12 + ["test"] * 2)
+    eyes.to_csv(folder / "clinic" / "labels.csv", index=False)
     for n in range(60):
         kind = ["normal", "pneumonia", "effusion"][n % 3]
         save_png(folder / "CHESTS" / kind / f"{n}.png", chest(kind, rng))
