@@ -98,7 +98,7 @@ def _fused(each: Sequence[Tensor]) -> Tensor:
     one, other = boxes[..., :, None, :], boxes[..., None, :, :]
     shared = (one[..., 2:].minimum(other[..., 2:]) - one[..., :2].maximum(other[..., :2])).clamp(min=0).prod(-1)
     areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1, keepdim=True)
-    votes = (shared >= _SAME_FINDING * (areas + areas.mT - shared)) * (scores.mT + 1e-9)
+    votes = (shared >= _SAME_FINDING * (areas + areas.transpose(-2, -1) - shared)) * (scores.transpose(-2, -1) + 1e-9)
     score = votes.unflatten(-1, (len(each), -1)).amax(-1).mean(-1, keepdim=True)
     return torch.cat([votes @ boxes / votes.sum(-1, keepdim=True).clamp(min=1e-12), score], -1)
 

@@ -83,7 +83,7 @@ class DenseHead(nn.Module):
         scores, where = maxima.flatten(2).topk(min(_CANDIDATES, heat.shape[2] * heat.shape[3]))
         chosen = boxes.flatten(2, 3).gather(2, where[..., None].expand(*where.shape, 4))
         # What the head saw at its strongest cells, which is what adapting to a site has to work with.
-        descriptor = (heat.flatten(2).softmax(2) @ hidden.flatten(2).mT.float()).flatten(1)
+        descriptor = (heat.flatten(2).softmax(2) @ hidden.flatten(2).transpose(-2, -1).float()).flatten(1)
         return outputs | {"candidates": torch.cat([chosen, scores[..., None]], -1), "descriptor": descriptor}
 
 

@@ -58,6 +58,6 @@ class TrainedEncoder(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             feature_map = feature_map.float()
             cells = feature_map.flatten(2)
-            attended = (3 * self.attend(feature_map)).flatten(2).softmax(2) @ cells.mT
+            attended = (3 * self.attend(feature_map)).flatten(2).softmax(2) @ cells.transpose(-2, -1)
             pools = (cells.mean(2), cells.amax(2), *attended.unbind(1))
             return torch.cat([norm(pool) for norm, pool in zip(self.norms, pools, strict=True)], 1)
