@@ -11,6 +11,8 @@ from PIL import Image
 from pydicom import uid
 
 from demur.apps.cli import main
+from demur.bundle import Bundle
+from demur.inference.loading import builder
 from demur.synthetic.knees import draw_knee
 from demur.targets import Target
 
@@ -43,6 +45,11 @@ def heavy_imports(*arguments):
     result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.rpartition("heavy:")[2].split()
+
+
+def on_torch(bundle):
+    """A reader that passes over the bundle's graphs."""
+    return builder(Bundle.find(bundle), "cpu", on_torch=True)("reader")
 
 
 def knee(severity=2.0, side="L", seed=0, pixels=160):

@@ -41,7 +41,7 @@ class Variant:
         shutil.rmtree(folder, ignore_errors=True)
         bundle = run.copy_to(folder)
         write_json(bundle.config("inference"), read_json(bundle.config("inference")) | {"batch_size": 128, **settings})
-        predictor = load_predictor(bundle)
+        predictor = load_predictor(bundle, on_torch=True)
         predictor.features = FeatureCache(cache, predictor.locator, predictor.framing, predictor.network.encoder)
         if like is not None:
             for name in ("digests", "summaries", "regions"):

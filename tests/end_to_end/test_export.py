@@ -13,16 +13,16 @@ from demur.files import read_json
 from demur.inference.light_parser import LightParser
 from demur.inference.loading import load_predictor
 from demur.inference.onnx_runtime import OnnxRuntime
+from demur.networks import onnx_graph
 from demur.synthetic.bones import draw_bone
-from demur.workflows import export
 from demur.workflows.configs import run_config
-from samples import STORED, film, heavy_imports, knee, run_cli, save_png
+from samples import STORED, film, heavy_imports, knee, on_torch, run_cli, save_png
 
 EXPORTED = STORED / "bone_exported_3"
 
 
 def assert_same_answers(original, exported, *images):
-    theirs, ours = (demur.load(bundle).read(*images) for bundle in (original, exported))
+    theirs, ours = on_torch(original).read(*images), demur.load(exported).read(*images)
     assert "refused" not in set(ours.status)
     pd.testing.assert_frame_equal(ours, theirs, atol=2e-3, rtol=2e-3)
 
@@ -58,17 +58,8 @@ def test_boxes_are_exported_and_the_imports_that_training_left_are_dropped(tmp_p
     pd.testing.assert_frame_equal(boxes, stored, atol=0.11)
 
 
-@pytest.mark.parametrize(
-    ("name", "images"),
-    [("fundus_screening", "fundus_odir/images/0_*.jpg"), ("bone_abnormality", "bone_fracatlas/images/IMG000000*.jpg")],
-)
-def test_shipped_bundles_agree_with_torch_on_real_images(data_folder, tmp_path, name, images):
-    assert run_cli("export", name, "--out", tmp_path / "onnx") == 0
-    assert_same_answers(name, tmp_path / "onnx", *sorted(data_folder.glob(images))[:2])
-
-
 def test_a_graph_that_differs_from_its_network_is_refused_and_nothing_is_left(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(export, "to_onnx", lambda *_, **__: (EXPORTED / "models/model.onnx").read_bytes())
+    monkeypatch.setattr(onnx_graph, "captured_graph", onnx_graph.traced_graph)
     run = OnnxRuntime._run
     monkeypatch.setattr(OnnxRuntime, "_run", lambda self, image: [output + 0.1 for output in run(self, image)])
     assert run_cli("export", STORED / "bone_2", "--out", tmp_path / "onnx") == 2

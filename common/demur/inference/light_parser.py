@@ -1,8 +1,9 @@
-"""The part of MONAI's config language that an exported bundle uses. Importing MONAI's parser would import torch."""
+"""The part of MONAI's config language that a bundle needs on its graphs. MONAI's parser would import torch."""
 
+import json
 import pydoc
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from demur.errors import DemurError
@@ -17,12 +18,10 @@ class LightParser:
         self.config = config
         self._built: dict[str, Any] = {}
         self._names: dict[str, Any] = {"_reference": self.get_parsed_content}
-        for line in config.get("imports", ()):
-            exec(line.removeprefix("$"), self._names)
 
     def get_parsed_content(self, key: str) -> Any:
         if key not in self.config:
-            raise DemurError(f'the config refers to "{key}", but an exported bundle has only its top-level keys')
+            raise DemurError(f'the config refers to "{key}", but without MONAI only top-level keys can be named')
         if key not in self._built:
             self._built[key] = self._build(self.config[key])
         return self._built[key]
@@ -36,13 +35,31 @@ class LightParser:
         if isinstance(entry, str) and entry.startswith("@"):
             return self.get_parsed_content(entry[1:])
         if isinstance(entry, str) and entry.startswith("$"):
+            for line in imports_for(self.config, entry):
+                exec(line.removeprefix("$"), self._names)
             return eval(_REFERENCE.sub(r'_reference("\1")', entry[1:]), self._names)
         return entry
 
 
+def needed_for(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
+    """These top-level keys, and all that their entries refer to, directly or not."""
+    needed, wanted = set[str](), set(keys) & config.keys()
+    while wanted:
+        needed |= wanted
+        text = json.dumps([config[key] for key in wanted], default=repr)
+        wanted = (set(_REFERENCE.findall(text)) & config.keys()) - needed
+    return needed
+
+
+def imports_for(config: Mapping[str, Any], expressions: str) -> list[str]:
+    """The config's imports whose names these expressions use. The others may be slow, or need torch."""
+    words = set(re.findall(r"\w+", expressions))
+    return [line for line in config.get("imports", ()) if line.split()[-1].partition(".")[0] in words]
+
+
 def _call(name: str, arguments: Mapping[str, Any]) -> Any:
     if not callable(component := pydoc.locate(name)):
-        raise DemurError(f"the _target_ {name} is misspelt or not installed; an exported bundle needs its whole name")
+        raise DemurError(f"the _target_ {name} is misspelt or not installed; without MONAI it needs its whole name")
     try:
         return component(**arguments)
     except (TypeError, ValueError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 from demur.bundle import Bundle
 from demur.errors import DemurError, explain
 from demur.files import read_json
+from demur.inference.graphs import on_graphs
 from demur.inference.light_parser import LightParser
 from demur.inference.predictor import Predictor
 from demur.inference.reader import Reader
@@ -17,18 +18,20 @@ def load_reader(bundle: str | os.PathLike[str], device: str = "auto") -> Reader:
     return builder(Bundle.find(bundle), device)("reader")
 
 
-def load_predictor(bundle: Bundle, device: str = "auto") -> Predictor:
+def load_predictor(bundle: Bundle, device: str = "auto", on_torch: bool = False) -> Predictor:
     """The bundle without its calibration, which may not exist yet."""
-    predictor = builder(bundle, device)("predictor")
+    predictor = builder(bundle, device, on_torch)("predictor")
     predictor.suitability = Suitability.of(bundle)
     return predictor
 
 
-def builder(bundle: Bundle, device: str) -> Callable[[str], Any]:
-    """From the id of an entry to its object, each of which is built once."""
+def builder(bundle: Bundle, device: str, on_torch: bool = False) -> Callable[[str], Any]:
+    """From the id of an entry to its object, each of which is built once. `on_torch` passes over the graphs."""
     config = read_json(bundle.config("inference")) | {"bundle_root": str(bundle.root), "device": device}
     if bundle.exported:
         return LightParser(config).get_parsed_content
+    if not on_torch and (fast := on_graphs(config, bundle)):
+        return LightParser(fast).get_parsed_content
     from monai.bundle import ConfigParser
 
     parser = ConfigParser(config)

@@ -18,6 +18,7 @@ from demur.imaging import Header, Picture, UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.imaging.reading import read_header
 from demur.imaging.summary import ImageSummary
+from demur.inference.graphs import StoredGraph
 from demur.inference.runtimes import open_runtime
 from demur.network_outputs import NetworkOutputs
 from demur.prefetch import prefetch
@@ -81,7 +82,7 @@ class Predictor:
         targets: Sequence[Target],
         locator: Locator,
         framing: Framing,
-        network: "nn.Module | None",
+        network: "nn.Module | StoredGraph | None",
         weights: str | Path,
         device: str = "auto",
         batch_size: int = 16,
@@ -89,7 +90,7 @@ class Predictor:
         self.targets = targets
         self.locator = locator
         self.framing = framing
-        self.network, self.weights = network, Path(weights)
+        self._definition, self.weights = network, Path(weights)
         self.batch_size = max(batch_size, 1)
         self.runtime = open_runtime(network, self.weights, device)
         self.features: FeatureCache | None = None  # to read instead of the images; training sets it
@@ -99,9 +100,14 @@ class Predictor:
         self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
     @property
+    def network(self) -> "nn.Module | None":
+        """The torch network with its weights. An exported bundle has none."""
+        return self.runtime.network
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """All that changes the outputs, beside the weights. A graph has its network's settings in it."""
-        parts = {"locator": self.locator, "framing": self.framing, "network": self.network}
+        """All that changes the outputs, beside the weights. An exported graph has its network's settings in it."""
+        parts = {"locator": self.locator, "framing": self.framing, "network": self._definition}
         return {name: describe(part) for name, part in parts.items() if part is not None}
 
     @property
@@ -133,8 +139,9 @@ class Predictor:
         cache = self.features if alter is None else None
         if cache is not None:
             cache.compute([(path, self._seeds) for rows in files if (path := rows[0].path) in cache.regions])
-        opened = prefetch(lambda rows: self._open(rows, cache, alter), files, self.batch_size + 16)
-        while batch := list(islice(opened, self.batch_size)):
+        batch_size = max(self.batch_size, self.runtime.least_batch)
+        opened = prefetch(lambda rows: self._open(rows, cache, alter), files, batch_size + 16)
+        while batch := list(islice(opened, batch_size)):
             outputs = self._forward([each.frame for file in batch if isinstance(file, list) for each in file])
             for file in batch:
                 if isinstance(file, Refusal):

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from demur.extras import require
 from demur.files import sha256
+from demur.inference.graphs import StoredGraph
 
 if TYPE_CHECKING:
     from torch import nn
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 class Runtime(Protocol):
     has_maps: bool
     """Whether overlays have the maps that the network was built to give."""
+    least_batch: int
+    """How many frames it needs at once to use every core."""
+
+    @property
+    def network(self) -> "nn.Module | None":
+        """The torch network with its weights. An exported bundle has none."""
 
     def __call__(self, batch: np.ndarray) -> dict[str, np.ndarray]:
         """The network's outputs by name, in float32. Several threads may call it at once."""
@@ -23,13 +29,12 @@ class Runtime(Protocol):
         """Maps (h, w) over one frame, by title; none if the network has no way to make them."""
 
 
-def open_runtime(network: "nn.Module | None", weights: Path, device: str) -> Runtime:
-    """Torch for a network and its state dict. With no network, `weights` is a whole ONNX graph."""
-    if network is None:
-        require("onnx", "an exported bundle")
-        from demur.inference.onnx_runtime import OnnxRuntime
+def open_runtime(network: "nn.Module | StoredGraph | None", weights: Path, device: str) -> Runtime:
+    """Torch for a network and its state dict, and ONNX Runtime for a graph. With no network, `weights` is the graph."""
+    if network is None or isinstance(network, StoredGraph):
+        from demur.inference.onnx_runtime import OnnxRuntime, StoredGraphRuntime
 
-        return OnnxRuntime(weights, device)
+        return StoredGraphRuntime(network, weights) if network else OnnxRuntime(weights, device)
     from demur.inference.torch_runtime import TorchRuntime
 
     return TorchRuntime(network, weights, device)
@@ -38,8 +43,8 @@ def open_runtime(network: "nn.Module | None", weights: Path, device: str) -> Run
 class ArrayNetwork:
     """A locator's small network, with one output. It stays on the CPU, so that every machine frames a picture alike."""
 
-    def __init__(self, network: "nn.Module | None", weights: str | Path) -> None:
-        self.network, self.weights = network, Path(weights)
+    def __init__(self, network: "nn.Module | StoredGraph | None", weights: str | Path) -> None:
+        self.weights = Path(weights)
         self.runtime = open_runtime(network, self.weights, "cpu")
         self.settings = {"sha256": sha256(self.weights)}
 

@@ -13,6 +13,7 @@ class TorchRuntime:
     """In float32 on any device, so that a calibration holds on all."""
 
     has_maps = True
+    least_batch = 1
 
     def __init__(self, network: nn.Module, weights: Path, device: str) -> None:
         self.device = choose_device(device)

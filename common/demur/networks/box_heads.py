@@ -66,7 +66,7 @@ class DenseHead(nn.Module):
         fine = self.fine(maps[0]) + functional.interpolate(coarse, maps[0].shape[-2:], mode="bilinear")
         hidden = self.tower(fine)
         cells = self.cells(hidden).float()
-        heat, reach = cells[:, :, 0], cells[:, :, 1:].clamp(max=5).exp().movedim(2, -1) * 16
+        heat, reach = cells[:, :, 0], cells[:, :, 1:].clamp(max=5).exp().movedim(2, 4) * 16
         centres = cell_centres(heat, size)
         boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
         outputs = {"peak": heat.flatten(2).topk(2).values.mean(2)}
@@ -89,8 +89,8 @@ class DenseHead(nn.Module):
 
 def _voted(boxes: Tensor, heat: Tensor) -> Tensor:
     """Each cell's box (B, T, h, w, 4) as the mean of its neighbours', weighted by their heat."""
-    votes = heat.sigmoid().square()[:, :, None] * functional.pad(boxes, (0, 1), value=1).movedim(-1, 2)
-    votes = functional.avg_pool2d(votes.flatten(1, 2), 3, 1, 1).view_as(votes).movedim(2, -1)
+    votes = heat.sigmoid().square()[:, :, None] * functional.pad(boxes, (0, 1), value=1).movedim(4, 2)
+    votes = functional.avg_pool2d(votes.flatten(1, 2), 3, 1, 1).view_as(votes).movedim(2, 4)
     return votes[..., :4] / votes[..., 4:].clamp(min=1e-30)
 
 
@@ -101,13 +101,13 @@ def outlines(inside: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     repeated max pooling, which unlike a labelling algorithm can be exported to ONNX.
     """
     half_cell, far = centres[0, 0], 2 * centres[-1, -1].max()
-    edges = torch.cat([far - (centres - half_cell), centres + half_cell], -1).movedim(-1, 0)  # all are to be maximised
+    edges = torch.cat([far - (centres - half_cell), centres + half_cell], -1).movedim(2, 0)  # all are to be maximised
     within = (inside >= _INSIDE)[:, None]
     spread = torch.cat([edges.expand(inside.shape[0], -1, -1, -1), inside[:, None]], 1) * within
     for _ in range(max(inside.shape[-2:])):
         spread = functional.max_pool2d(spread, 3, 1, 1) * within
     boxes = torch.cat([far - spread[:, :2], spread[:, 2:4]], 1) * within
-    return boxes.movedim(1, -1), inside * (inside == spread[:, 4])
+    return boxes.movedim(1, 3), inside * (inside == spread[:, 4])
 
 
 def cell_centres(grid: Tensor, size: Sequence[int]) -> Tensor:

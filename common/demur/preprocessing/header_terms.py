@@ -23,6 +23,8 @@ class Vocabulary:
     def terms_in(self, text: str, also: Iterable[str] = ()) -> list[str]:
         """The terms that `text` names, in whole words. `also` are terms to look for that the vocabulary may lack."""
         rest, found = words(text), []
+        if not rest:
+            return []
         unknown = {term: re.escape(words(term)) for term in also if term not in self.spellings and words(term)}
         for term, spelling in (*unknown.items(), *self.spellings.items()):
             rest, matches = re.subn(rf"\b(?:{spelling or term}|{re.escape(term)})S?\b", "|", rest)

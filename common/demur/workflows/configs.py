@@ -12,6 +12,7 @@ from demur.config.shim import RunningConfig, override, running_config
 from demur.console import keep_to_terminal
 from demur.errors import DemurError
 from demur.files import read_json
+from demur.inference.graphs import on_graphs
 from demur.locks import job
 from demur.workflows.monai_command import fail_in_one_line
 
@@ -34,6 +35,8 @@ def prepare(name: str) -> None:
     bundle = begin(running)
     file = read_json(bundle.config(name))
     running.config = with_overrides(file, running.overrides(file))
+    if name == "inference" and (fast := on_graphs(running.config, bundle)):
+        running.config = fast
 
 
 def begin(running: RunningConfig) -> Bundle:

@@ -27,7 +27,7 @@ class Distillation:
                 "this preset trains on a frozen backbone's features, so a teacher has no image to see; choose a preset "
                 "that trains the whole network, or leave distil_from out"
             )
-        predictor = load_predictor(teacher.trainable(), device)
+        predictor = load_predictor(teacher.trainable(), device, on_torch=True)
         assert predictor.network is not None
         self.network, self.weight = predictor.network, weight
 

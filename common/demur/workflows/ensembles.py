@@ -24,6 +24,7 @@ from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.bundle_writing import data_licenses
 from demur.workflows.cross_fitting import out_of_fold_outputs
 from demur.workflows.crossvalidation import finished_folds
+from demur.workflows.graphs import add_graphs
 from demur.workflows.network_format import network_data_format
 from demur.workflows.outputs import empty_folder
 from demur.workflows.recalibration import fair_cases, log_calibration
@@ -108,6 +109,7 @@ def _write_networks(members: Sequence[Bundle], folder: Path) -> Bundle:
     inference = read_json(ensemble.config("inference"))
     together = {"_target_": "demur.networks.averaged", "network": inference["network_def"], "members": len(members)}
     write_json(ensemble.config("inference"), inference | {"network_def": together})
+    add_graphs(ensemble)
     return ensemble
 
 

@@ -15,7 +15,7 @@ from demur.workflows.outputs import empty_folder
 def copy_for_offline(bundle: Bundle, out: str | os.PathLike[str]) -> Path:
     """Write the bundle to `out`, with whatever it would download on first use inside it."""
     folder = empty_folder(out, "offline", "the copy")
-    network = load_predictor(bundle, "cpu").network  # an exported bundle has none, and is whole already
+    network = load_predictor(bundle, "cpu", on_torch=True).network  # an exported bundle has none, and is whole already
     encoders = [part for part in network.modules() if isinstance(part, FrozenEncoder)] if network is not None else []
     with new_folder(folder) as partial:
         copy = bundle.copy_to(partial)

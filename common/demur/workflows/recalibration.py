@@ -23,6 +23,7 @@ from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import HERE
 from demur.uncertainty.storage import load_calibration, save_calibration
+from demur.workflows.graphs import add_graphs
 from demur.workflows.model_card import write_recalibrated_card
 from demur.workflows.outputs import empty_folder
 from demur.workflows.sharing import shared_outputs
@@ -79,6 +80,7 @@ def write_recalibrated(
         copy = bundle.copy_to(partial)
         save_calibration(calibration, copy.calibration)
         write_json(copy.config("metadata"), metadata | ({"trained_on_drawn_images": True} if synthetic else {}))
+        add_graphs(copy)
         write_recalibrated_card(copy, calibration)
 
 

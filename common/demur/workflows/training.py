@@ -42,6 +42,7 @@ from demur.workflows.configs import run_config
 from demur.workflows.cross_fitting import calibrate_cross_fitted, draw_folds, out_of_fold_outputs
 from demur.workflows.distillation import Distillation
 from demur.workflows.evaluation import score
+from demur.workflows.graphs import add_graphs
 from demur.workflows.model_card import write_trained_card
 from demur.workflows.run_folder import RunFolder
 from demur.workflows.sharing import shared_outputs
@@ -205,6 +206,7 @@ class TrainingRun:
         if self.config["score_test"] and any(case.labels for case in test):
             metrics = score(Reader(predictor, folder.root), test, folder.test)[1]
             log_report(self.tracker, metrics, folder.test, "test/")
+        first_only(add_graphs)(folder)
         first_only(write_trained_card)(folder, calibration, self.settings, metrics)
         best = {f"best_{name}": value for name, value in checkpoints.best.metrics.items() if name.startswith("val_")}
         self.tracker.log_metrics(best | {"best_epoch": checkpoints.best.number})
@@ -236,7 +238,7 @@ class TrainingRun:
 
     def _predictor(self, run: RunFolder) -> Predictor:
         """If its frozen backbone is the one that filled the cache, it reads the cached features instead of images."""
-        predictor, cache = load_predictor(run, self.config["device"]), self.data.cache
+        predictor, cache = load_predictor(run, self.config["device"], on_torch=True), self.data.cache
         if isinstance(cache, FeatureCache) and predictor.network is not None:
             identities = {getattr(part, "identity", None) for part in predictor.network.modules()}
             predictor.features = cache if cache.encoder.identity in identities else None

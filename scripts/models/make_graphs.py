@@ -1,0 +1,15 @@
+"""Make bundles' ONNX graphs again, after their weights or inference.json changed.
+
+python scripts/models/make_graphs.py [BUNDLE...]
+"""
+
+import argparse
+
+from demur.bundle import SHIPPED, Bundle
+from demur.workflows.graphs import add_graphs
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundles", nargs="*", default=sorted(SHIPPED.iterdir()), help="by default, the shipped ones")
+    for name in parser.parse_args().bundles:
+        add_graphs(Bundle.find(name))
