@@ -1,6 +1,6 @@
-"""Demur beside a stock MONAI pipeline and the bare network.
+"""Demur beside a stock MONAI pipeline, the bare network and its last release.
 
-    python scripts/benchmarks/benchmark_speed.py WORK [--only PART]
+    python scripts/benchmarks/benchmark_speed.py WORK [--only PART] [--data SETS] [--release CHECKOUT]
 
 WORK gets about 6 GB of drawn images. The sides take turns, each in its own process, and a ratio is the median of the
 rounds, with their range. Leave the machine idle meanwhile; on two cores all parts take 40 minutes.
@@ -12,7 +12,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from demur.synthetic.knees import draw_knee, write_drawn_knees
 
 HERE = Path(__file__).resolve().parent
 DEMUR, CONTENDERS = ("-m", "demur"), HERE / "speed_contenders.py"
+PREDICTIONS = HERE / "speed_predictions.py"
 # A small process starts each side, since on Linux a child's peak memory begins at its parent's.
 STOPWATCH = """
 import os, sys, time
@@ -36,11 +38,10 @@ print(time.perf_counter() - start, usage.ru_maxrss, sep="\\n")
 sys.exit(status != 0)
 """
 LARGE_SPLITS = {"train": 480, "val": 48, "calibration": 10}
-AGREEMENT = {  # a set, and how many of its images give about 400 rows
-    "knee_kl": ("knee_oai", 400),
-    "fundus_screening": ("fundus_odir", 100),
-    "bone_abnormality": ("bone_fracatlas", 400),
-    "bone_findings": ("bone_fracatlas", 200),
+REAL_IMAGES = {  # a set, and how many of its images to read
+    "knee_kl": ("knee_oai", 300),
+    "fundus_screening": ("fundus_odir", 60),
+    "bone_findings": ("bone_fracatlas", 100),
 }
 
 
@@ -50,11 +51,11 @@ class Cost(NamedTuple):
     output: str
 
 
-def python(*arguments: object) -> Cost:
-    """A whole process, from its start to its end."""
-    ended = subprocess.run(
-        [sys.executable, "-S", "-c", STOPWATCH, *map(str, arguments)], capture_output=True, text=True
-    )
+def python(*arguments: object, checkout: Path | None = None) -> Cost:
+    """A whole process, from its start to its end. With a `checkout`, it imports that one's Demur."""
+    command = [sys.executable, "-S", "-c", STOPWATCH, *map(str, arguments)]
+    environment = os.environ | ({"PYTHONPATH": str(checkout / "common")} if checkout else {})
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment)
     if ended.returncode:
         sys.exit(f"{arguments} failed:\n{ended.stderr}")
     *output, seconds, kilobytes = ended.stdout.splitlines()
@@ -69,18 +70,58 @@ def ratios(times: dict[str, Sequence[float]], ours: str) -> None:
     table(["side", "seconds", f"speed of {ours}, relative to it"], rows)
 
 
-def exported(bundle: str) -> Path:
-    if not (folder := Path(f"{bundle}_onnx")).is_dir():
-        python(*DEMUR, "export", bundle, "--out", folder)
+def race(sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
+    """Time the sides in turns, and compare each with the first."""
+    times = [[run() for run in sides.values()] for _ in track(range(rounds), "Rounds")]
+    ratios(dict(zip(sides, zip(*times, strict=True), strict=True)), next(iter(sides)))
+
+
+def predict(bundle: str, images: Path, checkout: Path | None = None) -> Cost:
+    shutil.rmtree("predicted", ignore_errors=True)
+    return python(*DEMUR, "predict", bundle, images, "--out", "predicted", checkout=checkout)
+
+
+def images_for(bundle: str, data: Path | None) -> Path:
+    """A folder of real training images, or else of drawn knees."""
+    name, number = REAL_IMAGES[bundle]
+    labels = data / name / "labels.csv" if data else drawn_crops(number)
+    rows = pd.read_csv(labels)
+    images = rows.query("split == 'train'").image if data else rows.image
+    shutil.rmtree(folder := Path(name), ignore_errors=True)
+    folder.mkdir()
+    for image in images.sample(number, random_state=0):
+        shutil.copy(labels.parent / image, folder)
     return folder
-
-
-def predict(bundle: object, images: object, out: str = "predicted") -> Cost:
-    return python(*DEMUR, "predict", bundle, images, "--out", out, "--overwrite")
 
 
 def drawn_crops(number: int) -> Path:
     return write_drawn_knees(f"knees_{number}", number // 2, seed=0)
+
+
+def large_film(grade: int, rng: np.random.Generator) -> pydicom.Dataset:
+    """A drawn knee of 2,500 x 2,000 pixels and 12 bits."""
+    leg = np.pad(draw_knee(grade, "L", rng, 200), ((25, 25), (0, 0)), mode="edge").astype(np.float32)
+    pixels = np.asarray(Image.fromarray(leg).resize((2000, 2500), Image.Resampling.BILINEAR)) * 16
+    noisy = (pixels + rng.integers(-12, 13, pixels.shape)).clip(0, 4095)  # else it would compress far too well
+    film = pydicom.Dataset()
+    film.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
+    film.set_pixel_data(noisy.astype(np.uint16), "MONOCHROME2", 12)
+    return film
+
+
+def compress(source: Path, target: Path, syntax: str) -> None:
+    import gdcm
+
+    reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.ImageWriter()
+    reader.SetFileName(str(source))
+    reader.Read()
+    change.SetTransferSyntax(gdcm.TransferSyntax(getattr(gdcm.TransferSyntax, syntax)))
+    change.SetInput(reader.GetImage())
+    change.Change()
+    writer.SetFileName(str(target))
+    writer.SetFile(reader.GetFile())
+    writer.SetImage(change.GetOutput())
+    writer.Write()
 
 
 def large_films() -> Path:
@@ -90,12 +131,7 @@ def large_films() -> Path:
     rng, splits = np.random.default_rng(0), np.repeat(list(LARGE_SPLITS), list(LARGE_SPLITS.values()))
     rows = [{"image": f"{n}.dcm", "kl": n % 5, "patient": n, "split": split} for n, split in enumerate(splits)]
     for row in track(rows, "Drawing films"):
-        leg = np.pad(draw_knee(row["kl"], "L", rng, 200), ((25, 25), (0, 0)), mode="edge").astype(np.float32)
-        pixels = np.asarray(Image.fromarray(leg).resize((2000, 2500), Image.Resampling.BILINEAR)) * 16
-        film = pydicom.Dataset()
-        film.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
-        film.set_pixel_data(pixels.astype(np.uint16), "MONOCHROME2", 12)
-        film.save_as(labels.with_name(row["image"]), enforce_file_format=True)
+        large_film(row["kl"], rng).save_as(labels.with_name(row["image"]), enforce_file_format=True)
     pd.DataFrame(rows).to_csv(labels, index=False)
     return labels
 
@@ -128,71 +164,73 @@ def fundus(options: argparse.Namespace) -> None:
 
 
 def prediction(options: argparse.Namespace) -> None:
-    """300 knees, and then one."""
-    source = options.data / "knee_oai/images" if options.data else drawn_crops(300).parent
-    shutil.rmtree(folder := Path("300"), ignore_errors=True)
-    folder.mkdir()
-    for path in sorted([*source.glob("*.jpg"), *source.glob("*.png")])[:300]:
-        shutil.copy(path, folder)
-    first, graph, stock = min(folder.iterdir()), exported("knee_kl"), HERE / "stock_pipeline.py"
+    """300 knees against stock MONAI, and then one against importing it."""
+    folder, stock = images_for("knee_kl", options.data), HERE / "stock_pipeline.py"
     many = {
-        "exported": lambda: predict(graph, folder).seconds,
-        "Demur on torch": lambda: predict("knee_kl", folder).seconds,
+        "Demur": lambda: predict("knee_kl", folder).seconds,
         "stock 0 workers": lambda: python(stock, folder, "stock.csv", 0).seconds,
         "stock 2 workers": lambda: python(stock, folder, "stock.csv", 2).seconds,
-        "limit on torch, with no start": lambda: float(python(CONTENDERS, "bare_prediction", 300).output),
+        "the graph alone, with no start": lambda: float(python(PREDICTIONS, "bare_prediction", 300).output),
     }
     one = {
-        "exported": lambda: predict(graph, first).seconds,
+        "Demur": lambda: predict("knee_kl", min(folder.iterdir())).seconds,
         "import monai": lambda: python("-c", "import monai").seconds,
         "demur --help": lambda: python(*DEMUR, "--help").seconds,
     }
-    for sides in (many, one):
-        rounds = [[run() for run in sides.values()] for _ in track(range(options.rounds), "Rounds")]
-        ratios(dict(zip(sides, zip(*rounds, strict=True), strict=True)), "exported")
+    race(many, options.rounds)
+    race(one, options.rounds)
+
+
+def release(options: argparse.Namespace) -> None:
+    """Each with its own shipped models, on the same files."""
+    if not options.release or not options.data:
+        say("The last release is compared on real images; give --data, and a checkout of it as --release")
+        return
+    for bundle, (_, number) in REAL_IMAGES.items():
+        print(f"`{bundle}`, {number} images\n")
+        ours = partial(predict, bundle, images_for(bundle, options.data))
+        sides = {"Demur": lambda run=ours: run().seconds, "the release": lambda run=ours: run(options.release).seconds}
+        race(sides, options.rounds)
+
+
+def films(options: argparse.Namespace) -> None:
+    """Full-size DICOM, one film after another, once the bundle is loaded."""
+    Path("full_size").mkdir(exist_ok=True)
+    large_film(2, np.random.default_rng(0)).save_as(plain := Path("full_size/plain.dcm"), enforce_file_format=True)
+    files = {"uncompressed": plain}
+    for name, syntax in {"JPEG Lossless": "JPEGLosslessProcess14_1", "JPEG 2000": "JPEG2000Lossless"}.items():
+        files[name] = plain.with_name(f"{syntax}.dcm")
+        compress(plain, files[name], syntax)
+    rows = []
+    for name, file in files.items():
+        whole, decoding = json.loads(python(PREDICTIONS, "film", file, 2 * options.rounds).output)
+        rows.append([name, spread(whole), spread(100 * np.divide(decoding, whole), 0)])
+    table(["transfer syntax", "seconds a film", "percent spent decoding"], rows)
 
 
 def scale(options: argparse.Namespace) -> None:
-    """200 knees against 2,000. Training is a whole run of one epoch, from an empty cache to the calibration."""
-
-    def train(labels: Path) -> Cost:
-        shutil.rmtree("scaled", ignore_errors=True)
-        settings = (f"--set={each}" for each in ("pretrained=false", "score_test=false", "cache_dir=scaled/cache"))
-        places = ("--data", labels, "--out", "scaled/run")
-        return python(*DEMUR, "train", "knee_kl", *places, "--preset", "compact", "--epochs", 1, *settings)
-
-    jobs = {
-        "training": train,
-        "prediction on torch": lambda labels: predict("knee_kl", labels),
-        "prediction, exported": lambda labels: predict(graph, labels),
-    }
-    sets, graph, rows = [drawn_crops(200), drawn_crops(2000)], exported("knee_kl"), []
-    for name, job in jobs.items():
-        say(f"Measuring {name}")
-        few, many = np.array([[job(labels)[:2] for labels in sets] for _ in range(2)]).transpose(1, 2, 0)
-        (longer, larger), (seconds, megabytes) = many / few, many
-        rows.append([name, spread(seconds, 0), spread(longer, 1), spread(megabytes, 0), spread(larger)])
-    table(["work", "seconds for 2,000", "times 200's", "peak MB for 2,000", "times 200's"], rows)
+    """Prediction of 100 knees against 1,000."""
+    sets = [drawn_crops(100), drawn_crops(1000)]
+    costs = [[predict("knee_kl", labels)[:2] for labels in sets] for _ in track(range(2), "Rounds")]
+    few, many = np.array(costs).transpose(1, 2, 0)
+    (longer, larger), (seconds, megabytes) = many / few, many
+    row = [spread(seconds, 0), spread(longer, 1), spread(megabytes, 0), spread(larger)]
+    table(["seconds for 1,000", "times 100's", "peak MB for 1,000", "times 100's"], [row])
 
 
 def agreement(options: argparse.Namespace) -> None:
-    """Exported against torch, on real training images."""
+    """The graphs against torch, and the knee's graph in int8 against torch, on real training images."""
     if not options.data:
         say("Agreement is measured on real images; give them as --data")
         return
     rows = []
-    for bundle, (name, number) in AGREEMENT.items():
-        images = pd.read_csv(options.data / name / "labels.csv").query("split == 'train'").image
-        (f"{options.data / name}/" + images.sample(number, random_state=0)).to_csv("some.csv", index=False)
-        predict(bundle, "some.csv", "torch"), predict(exported(bundle), "some.csv", "onnx")
-        theirs, ours = (pd.read_csv(f"{side}/predictions.csv") for side in ("torch", "onnx"))
-        same = (theirs == ours)[["image", "target", "prediction", "set", "status"]].all(axis=1)
-        gap = (theirs.filter(regex=r"^p\d") - ours.filter(regex=r"^p\d")).abs().max(axis=None)
-        rows.append([f"`{bundle}`", of(same.sum(), len(same)), f"{gap:.0e}"])
+    for bundle in REAL_IMAGES:
+        found = json.loads(python(PREDICTIONS, "agreement", bundle, images_for(bundle, options.data)).output)
+        rows += [[f"`{bundle}`, {name}", of(same, total), f"{gap:.0e}"] for name, same, total, gap in found]
     table(["bundle", "rows with the same prediction, set and status", "largest difference in a probability"], rows)
 
 
-PARTS = {part.__name__: part for part in (training, fundus, prediction, scale, agreement)}
+PARTS = {part.__name__: part for part in (prediction, release, films, scale, agreement, training, fundus)}
 
 
 def main() -> None:
@@ -203,6 +241,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--data", type=absolute, help="the folder of the public sets, for real images to predict")
+    parser.add_argument("--release", type=absolute, help="a checkout of the last release, to compare with")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--preset", default="compact", help="to train")
     parser.add_argument("--bundle", default="knee_kl", help="to train; any other needs --train-data")

@@ -11,9 +11,9 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator, SupervisedTrainer
 
-import demur
 from demur.bundle import Bundle
 from demur.files import read_json
+from demur.inference.loading import load_predictor
 from demur.networks import Screener
 from demur.workflows.configs import run_config
 
@@ -79,17 +79,9 @@ def train(side: str, bundle: str, preset: str, table: str, out: str) -> None:
     run_config(found, "train", settings | {"run": steps})
 
 
-def bare_prediction(images: str) -> None:
-    predictor = demur.load("knee_kl").predictor
-    batches = torch.rand(int(images), *predictor.frame, device=predictor.runtime.device).split(predictor.batch_size)
-    with torch.inference_mode():
-        predictor.network(batches[0])
-        print(seconds(lambda: [predictor.network(batch) for batch in batches]))
-
-
 def fundus(rounds: str) -> None:
     """For one photo: the backbone alone; all that is sampled from one pass of it; and a pass for each sample."""
-    predictor = demur.load("fundus_screening").predictor
+    predictor = load_predictor(Bundle.find("fundus_screening"), on_torch=True)
     network = next(part for part in predictor.network.modules() if isinstance(part, Screener))
     photo = torch.rand(1, *predictor.frame, device=predictor.runtime.device)
     backbone, heads = network.encoder.backbone, network.heads
@@ -111,4 +103,4 @@ def fundus(rounds: str) -> None:
 
 
 if __name__ == "__main__":
-    {"train": train, "bare_prediction": bare_prediction, "fundus": fundus}[sys.argv[1]](*sys.argv[2:])
+    {"train": train, "fundus": fundus}[sys.argv[1]](*sys.argv[2:])
