@@ -64,7 +64,8 @@ def test_shipped_graphs_agree_with_torch_on_real_images(data_folder, name, image
 def test_maps_that_a_graph_cannot_give_come_from_the_torch_network():
     ours, theirs = (load_predictor(Bundle(WITH_GRAPHS), "cpu", on_torch) for on_torch in (False, True))
     frame = np.random.default_rng(0).random(ours.frame, np.float32)
-    assert isinstance(ours.runtime, OnnxRuntime) and (expected := theirs.runtime.explain(frame))
+    expected = theirs.runtime.explain(frame)
+    assert isinstance(ours.runtime, OnnxRuntime) and expected
     np.testing.assert_equal(ours.runtime.explain(frame), expected)
 
 
@@ -74,7 +75,7 @@ def other_weights(bundle):
 
 def other_setting(bundle):
     config = read_json(bundle.config("inference"))
-    write_json(bundle.config("inference"), config | {"mirror": not config["mirror"]})
+    write_json(bundle.config("inference"), config | {"method": "mc_dropout"})
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def _fused(each: Sequence[Tensor]) -> Tensor:
     Each box moves to the weighted mean of those that overlap it. Its score is the mean, over the sets, of the best
     of those, so a box that one set lacks loses. The copies that this leaves are for non-maximum suppression.
     """
-    boxes, scores = torch.cat(list(each), 2).split(4, -1)
+    boxes, scores = torch.cat(list(each), 2).split([4, 1], -1)
     one, other = boxes[..., :, None, :], boxes[..., None, :, :]
     shared = (one[..., 2:].minimum(other[..., 2:]) - one[..., :2].maximum(other[..., :2])).clamp(min=0).prod(-1)
     areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1, keepdim=True)

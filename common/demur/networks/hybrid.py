@@ -134,7 +134,7 @@ class HybridNet(Traceable):
         if "peak" in outputs:
             odds = odds + 2 * (outputs.pop("peak")[..., None] + 1)  # the focal loss keeps the heat's logits small
             if "candidates" in outputs:  # a box on an image that looks normal as a whole is less likely
-                boxes, scores = outputs["candidates"].split(4, -1)
+                boxes, scores = outputs["candidates"].split([4, 1], -1)
                 outputs["candidates"] = torch.cat([boxes, (scores * odds.sigmoid()[..., None]).sqrt()], -1)
         if self.exclusive:  # each finding against all the others, so that the sigmoids are the softmax
             others = torch.eye(odds.shape[1], dtype=torch.bool, device=odds.device)

@@ -48,7 +48,7 @@ def predict(
 
 
 def export(bundle: BundleName, out: Annotated[Path, Option(help="The folder for the exported bundle.")]) -> None:
-    """Copy a bundle to ONNX: it starts and predicts faster, with no torch. Grad-CAM and training need the original."""
+    """Copy a bundle for a machine without torch. Grad-CAM and training need the original."""
     found = Bundle.find(bundle)
     from demur.workflows import export
 
