@@ -2,7 +2,7 @@
 
 DATA holds the public sets, as docs/public_data.md lays them out. Each stage is an ordinary training run in RUN, which
 starts from the stage before it. The last one's weights are rounded to float16, and calibrated through the shipped
-inference.json. No test row is scored. Repeat the command to resume. On one core each bundle takes about an hour.
+inference.json. No test row is scored. Repeat the command to resume. On one core each bundle takes one or two hours.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from demur.uncertainty.sample import TUNING, TargetSample
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import save_calibration
 from demur.uncertainty.target_fitting import fit_target
+from demur.workflows.graphs import add_graphs
 from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume
 from kept_outputs import run_once
@@ -44,6 +45,8 @@ class Stage(NamedTuple):
 
 
 _ON_CROPS = {"preset": "compact", "find_knees": False}  # OAI's images are crops already
+_COMPACT_BONES = read_json(Bundle.find("bone_findings").config("train"))["presets"]["compact"]
+_FOR_OTHER_VENDORS = _COMPACT_BONES["augment"] | {"scale": 0.28, "processing": 0.25, "degrade": 0.04}
 RECIPES = {
     "knee_kl": [
         Stage(
@@ -60,7 +63,9 @@ RECIPES = {
         ),
     ],
     "fundus_screening": [Stage("all", fundus_photos, {"preset": "end_to_end"})],
-    "bone_findings": [Stage("all", bone_radiographs, {"preset": "compact"})],
+    "bone_findings": [
+        Stage("all", bone_radiographs, {"preset": "compact", "outlined": ["implant"], "augment": _FOR_OTHER_VENDORS})
+    ],
     # The backbone has learnt all that the same boxes can teach, so this starts from the shipped bone_findings.
     "bone_abnormality": [
         Stage(
@@ -86,9 +91,10 @@ def train(bundle: Bundle, data: Path, out: Path) -> RunFolder:
 
 
 def install(run: RunFolder, bundle: Bundle) -> None:
-    """Give `bundle` the run's weights, and a calibration of them under its own inference.json."""
+    """Give `bundle` the run's weights, their graphs, and a calibration of them under its own inference.json."""
     weights = load_tensors(run.weights)
     save_tensors({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, bundle.weights)
+    add_graphs(bundle)
     calibrate(bundle, load_labelled(run.splits, bundle.targets))
 
 

@@ -137,7 +137,7 @@ class HybridNet(Traceable):
                 boxes, scores = outputs["candidates"].split([4, 1], -1)
                 outputs["candidates"] = torch.cat([boxes, (scores * odds.sigmoid()[..., None]).sqrt()], -1)
         if self.exclusive:  # each finding against all the others, so that the sigmoids are the softmax
-            others = torch.eye(odds.shape[1], dtype=torch.bool, device=odds.device)
+            others = torch.eye(odds.shape[1], device=odds.device).bool()
             odds = odds - odds.transpose(1, 2).masked_fill(others, -torch.inf).logsumexp(2, keepdim=True)
         features = torch.cat([feature.mean((2, 3)) for feature in maps], 1)
         return outputs | {"logits": against_class_zero(odds), "features": features}
