@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install label deploy test-tools demo test lint ui
+.PHONY: install label deploy test-programs test-tools demo test test-oldest lint ui
 
 install: .venv/installed
 
@@ -16,14 +16,19 @@ label: install
 deploy: install
 	scripts/install_deploy.sh $(BIN)/python
 
-test-tools: label deploy
+test-programs:
 	scripts/install_test_programs.sh
+
+test-tools: label deploy test-programs
 
 demo: install
 	$(BIN)/python -m monai.bundle run --config_file bundles/knee_kl/configs/train.json
 
 test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-oldest:
+	scripts/test_oldest.sh
 
 node_modules/.package-lock.json: package-lock.json
 	npm ci

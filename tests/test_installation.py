@@ -1,18 +1,18 @@
-"""A wheel, in an environment of its own that borrows only the other packages."""
+"""What the wheel holds, and the advice on what is not installed. oldest_versions.py runs the installed wheel."""
 
-import os
+import shlex
 import subprocess
 import sys
-import sysconfig
-import venv
 import zipfile
+from importlib.metadata import distributions
+from pathlib import Path
 
-import pandas as pd
 import pytest
+from packaging.requirements import Requirement
 
 from demur import extras
 from demur.bundle import SHIPPED
-from samples import ROOT, STORED, knee, run_cli, save_png
+from samples import ROOT, STORED, run_cli
 
 
 @pytest.fixture(scope="module")
@@ -29,37 +29,29 @@ def test_demur_is_the_only_top_level_name_and_has_every_shipped_file(wheel):
     assert shipped | {"demur/report/templates/page.html", "demur/apps/static/read.html"} <= names
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it lays the environment out as on Unix")
-def test_the_wheel_trains_and_predicts_outside_the_checkout(wheel, tmp_path):
-    venv.create(tmp_path / "env", symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
-    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--no-compile", wheel], check=True)
-    (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    program = (
-        "import demur, sys; from demur.apps.cli import app\n"
-        "assert demur.__file__.startswith(sys.prefix)\n"
-        "for line in sys.argv[1:]: assert not app(line.split(), standalone_mode=False)"
-    )
-    small = "--epochs 1 --set drawn_patients=30 --set score_test=false"
-    commands = (
-        f"train knee_kl --out run {small}",
-        f"predict knee_kl {save_png(tmp_path / 'k.png', knee()).name} --out out",
-    )
-    elsewhere = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}, "check": True}
-    subprocess.run([tmp_path / "env/bin/python", "-c", program, *commands], **elsewhere)
-    subprocess.run([tmp_path / "env/bin/demur", "--version"], **elsewhere)
-    assert (tmp_path / "run/models/calibration.json").is_file()
-    assert pd.read_csv(tmp_path / "out/predictions.csv").prediction[0] in range(5)
+@pytest.mark.parametrize("extra", extras.EXTRAS)
+def test_the_advice_for_an_extra_names_its_packages_with_their_upper_bounds(wheel, extra):
+    [distribution] = distributions(path=[str(wheel)])
+    declared = set()
+    for requirement in map(Requirement, distribution.requires):
+        if requirement.marker and requirement.marker.evaluate({"extra": extra}):
+            upper_bound = "".join(str(limit) for limit in requirement.specifier if limit.operator == "<")
+            declared.add(requirement.name + upper_bound)
+    assert set(extras.EXTRAS[extra].values()) == declared
+
+
+@pytest.mark.parametrize("app", ["label", "deploy"])
+def test_the_advice_for_an_app_names_a_script_that_the_wheel_has_too(wheel, app):
+    _, script, python = shlex.split(extras.how_to_set_up(app).split("`")[1])
+    assert python == sys.executable
+    assert Path(script).read_bytes() == zipfile.ZipFile(wheel).read(f"demur/scripts/install_{app}.sh")
 
 
 @pytest.mark.parametrize(
     ("command", "named"),
     [
-        (["predict", STORED / "bone_2", STORED / "bone_2/images", "--dicom"], '".[dicom]"'),
-        (["predict", STORED / "bone_exported_3", STORED / "bone_2/images"], '".[onnx]"'),
-        (["export", "knee_kl", "--out", "exported"], '".[export]"'),
-        (["serve"], '".[web]"'),
+        (["predict", STORED / "bone_2", STORED / "bone_2/images", "--dicom"], "the dicom extra"),
+        (["serve"], "the web extra"),
         (["label", "knee_kl", "--studies", "."], "make label"),
     ],
 )

@@ -180,8 +180,8 @@ def test_a_model_of_drawn_images_says_so_and_overwriting_leaves_no_old_object(tr
 @pytest.mark.parametrize(
     ("module", "command", "way_out"),
     [
-        ("highdicom", ["predict", "knee_kl", "knee.dcm", "--dicom"], 'pip install ".[dicom]"'),
-        ("uvicorn", ["serve"], 'pip install ".[web]"'),
+        ("highdicom", ["predict", "knee_kl", "knee.dcm", "--dicom"], 'pip install "highdicom'),
+        ("uvicorn", ["serve"], "pip install fastapi"),
         ("monailabel", ["label", "knee_kl", "--studies", "."], "make label"),
     ],
 )

@@ -50,7 +50,10 @@ BAD = {
     "report.dcm": (without_pixels, "no pixels"),
     "loop.dcm": (lambda path: save_dicom(path, np.stack([PIXELS] * 3)), "film loop of 3 frames"),
     "volume.nii": (lambda path: nibabel.save(nibabel.Nifti1Image(np.dstack([PIXELS] * 4), np.eye(4)), path), "volume"),
-    "pages.tif": (lambda p: Image.fromarray(PIXELS).save(p, append_images=[Image.fromarray(PIXELS)]), "2 frames"),
+    "pages.tif": (
+        lambda p: Image.fromarray(PIXELS).save(p, save_all=True, append_images=[Image.fromarray(PIXELS)]),
+        "2 frames",
+    ),
     "nan.tif": (lambda path: Image.fromarray(np.full((4, 4), np.nan, np.float32)).save(path), "not finite"),
     "deep_rgb.png": (lambda p: raw_png(p, 2, 16, 2, 2 * struct.pack(">B6H", 0, 0, 0, 0, *[4095] * 3)), "16-bit grey"),
     "huge.png": (huge_png, "200 megapixels"),

@@ -6,6 +6,7 @@ import json
 import zipfile
 from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -72,9 +73,10 @@ class FrameCache:
             asdict(summary.placement),
             [astuple(region) for region in regions],
         ]
-        arrays = {"signature": summary.signature, "facts": np.array(json.dumps(facts))}
+        arrays: dict[str, Any] = {"signature": summary.signature, "facts": np.array(json.dumps(facts))}
+        arrays |= self._frames(picture, regions)
         buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **arrays, **self._frames(picture, regions))
+        np.savez(buffer, **arrays)
         write_bytes(self._entry(path), buffer.getbuffer())
 
     def _frames(self, picture: Picture, regions: list[Region]) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from demur.extras import how_to_install
 from demur.imaging.header import Header
 from demur.imaging.memory import File, opened
 from demur.imaging.picture import Picture, UnreadableImage, check_extent, to_unit_range
@@ -57,7 +58,7 @@ def _read_with_itk(path: File, io_name: str) -> Picture:
     try:
         import itk
     except ImportError as error:
-        raise UnreadableImage('NRRD and MetaImage need the itk extra: `pip install ".[itk]"`') from error
+        raise UnreadableImage(f"NRRD and MetaImage need {how_to_install('itk')}") from error
 
     io = getattr(itk, io_name).New()
     io.SetFileName(str(path))

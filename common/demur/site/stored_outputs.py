@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,8 +31,9 @@ def pack(outputs: Sequence[RawOutput]) -> bytes:
     for name in _OF_THE_NETWORK:
         if getattr(outputs[0].network, name) is not None:
             columns[name] = [getattr(output.network, name) for output in outputs]
+    arrays: dict[str, Any] = {name: np.array(values) for name, values in columns.items()}
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **{name: np.array(values) for name, values in columns.items()})
+    np.savez(buffer, **arrays)  # before NumPy 2.2, `allow_pickle=False` would be stored as one more array
     return buffer.getvalue()
 
 

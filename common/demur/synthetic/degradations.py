@@ -40,7 +40,9 @@ def motion_blur(pixels: np.ndarray, percent: float) -> np.ndarray:
     path = np.linspace(-length / 2, length / 2, 16 * reach)
     cell_edges = np.arange(-reach - 0.5, reach + 1)
     kernel, _, _ = np.histogram2d(path * np.sin(angle), path * np.cos(angle), [cell_edges, cell_edges])
-    return ndimage.convolve(pixels, kernel / kernel.sum(), axes=(0, 1))
+    if pixels.ndim == 3:  # each colour is smeared alone
+        kernel = kernel[..., None]
+    return ndimage.convolve(pixels, kernel / kernel.sum())
 
 
 def add_noise(pixels: np.ndarray, percent: float) -> np.ndarray:

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from demur.apps.cli.options import BundleName, Device, Port
 from demur.bundle import Bundle
-from demur.extras import require
+from demur.extras import require, require_label
 
 
 def serve(
@@ -39,7 +39,7 @@ def label(
 ) -> None:
     """Start a MONAI Label server with a page for annotators. Repeat the command to go on."""
     found = Bundle.find(bundle)
-    require("label", "demur label")
+    require_label()
     from demur.apps.label.server import label_app
     from demur.apps.serving import listen, run
 

@@ -15,6 +15,7 @@ import demur
 from demur.bundle import Bundle
 from demur.console import say
 from demur.errors import DemurError
+from demur.extras import how_to_set_up
 from demur.files import new_folder, write_json, write_text
 from demur.locks import job
 from demur.preprocessing.suitability import Suitability
@@ -87,9 +88,7 @@ def deploy_programs() -> Path:
     for environment in (Path(sys.prefix, "deploy"), Path(sys.prefix)):
         if (environment / "bin" / "monai-deploy").is_file():
             return environment / "bin"
-    raise DemurError(
-        "demur package needs the MONAI Deploy App SDK: `make deploy`, or `scripts/install_deploy.sh` in Demur's folder"
-    )
+    raise DemurError(f"demur package needs the MONAI Deploy App SDK: {how_to_set_up('deploy')}")
 
 
 def _requirements(wanted: str) -> str:
@@ -98,7 +97,9 @@ def _requirements(wanted: str) -> str:
     listed = subprocess.run(command, cwd=deploy_programs(), capture_output=True, text=True, check=False)
     if listed.returncode:
         cause = listed.stderr.strip().rpartition("\n")[2]
-        raise DemurError(f"{deploy_programs().parent} is incomplete ({cause}); set it up again with `make deploy`")
+        raise DemurError(
+            f"{deploy_programs().parent} is incomplete ({cause}); set it up again with {how_to_set_up('deploy')}"
+        )
     return listed.stdout
 
 
