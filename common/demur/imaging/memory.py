@@ -5,7 +5,7 @@ import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pydicom
@@ -35,7 +35,7 @@ class InMemory:
     content: bytes | Image.Image | np.ndarray = field(repr=False)
 
 
-def opened(file: File) -> BinaryIO:
+def opened(file: File) -> io.BytesIO | io.BufferedReader:
     return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
 
 

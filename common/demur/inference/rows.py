@@ -30,7 +30,8 @@ def results_table(entries: Sequence[RawOutput | Refusal], calibration: Calibrati
 
     parts = []
     for fitted, answers in zip(calibration.targets, _answers(list(read.values()), calibration), strict=True):
-        answers = pd.concat([answers.set_axis(list(read)), refused])
+        with_rows = [part for part in (answers.set_axis(list(read)), refused) if len(part)]
+        answers = pd.concat(with_rows or [answers]).reindex(columns=answers.columns)
         labels = [entry.case.labels.get(fitted.target.name) for entry in entries]
         parts.append(identity.assign(target=fitted.target.name).join(answers).assign(label=labels).join(context))
     return tidy(pd.concat(parts).sort_index(kind="stable"))
