@@ -25,7 +25,7 @@ class _Outputs(dict[str, Tensor]):
     def dtype(self) -> torch.dtype:
         return NetworkOutputs.of(self).answer.dtype
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         """Saved as a mapping that `torch.load` accepts with `weights_only`."""
         return OrderedDict(self).__reduce__()
 
