@@ -152,7 +152,7 @@ def _too_few(assessment: Assessment) -> Conclusion:
         )
         return Conclusion(sentence, f"{why} {needed} to decide it.", *_recalibration(assessment))
     more = f"about {count(check.more_images, 'more image')}" if check.more_images else "more patients"
-    step = f"Label {more}, and check again. That would decide it if the rate stays as it is."
+    step = f"Label {more}, and check them together with these. That would decide it if the rate stays as it is."
     if sum(each.verdict == UNDECIDED for each in assessment.checks) > 1:
         step += " The other undecided promises may need more."
     return Conclusion(sentence, why, step, _evaluate_command(assessment))

@@ -33,6 +33,9 @@ def statement(calibration: Calibration) -> list[str]:
     lines = [line for fitted in calibration.targets for line in _about_target(fitted, calibration.promises)]
     if calibration.clear and calibration.clear.patients:
         lines += _about_studies(calibration, calibration.clear)
+    elif calibration.clear and not calibration.clear.covers:
+        wanted = [fitted.target.disease for fitted in calibration.targets if fitted.target.in_clear]
+        lines += [f"No study is called clear, since that needs labels for {listed(wanted)}."] * bool(wanted)
     return lines + [APPROXIMATE] * calibration.cross_fitted + [f"This is calibration {calibration.identifier}."]
 
 

@@ -57,7 +57,7 @@ def write_graph(owner: Predictor | ArrayNetwork, path: Path, alone: bool) -> Non
 
 def _write_graphs(bundle: Bundle, config: dict[str, Any]) -> None:
     build = builder(bundle, "cpu", on_torch=True)
-    graphs, files = {}, {}
+    graphs, files = dict[str, Any](), dict[str, str]()
     for entry, _ in network_owners(config):
         owner = build(entry)
         if owner.weights.parent != bundle.models:
