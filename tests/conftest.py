@@ -49,6 +49,12 @@ def unrendered(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
+@pytest.fixture
+def without_graphs(monkeypatch):
+    """For tests of training alone: the run gets no ONNX graphs, which take as long to make as a tiny run."""
+    monkeypatch.setattr("demur.workflows.training.add_graphs", lambda _: None)
+
+
 @pytest.fixture(scope="session")
 def shipped():
     import demur

@@ -107,6 +107,7 @@ def train(out, **settings):
     return torch.load(out / "models/model.pt")
 
 
+@pytest.mark.usefixtures("without_graphs")
 def test_loader_workers_leave_the_weights_as_they_would_be(tmp_path):
     torch.testing.assert_close(train(tmp_path / "two", workers=2), train(tmp_path / "none", workers=0))
 
@@ -140,6 +141,7 @@ def check_gpu(monkeypatch):
     return importlib.import_module("check_gpu")
 
 
+@pytest.mark.usefixtures("without_graphs")
 def test_the_gpu_check_passes_with_the_cpu_in_the_gpus_place(check_gpu, tmp_path, capsys):
     small = {"backbone": "test_resnet", "image_size": [32, 64], "find_knees": False, "epochs": 1}
     images = save_png(tmp_path / "knee.png", knee())

@@ -61,6 +61,7 @@ def test_parts_that_do_not_fit_stop_the_run_before_the_audit(bundle, settings, c
     ],
     ids=["frozen", "end to end"],
 )
+@pytest.mark.usefixtures("without_graphs")
 def test_the_fundus_bundle_trains_on_a_graded_target(settings, metric, tmp_path):
     table = pd.read_csv(path := write_drawn_retinas(tmp_path / "data", 30), dtype={"patient": str})
     table.assign(dr_grade=table.index // 2 % 5)[["image", "patient", "dr_grade"]].to_csv(path, index=False)
