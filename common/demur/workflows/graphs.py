@@ -1,5 +1,6 @@
 """Make a bundle's ONNX graphs, and check each against its torch network."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ def write_graph(owner: Predictor | ArrayNetwork, path: Path, alone: bool) -> Non
             return _require_same_outputs(owner, path, checked)
         except Exception as error:  # each exporter, and ONNX Runtime, has errors of its own
             faults.append(str(error.__cause__ or error).strip().partition("\n")[0][:200])
-    raise DemurError(f"{owner.weights.name} cannot be turned into an ONNX graph ({faults[0]})")
+    way_out = "" if find_spec("onnxscript") else "; `pip install onnxscript` adds an exporter that knows more operators"
+    raise DemurError(f"{owner.weights.name} cannot be turned into an ONNX graph ({faults[0]}){way_out}")
 
 
 def _write_graphs(bundle: Bundle, config: dict[str, Any]) -> None:
