@@ -55,7 +55,7 @@ def test_a_slice_written_by_itk_is_the_same_way_up(tmp_path, name, depth):
 def test_without_itk_the_refusal_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "itk", None)
     (tmp_path / "a.nrrd").write_bytes(b"NRRD0004\n")
-    with pytest.raises(UnreadableImage, match=r"a\.nrrd.*\[itk\]"):
+    with pytest.raises(UnreadableImage, match=r"a\.nrrd.*the itk extra.*itk-io"):
         read_image(tmp_path / "a.nrrd")
 
 

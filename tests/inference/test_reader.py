@@ -4,22 +4,25 @@ import json
 import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import demur
 from demur import console
 from demur.data import write_drawn_bones
 from demur.data.cache import FrameCache
 from demur.data.cases import Case
+from demur.data.seen import image_key
 from demur.data.sources import load_inputs
 from demur.errors import DemurError
 from demur.preprocessing.regions import whole_picture
 from demur.synthetic.bones import draw_bone
 from demur.uncertainty.storage import load_calibration
-from samples import STORED, run_cli, save_dicom
+from samples import STORED, knee, run_cli, save_dicom, save_png
 
 BUNDLE = STORED / "bone_exported_3"
 
@@ -107,6 +110,19 @@ def test_copies_of_a_picture_count_as_one_patient(local, tmp_path):
     pd.concat([originals, table.assign(image=copies)]).to_csv(tmp_path / "twice.csv", index=False)
     assert run_cli("calibrate", BUNDLE, "--data", tmp_path / "twice.csv", "--out", tmp_path / "out") == 0
     assert load_calibration(tmp_path / "out/models/calibration.json").targets[0].patients == 42  # 70% of 60
+
+
+def test_a_test_patient_or_a_mirrored_copy_of_a_test_picture_never_sets_a_threshold(local, tmp_path, capsys):
+    table = pd.read_csv(local, dtype=str).assign(split="calibration", patient=lambda rows: rows.index)
+    table["image"] = [str(local.parent / name) for name in table.image]
+    mirrored = save_png(tmp_path / "mirrored.png", np.asarray(Image.open(table.image[0]))[:, ::-1])
+    other = save_png(tmp_path / "other.png", knee())
+    test = table[:2].assign(split="test", image=[str(mirrored), str(other)], patient=["someone else", 1])
+    pd.concat([table, test]).to_csv(tmp_path / "leaky.csv", index=False)
+    assert run_cli("calibrate", BUNDLE, "--data", tmp_path / "leaky.csv", "--out", tmp_path / "out") == 0
+    used = load_calibration(tmp_path / "out/models/calibration.json").seen["calibrated"]
+    assert set(used) == {image_key(image) for image in map(Path, table.image[2:])}
+    assert "left out 2 rows" in capsys.readouterr().err
 
 
 def test_a_framing_that_does_not_state_its_settings_cannot_be_cached(tmp_path):

@@ -107,6 +107,9 @@ def _nothing_to_judge(assessment: Assessment) -> Conclusion | None:
     why = "Every case was handed to a person."
     if reasons is not None and (reasons != "").any():
         why += f" The commonest reason: {reasons[reasons != ''].mode()[0]}."
+    if assessment.validated == HERE:
+        step = "It was calibrated here already, so label more calibration cases, and calibrate on the old and the new."
+        return Conclusion(sentence, why, step, _calibrate_command(assessment, adapt=True))
     return Conclusion(sentence, why, *_recalibration(assessment))
 
 

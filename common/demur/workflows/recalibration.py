@@ -9,7 +9,7 @@ from typing import Any
 from demur.bundle import Bundle
 from demur.console import count, say, warn
 from demur.data.cases import Case, any_synthetic
-from demur.data.seen import of_seen_patients
+from demur.data.seen import apart_from, of_seen_patients
 from demur.data.sources import load_labelled
 from demur.errors import DemurError
 from demur.files import new_folder, write_json
@@ -55,7 +55,13 @@ def recalibrate(
     if earlier.adaptation and not adapt:
         warn(f"{bundle.as_typed} was adapted to a site, and the new bundle will not be; add --adapt to adapt it again")
     trained = earlier.seen.get("trained", [])
-    cases = fair_cases(load_labelled(data, predictor.targets), set(trained), data)
+    table = load_labelled(data, predictor.targets)
+    unseen = fair_cases(table, set(trained), data)
+    cases = apart_from(unseen, [case for case in table if case.split == "test"])
+    if not cases:
+        raise DemurError(f"every patient of {data} is also among its test rows; give each patient one split")
+    if leaks := len(unseen) - len(cases):
+        warn(f"left out {count(leaks, 'row')} of patients whose number or picture is also among the test rows")
 
     predictor.mirrored = adapt and not predictor.is_symmetric()  # a second view steadies the features
     entries = shared_outputs(predictor, cases, "Calibrating")
@@ -129,4 +135,6 @@ def fair_cases(cases: list[Case], trained: set[str], data: object) -> list[Case]
         raise DemurError(f"{data} holds only test rows and images that the model was trained on; give other cases")
     if len(chosen) < len(cases):
         say(f"Using {len(chosen):,} of {count(len(cases), 'row')}: the rest are for training or testing, or unlabelled")
+    if known := sum(case.split in splits for case in cases) - sum(case.split in splits for case in fresh):
+        say(f"The model was trained on the patients of {count(known, 'row')} that could otherwise have been used")
     return chosen

@@ -177,6 +177,7 @@ class TrainingRun:
         trainer.network.load_state_dict(checkpoints.best_weights)
         weights = (self.network or trainer.network).state_dict()
         first_only(save_tensors)({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder.weights)
+        first_only(add_graphs)(folder)
         predictor = self._predictor(folder)
         training = {
             "preset": self.config["preset"],
@@ -206,7 +207,6 @@ class TrainingRun:
         if self.config["score_test"] and any(case.labels for case in test):
             metrics = score(Reader(predictor, folder.root), test, folder.test)[1]
             log_report(self.tracker, metrics, folder.test, "test/")
-        first_only(add_graphs)(folder)
         first_only(write_trained_card)(folder, calibration, self.settings, metrics)
         best = {f"best_{name}": value for name, value in checkpoints.best.metrics.items() if name.startswith("val_")}
         self.tracker.log_metrics(best | {"best_epoch": checkpoints.best.number})
@@ -238,7 +238,8 @@ class TrainingRun:
 
     def _predictor(self, run: RunFolder) -> Predictor:
         """If its frozen backbone is the one that filled the cache, it reads the cached features instead of images."""
-        predictor, cache = load_predictor(run, self.config["device"], on_torch=True), self.data.cache
+        cache = self.data.cache
+        predictor = load_predictor(run, self.config["device"], on_torch=isinstance(cache, FeatureCache))
         if isinstance(cache, FeatureCache) and predictor.network is not None:
             identities = {getattr(part, "identity", None) for part in predictor.network.modules()}
             predictor.features = cache if cache.encoder.identity in identities else None
