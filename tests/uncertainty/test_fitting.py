@@ -115,6 +115,18 @@ def test_adapting_mends_what_the_features_show_and_is_stored_whole(target, head,
     assert stored.identifier == adapted.identifier != plain.identifier
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_cross_fitting_certifies_a_rare_answer_whose_patients_have_several_images(seed):
+    """The surest 42 images are of 14 patients, who are too few to pass. The surest 26 patients are all ill."""
+    rng = np.random.default_rng(seed)
+    patients = np.concatenate([np.arange(14).repeat(3), np.arange(14, 500)])
+    logit = np.select([patients < 14, patients < 26], [5, 1], -1.5) + rng.normal(0, 0.1, len(patients))
+    labels = (patients < 26) | (rng.random(len(patients)) < 0.2)
+    sample = Sample([np.stack([np.zeros(len(logit)), logit], 1)], labels[:, None].astype(int), patients)
+    _, ill = fit(sample, DISEASES[:1], seed=seed, cross_fitted=True).targets[0].rules
+    assert ill.threshold is not None
+
+
 def test_cross_fitted_thresholds_keep_their_bounds_about_as_often_as_exact_ones():
     rng, draws, exceeded, accepted = np.random.default_rng(0), 12, np.zeros(3), []
     later = other_site(rng, DISEASES[0], "logits", 4000)

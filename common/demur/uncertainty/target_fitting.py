@@ -54,7 +54,9 @@ def fit_target(
         patients=len(calibration.one_each(seed)),
         set_sizes=[len(scores) for scores in set_scores],
     )
-    tuned, tested = (Split(part, fitted.predict(part.raw, promises), score) for part in (tuning, for_rules))
+    # Cross-fitted rows lay out their own test. A layout that counted images could start it at too few patients to pass.
+    layout = for_rules[for_rules.one_each(seed)] if cross_fitted else tuning
+    tuned, tested = (Split(part, fitted.predict(part.raw, promises), score) for part in (layout, for_rules))
 
     def certified(limits: Promises) -> list[AcceptanceRule]:
         return [certify_rule(rule, tuned, tested, limits, seed, trust_in_labels(cross_fitted)) for rule in fitted.rules]
