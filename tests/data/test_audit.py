@@ -42,7 +42,7 @@ def faults(folder, rows, patient="patient"):
         ("a.png,0,1,train b.png,1,2,test", []),
         ("a.png,0,1,train gone.png,0,2,train empty.png,0,3,val", ["row 3 (gone.png): there is no such", "is empty"]),
         ("a.png,0,1,train b.png,1,1,test", ["one patient is in two splits: row 2 (a.png) in train, row 3"]),
-        ("a.png,0,1,train b.png,0,3,val copy_of_a.jpg,0,2,test", ["are the same picture, in test and train"]),
+        ("a.png,0,1,train b.png,0,3,val copy_of_a.jpg,0,2,test", ["are the same picture, in train and test"]),
         ("a.png,0,1,train copy_of_a.jpg,3,2,train", ["are the same picture, with different labels"]),
         ("a.png,0,1,train b.png,0,3,val mirror.jpg,0,2,test", ["are the same picture, mirrored, in train and test"]),
         ("b.png,0,1,train flip.png,0,2,val", ["are the same picture, mirrored, in train and val"]),

@@ -176,7 +176,7 @@ def _near_duplicate_faults(cases: Sequence[Case], near_duplicates: Pairs) -> Ite
     for earlier, later_cases in copies.items():
         same = [cases[earlier], *later_cases]
         places = " and ".join(case.place for case in same)
-        splits = sorted({case.split for case in same if case.split})
+        splits = list(dict.fromkeys(case.split for case in same if case.split))
         if len(splits) > 1 and len({case.person for case in same}) > 1:
             yield Fault(f"{places} are the same picture, in {' and '.join(splits)}; keep one", tuple(same))
         # The two knees on one film may well differ.
