@@ -7,9 +7,12 @@ always those that a set comes with; `knee_india` has none, so they are drawn her
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from demur.bundle import Bundle
-from demur.data.audit import audit
+from demur.data.audit import audit, summarise_image
 from demur.data.cases import Case
+from demur.data.duplicates import find_unmirrored_copies
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, draw_splits, group_cases, worst_labels
 
@@ -24,10 +27,16 @@ def oai_knees(data: Path) -> list[Case]:
 
 
 def knees_of_both_sites(data: Path) -> list[Case]:
-    """The Indian set has no patient numbers, so each group of near-duplicates counts as one patient."""
+    """The Indian set has no patient numbers, so each group of unmirrored copies counts as one patient.
+
+    A mirrored copy can thus fall in another split. Training leaves it out, and measure_knee.py scores no knee that has
+    a copy among the training or validation rows.
+    """
     cases = load_labelled(data / "knee_india", Bundle.find("knee_kl").targets)
-    found = audit(cases, [], {"val": 0.08, "calibration": 0.0, "test": 0.25}, seed=0)
-    indian = [replace(case, patient=f"india{group}") for case, group in zip(found.cases, found.groups, strict=True)]
+    signatures = np.stack([summarise_image(case.path).signature for case in cases])
+    groups = group_cases(cases, find_unmirrored_copies(signatures))
+    drawn = draw_splits(cases, groups, {"val": 0.08, "calibration": 0.0, "test": 0.25}, seed=0)
+    indian = [replace(case, patient=f"india{group}") for case, group in zip(drawn, groups, strict=True)]
     return oai_knees(data) + at_site("india", indian)
 
 
