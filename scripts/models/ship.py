@@ -18,11 +18,10 @@ import numpy as np
 from demur.bundle import Bundle
 from demur.data.cases import Case
 from demur.data.seen import keys_of
-from demur.data.sources import load_labelled
 from demur.data.splits import write_label_table
 from demur.files import read_json
 from demur.inference import Predictor
-from demur.inference.calibrating import calibrate_trained, sample_of, usable
+from demur.inference.calibrating import calibrate_trained, fit_outputs, sample_of, tied_to, usable
 from demur.inference.loading import load_predictor
 from demur.networks.weights import load_tensors, save_tensors
 from demur.uncertainty import Promises
@@ -45,8 +44,6 @@ class Stage(NamedTuple):
 
 
 _ON_CROPS = {"preset": "compact", "find_knees": False}  # OAI's images are crops already
-_COMPACT_BONES = read_json(Bundle.find("bone_findings").config("train"))["presets"]["compact"]
-_FOR_OTHER_VENDORS = _COMPACT_BONES["augment"] | {"scale": 0.28, "processing": 0.25, "degrade": 0.04}
 RECIPES = {
     "knee_kl": [
         Stage(
@@ -63,9 +60,7 @@ RECIPES = {
         ),
     ],
     "fundus_screening": [Stage("all", fundus_photos, {"preset": "end_to_end"})],
-    "bone_findings": [
-        Stage("all", bone_radiographs, {"preset": "compact", "outlined": ["implant"], "augment": _FOR_OTHER_VENDORS})
-    ],
+    "bone_findings": [Stage("all", bone_radiographs, {"preset": "compact"})],
     # The backbone has learnt all that the same boxes can teach, so this starts from the shipped bone_findings.
     "bone_abnormality": [
         Stage(
@@ -91,24 +86,40 @@ def train(bundle: Bundle, data: Path, out: Path) -> RunFolder:
 
 
 def install(run: RunFolder, bundle: Bundle) -> None:
-    """Give `bundle` the run's weights, their graphs, and a calibration of them under its own inference.json."""
+    """Give `bundle` the run's weights, and their graphs."""
     weights = load_tensors(run.weights)
     save_tensors({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, bundle.weights)
     add_graphs(bundle)
-    calibrate(bundle, load_labelled(run.splits, bundle.targets))
 
 
 def calibrate(bundle: Bundle, cases: Sequence[Case]) -> None:
+    """Calibrate the bundle's weights under its own inference.json, on the table that they were trained from."""
     predictor = load_predictor(bundle)
     trained = keys_of([case for case in cases if case.split in ("train", "val")])
     promises = Promises.from_settings(read_json(bundle.config("train")) | {"score": "error"})
-    calibration = calibrate_trained(
-        predictor, _fewer_training_rows(cases), promises, trained, run=partial(run_once, predictor)
-    )
+    rows = _fewer_training_rows(cases)
+    if bundle.name in ("bone_findings", "bone_abnormality"):
+        calibration = _calibrated_on_all(predictor, rows, promises, trained)
+    else:
+        calibration = calibrate_trained(predictor, rows, promises, trained, run=partial(run_once, predictor))
     if bundle.name == "fundus_screening":
         calibration = _answers_certified_on_all(calibration, predictor, cases)
     save_calibration(calibration, bundle.calibration)
     print("\n".join(statement(calibration)))
+
+
+def _calibrated_on_all(
+    predictor: Predictor, cases: Sequence[Case], promises: Promises, trained: Sequence[str]
+) -> Calibration:
+    """Let every held-out row both scale the probabilities and set the thresholds, as cross-fitting does.
+
+    A fifth of FracAtlas's held-out fractures are too few and too alike to lay out the tests of the others. The bone
+    presets keep their last epoch, so the validation rows chose no weights.
+    """
+    held_out = [replace(case, split="calibration") for case in cases if case.split in ("val", "calibration")]
+    outputs = usable(run_once(predictor, [*(case for case in cases if case.split == "train"), *held_out]))
+    calibration = fit_outputs(outputs, predictor.targets, promises, cross_fitted=True)
+    return tied_to(predictor, calibration, trained, held_out)
 
 
 def _answers_certified_on_all(calibration: Calibration, predictor: Predictor, cases: Sequence[Case]) -> Calibration:
@@ -132,10 +143,11 @@ def _answers_certified_on_all(calibration: Calibration, predictor: Predictor, ca
     return replace(calibration, targets=fitted, cross_fitted=True)
 
 
-def install_oai_only(out: Path) -> None:
+def install_oai_only(data: Path, out: Path) -> None:
     """The knee model as it was before it saw the Indian knees, which measure_knee.py takes to a new hospital."""
     shutil.copytree(Bundle.find("knee_kl").root, out / "oai_only", dirs_exist_ok=True)
     install(RunFolder(out / "oai"), Bundle(out / "oai_only"))
+    calibrate(Bundle(out / "oai_only"), oai_knees(data))
 
 
 def _fewer_training_rows(cases: Sequence[Case]) -> list[Case]:
@@ -151,12 +163,11 @@ def main() -> None:
     parser.add_argument("run", type=Path, nargs="?", help="without it, the shipped weights are only calibrated again")
     arguments = parser.parse_args()
     bundle = Bundle.find(arguments.bundle)
-    if arguments.run is None:
-        calibrate(bundle, RECIPES[bundle.name][-1].rows(arguments.data))
-        return
-    install(train(bundle, arguments.data, arguments.run), bundle)
-    if bundle.name == "knee_kl":
-        install_oai_only(arguments.run)
+    if arguments.run:
+        install(train(bundle, arguments.data, arguments.run), bundle)
+    calibrate(bundle, RECIPES[bundle.name][-1].rows(arguments.data))
+    if arguments.run and bundle.name == "knee_kl":
+        install_oai_only(arguments.data, arguments.run)
 
 
 if __name__ == "__main__":
