@@ -25,7 +25,7 @@ from demur.inference.calibrating import calibrate_trained, fit_outputs, sample_o
 from demur.inference.loading import load_predictor
 from demur.networks.weights import load_tensors, save_tensors
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration, TargetCalibration
+from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.sample import TUNING, TargetSample
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import save_calibration
@@ -72,7 +72,7 @@ RECIPES = {
     ],
 }
 _TRAINING_IMAGES = 500  # enough to say what is in distribution
-_BONE_DELTA, _FINDING_COVERAGE = 0.05, 0.95
+_BONE_MARGIN = {"alpha": 0.05, "max_missed": 0.08}
 
 
 def train(bundle: Bundle, data: Path, out: Path) -> RunFolder:
@@ -118,18 +118,12 @@ def _calibrated_on_all(
     presets keep their last epoch, so the validation rows chose no weights.
 
     The set has no patient numbers, and one patient's films count as several, so a threshold is less sure than their
-    number suggests. As a margin, `delta` is smaller than usual, and a finding enters a set at a higher coverage.
+    number suggests. So the thresholds against missing a finding are set for stricter rates than are promised.
     """
     held_out = [replace(case, split="calibration") for case in cases if case.split in ("val", "calibration")]
     outputs = usable(run_once(predictor, [*(case for case in cases if case.split == "train"), *held_out]))
-    calibration = fit_outputs(outputs, predictor.targets, replace(promises, delta=_BONE_DELTA), cross_fitted=True)
-    calibration = replace(calibration, targets=[_with_margin_in_sets(each) for each in calibration.targets])
-    return tied_to(predictor, calibration, trained, held_out)
-
-
-def _with_margin_in_sets(fitted: TargetCalibration) -> TargetCalibration:
-    wider = next(point for point in fitted.coverage_sweep if point.coverage == _FINDING_COVERAGE)
-    return replace(fitted, set_thresholds=[fitted.set_thresholds[0], wider.thresholds[1]])
+    calibration = fit_outputs(outputs, predictor.targets, replace(promises, **_BONE_MARGIN), cross_fitted=True)
+    return tied_to(predictor, replace(calibration, promises=promises), trained, held_out)
 
 
 def _answers_certified_on_all(calibration: Calibration, predictor: Predictor, cases: Sequence[Case]) -> Calibration:
