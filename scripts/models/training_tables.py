@@ -52,9 +52,10 @@ def fundus_photos(data: Path) -> list[Case]:
 
 
 def bone_radiographs(data: Path) -> list[Case]:
-    """The set's validation and calibration rows are pooled, and four fifths of them set the thresholds.
+    """The set's validation and calibration rows are pooled and dealt again, so that training validates on a fifth.
 
-    Its own calibration rows hold few fractures, and two runs of neighbouring files hold two in five of those.
+    Its own calibration rows hold few fractures, and two runs of neighbouring files hold two in five of those. ship.py
+    therefore sets the thresholds on the whole pool.
     """
     targets = [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
     cases = sorted(load_labelled(data / "bone_fracatlas", targets), key=lambda case: case.image)
