@@ -21,11 +21,11 @@ from ignite.engine import Engine, Events
 from monai.bundle import ConfigWorkflow
 
 import demur
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config.shim import override
-from demur.console import errors_in_one_line
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.networks import choose_device
+from demur.system.console import errors_in_one_line
 
 DRAW = {
     "knee_kl": write_drawn_knees,

@@ -17,7 +17,7 @@ from demur.apps.label.server import label_app
 from demur.apps.serving import listen, server_for
 from demur.apps.web import offered_bundles, web_app
 from demur.apps.web.examples import example_files
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from demur.apps.cli import main as command
+from demur.cli import main as command
 
 TINY = {
     "knee_kl": ["backbone=test_resnet", "stage=2", "image_size=[32,64]", "find_knees=true", "batch_size=8", "epochs=8"],

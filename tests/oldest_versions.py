@@ -19,7 +19,7 @@ from packaging.version import Version
 import demur
 from clinic import command_server, save_sample
 from demur.data import write_drawn_knees
-from demur.files import read_json
+from demur.system.files import read_json
 from samples import STORED, compress, run_cli
 
 

@@ -10,8 +10,8 @@ import pydicom
 from PIL import Image
 from pydicom import uid
 
-from demur.apps.cli import main
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
+from demur.cli import main
 from demur.inference.loading import builder
 from demur.synthetic.knees import draw_knee
 from demur.targets import Target
@@ -37,7 +37,7 @@ def run_cli(*arguments):
 def heavy_imports(*arguments):
     """Which of the slow packages `demur` imports, in a process of its own."""
     program = (
-        "import sys; from demur.apps.cli import main\n"
+        "import sys; from demur.cli import main\n"
         "try: main(sys.argv[1:])\n"
         "except SystemExit as stop: assert not stop.code\n"
         "print('heavy:', *sorted({'torch', 'monai', 'numpy'} & set(sys.modules)))"

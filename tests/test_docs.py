@@ -17,11 +17,11 @@ import requests
 import typer
 
 from clinic import save_sample, served
-from demur.apps.cli import app
-from demur.bundle import SHIPPED
+from demur.bundle.folder import SHIPPED
+from demur.cli import app
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
-from demur.files import read_json
 from demur.synthetic.bones import draw_bone
+from demur.system.files import read_json
 from samples import ROOT, STORED, TINY_BONES, TINY_EYES, chest, run_cli, save_png, simulated_table
 
 PAGES = [

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from demur import extras
-from demur.bundle import SHIPPED
+from demur.bundle.folder import SHIPPED
+from demur.system import extras
 from samples import ROOT, STORED, run_cli
 
 

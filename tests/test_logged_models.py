@@ -10,12 +10,12 @@ import pytest
 from mlflow import MlflowClient
 
 import demur
-from demur.bundle import SHIPPED, Bundle
+from demur.bundle.folder import SHIPPED, Bundle
 from demur.data import write_drawn_bones
-from demur.files import read_json
-from demur.mlflow_store import tracking_uri
 from demur.pyfunc import _own_requirement, log_model
-from demur.tracking import Tracker
+from demur.system.files import read_json
+from demur.tracking.runs import Tracker
+from demur.tracking.store import tracking_uri
 from samples import STORED, run_cli
 
 BUNDLE = STORED / "bone_exported_3"
@@ -120,7 +120,7 @@ def test_a_run_that_was_registered_or_deleted_is_not_written_to_again():
 
 def test_a_deleted_experiment_is_named_with_the_command_that_restores_it(monkeypatch):
     client, warnings = MlflowClient(tracking_uri()), []
-    monkeypatch.setattr("demur.tracking.warn", warnings.append)
+    monkeypatch.setattr("demur.tracking.runs.warn", warnings.append)
     Tracker("gone", "first").end()
     client.delete_experiment(number := client.get_experiment_by_name("gone").experiment_id)
     (tracker := Tracker("gone", "second")).end()
@@ -131,7 +131,7 @@ def test_a_deleted_experiment_is_named_with_the_command_that_restores_it(monkeyp
 
 
 def test_a_server_that_is_away_is_named_with_the_cause_and_without_its_password(monkeypatch):
-    monkeypatch.setattr("demur.tracking.warn", (warnings := []).append)
+    monkeypatch.setattr("demur.tracking.runs.warn", (warnings := []).append)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))

@@ -1,6 +1,6 @@
 import pytest
 
-from demur.nvidia import has_nvidia_card
+from demur.system.machine import has_nvidia_card
 
 LISTS_A_CARD = "echo 'GPU 0: Tesla V100-SXM2-16GB (UUID: GPU-0)'"
 

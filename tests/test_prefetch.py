@@ -3,8 +3,8 @@ import warnings
 
 import pytest
 
-from demur.imaging.discretion import discreetly
-from demur.prefetch import prefetch
+from demur.imaging.dicom_header import discreetly
+from demur.system.machine import prefetch
 
 
 def test_results_come_in_order_and_no_further_ahead_than_asked():

@@ -5,9 +5,9 @@ from dataclasses import asdict
 import pytest
 from monai.bundle import ConfigParser
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import resolve
-from demur.files import read_json
+from demur.system.files import read_json
 
 BONE = {
     **{"image_size": [256, 256], "normalisation": "unit", "patch": 4, "epochs": 100, "batch_size": 32},

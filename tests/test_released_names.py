@@ -11,9 +11,9 @@ import pytest
 import typer
 
 import demur
-from demur.apps.cli import app
-from demur.bundle import SHIPPED
-from demur.files import read_json
+from demur.bundle.folder import SHIPPED
+from demur.cli import app
+from demur.system.files import read_json
 from samples import ROOT, STORED
 
 RELEASED = read_json(STORED / "reference_0.1.0.json")

@@ -12,10 +12,10 @@ import requests
 
 import demur
 from clinic import label_server, run_app
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
-from demur.files import read_json
 from demur.results.context import Context
+from demur.system.files import read_json
 from demur.uncertainty.storage import FORMAT_VERSION
 from samples import ROOT, STORED, run_cli
 

@@ -6,7 +6,7 @@ from mlflow import MlflowClient
 
 FIRST_RUN = """
 import sys, mlflow.store.tracking.sqlalchemy_store
-from demur.tracking import Tracker
+from demur.tracking.runs import Tracker
 
 print("ready", flush=True)
 sys.stdin.read()

@@ -3,8 +3,8 @@
 import os
 
 from demur.api import calibrate, evaluate, load
-from demur.errors import DemurError
-from demur.gdcm_import import import_gdcm_safely
+from demur.system.errors import DemurError
+from demur.system.extras import import_gdcm_safely
 
 __all__ = ["DemurError", "__version__", "calibrate", "evaluate", "load"]
 __version__ = "0.2.0"

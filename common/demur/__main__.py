@@ -1,5 +1,5 @@
 """`python -m demur`, which is how torchrun starts it."""
 
-from demur.apps.cli import main
+from demur.cli import main
 
 main()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,8 +68,8 @@ def evaluate(
     """
     import pandas as pd
 
-    from demur.files import read_json
     from demur.inference import Reader
+    from demur.system.files import read_json
     from demur.workflows import evaluation
 
     _require_paths(data=data, out=out)
@@ -107,9 +107,9 @@ def calibrate(
             bundle's own.
         seed: for dividing the patients.
     """
-    from demur.bundle import Bundle
-    from demur.console import say
+    from demur.bundle.folder import Bundle
     from demur.inference import Reader
+    from demur.system.console import say
     from demur.uncertainty.statement import statement
     from demur.workflows.recalibration import recalibrate
 

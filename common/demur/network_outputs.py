@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 Array = TypeVar("Array")
 Head = Literal["logits", "nig"]

@@ -18,13 +18,13 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from demur import __version__
-from demur.bundle import Bundle
-from demur.console import NOTICE
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
 from demur.inference import Reader, load_reader
-from demur.mlflow_store import MODEL_PATH
+from demur.system.console import NOTICE
+from demur.system.errors import DemurError
 from demur.targets import Target
-from demur.tracking import Tracker
+from demur.tracking.runs import Tracker
+from demur.tracking.store import MODEL_PATH
 
 _MLFLOW_FILES = ("requirements.txt", "conda.yaml", "python_env.yaml", "MLmodel")  # the last makes it a model
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 UNKNOWN = -1
 """Stands for a missing label in arrays of class numbers."""

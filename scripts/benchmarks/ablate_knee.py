@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 
 import demur
-from demur.console import track
 from demur.data.cases import Case
 from demur.data.sources import load_labelled
 from demur.engines import WarmCosine
 from demur.evaluation.agreement import quadratic_kappa
 from demur.evaluation.bootstrap import bootstrap
-from demur.files import read_json
 from demur.imaging import read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader
 from demur.losses import ClinNetLoss
 from demur.networks import ClinNet
 from demur.networks.weights import load_weights
+from demur.system.console import track
+from demur.system.files import read_json
 from demur.uncertainty.scaling import SCALINGS
 
 VARIANTS = {

@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 import fundus_figures as figures
-from demur.bundle import Bundle, targets_of
-from demur.console import NOTICE, say
+from demur.bundle.folder import Bundle, targets_of
 from demur.data.cases import Case
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, group_cases, worst_labels, write_label_table
@@ -23,11 +22,12 @@ from demur.evaluation.bootstrap import Estimate, bootstrap
 from demur.evaluation.metrics import all_metrics, quality_statistic, rates, selection_statistic
 from demur.evaluation.scores import by_rater_agreement, compare_scores
 from demur.evaluation.sweeps import Policy, risk_sweep
-from demur.files import write_text
 from demur.inference.calibrating import fit_outputs
 from demur.report.markdown import markdown
 from demur.report.names import metric_name, metric_text, score_name
 from demur.report.parts import p_text
+from demur.system.console import NOTICE, say
+from demur.system.files import write_text
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.storage import load_calibration
 from demur.workflows.training import train_or_resume

@@ -22,9 +22,9 @@ import pandas as pd
 import pydicom
 from PIL import Image
 
-from demur.console import say, track
 from demur.report.markdown import of, spread, table
 from demur.synthetic.knees import draw_knee, write_drawn_knees
+from demur.system.console import say, track
 
 HERE = Path(__file__).resolve().parent
 DEMUR, CONTENDERS = ("-m", "demur"), HERE / "speed_contenders.py"

@@ -8,15 +8,15 @@ from typing import Any
 
 import pandas as pd
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data import FeatureCache
 from demur.data.cases import Case
 from demur.evaluation.labelled import LabelledRows
-from demur.files import read_json, write_json
 from demur.inference import Predictor, Reader
 from demur.inference.calibrating import fit_outputs, tied_to, usable
 from demur.inference.loading import load_predictor
 from demur.inference.predictor import RawOutput
+from demur.system.files import read_json, write_json
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.storage import save_calibration

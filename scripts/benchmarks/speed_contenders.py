@@ -11,10 +11,10 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator, SupervisedTrainer
 
-from demur.bundle import Bundle
-from demur.files import read_json
+from demur.bundle.folder import Bundle
 from demur.inference.loading import load_predictor
 from demur.networks import Screener
+from demur.system.files import read_json
 from demur.workflows.configs import run_config
 
 _turn_began = 0.0

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import demur
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.imaging import read_image
 from demur.inference import Predictor
 from demur.inference.loading import builder

@@ -15,10 +15,10 @@ from monai.data import CacheDataset, DataLoader, Dataset
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import CheckpointSaver, ValidationHandler
 
-from demur.bundle import Bundle
-from demur.files import read_json
+from demur.bundle.folder import Bundle
 from demur.losses import ClinNetLoss
 from demur.networks import ClinNet
+from demur.system.files import read_json
 
 KNEE = Bundle.find("knee_kl")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

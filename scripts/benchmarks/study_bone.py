@@ -11,17 +11,17 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.data.splits import write_label_table
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.comparison import paired_differences
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
-from demur.files import read_json
 from demur.report.markdown import table
 from demur.report.names import metric_text
 from demur.results.any_model import read_results
+from demur.system.files import read_json
 from demur.uncertainty import Promises
 from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.data.cases import Case
-from demur.files import write_bytes
 from demur.inference import Reader
 from demur.inference.predictor import Predictor, RawOutput, Refusal
 from demur.inference.reader import Results
+from demur.system.files import write_bytes
 
 FOLDER = Path("runs/cache/outputs")
 """Delete it after changing code that the outputs depend on. Other weights or settings get a file of their own."""

@@ -4,9 +4,9 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+from demur.anatomy.knee.finder import JOINT_PIXELS, STRIDE
 from demur.imaging.geometry import Box, cut, resize
 from demur.imaging.picture import stretch
-from demur.preprocessing.knee_finder import JOINT_PIXELS, STRIDE
 
 SCENE_PIXELS = 96
 CROP_PIXELS = 112

@@ -5,7 +5,7 @@ python scripts/models/make_graphs.py [BUNDLE...]
 
 import argparse
 
-from demur.bundle import SHIPPED, Bundle
+from demur.bundle.folder import SHIPPED, Bundle
 from demur.workflows.graphs import add_graphs
 
 if __name__ == "__main__":

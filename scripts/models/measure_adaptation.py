@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundle import Bundle
-from demur.console import track
+from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.evaluation.agreement import quadratic_kappa, ratio
 from demur.evaluation.ranking import Ranking
 from demur.inference.calibrating import sample_of, usable
 from demur.inference.loading import load_predictor
 from demur.report.markdown import of, table
+from demur.system.console import track
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty import Sample, decide, fit
 from demur.uncertainty.acceptance import accepted_by

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.seen import keys_of
 from demur.data.splits import write_label_table
-from demur.files import read_json
 from demur.inference import Predictor
 from demur.inference.calibrating import calibrate_trained, fit_outputs, sample_of, tied_to, usable
 from demur.inference.loading import load_predictor
 from demur.networks.weights import load_tensors, save_tensors
+from demur.system.files import read_json
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.sample import TUNING, TargetSample

@@ -14,11 +14,11 @@ import pandas as pd
 import torch
 from torch.nn import functional
 
-from demur.console import progress, track
+from demur.anatomy.knee.framing import is_negative
 from demur.imaging import read_image
 from demur.imaging.geometry import resize
 from demur.networks.joint_detector import JointDetector
-from demur.preprocessing.knee_framing import is_negative
+from demur.system.console import progress, track
 from knee_scenes import CROP_PIXELS, draw_scene
 
 BATCH = 32

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.audit import audit, summarise_image
 from demur.data.cases import Case
 from demur.data.duplicates import find_unmirrored_copies

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import demur
-from demur.console import track
+from demur.anatomy.regions import Region, describe, find_regions
 from demur.data.cases import Case
 from demur.data.sources import load_inputs
 from demur.evaluation.shares import exact_interval, share
@@ -24,9 +24,9 @@ from demur.evaluation.verdicts import judge_error
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, cut
 from demur.inference import Reader
-from demur.preprocessing.regions import Region, describe, find_regions
 from demur.report.markdown import of, table
 from demur.synthetic import degradations
+from demur.system.console import track
 from demur.targets import Target
 
 DEGRADATIONS: dict[str, tuple[degradations.Degradation, str]] = {

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
+from demur.anatomy.knee.prosthesis import PATCH_PIXELS
 from demur.imaging.geometry import Box, cut, resize
 from demur.imaging.picture import stretch
-from demur.preprocessing.prosthesis import PATCH_PIXELS
 
 CANVAS = 96
 _JOINT_LINE = 0.555  # in a crop of the Osteoarthritis Initiative, as a share of its height

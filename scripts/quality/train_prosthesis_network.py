@@ -1,6 +1,6 @@
 """Train the small network that recognises a knee prosthesis.
 
-    python scripts/quality/train_prosthesis_network.py DATA common/demur/preprocessing/prosthesis.npz
+    python scripts/quality/train_prosthesis_network.py DATA common/demur/anatomy/knee/prosthesis.npz
 
 DATA holds knee_oai, bone_fracatlas and fundus_odir, of which only training rows are used. The network sees no real
 prosthesis: all its metal is simulated. Images that are also in DATA/knee_ungradable are left out.
@@ -15,18 +15,18 @@ import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from demur.bundle import Bundle
-from demur.console import track
+from demur.anatomy.knee.finder import KneeFinder
+from demur.anatomy.knee.prosthesis import STRIDES
+from demur.anatomy.knee.quality import is_negative
+from demur.anatomy.measures import thumbnail
+from demur.bundle.folder import Bundle
 from demur.imaging import read_image
 from demur.imaging.geometry import Box, cut, resize
 from demur.imaging.picture import stretch
 from demur.inference import ArrayNetwork
 from demur.networks import JointDetector
-from demur.preprocessing.knee_finder import KneeFinder
-from demur.preprocessing.knee_polarity import is_negative
-from demur.preprocessing.measures import thumbnail
-from demur.preprocessing.prosthesis import STRIDES
 from demur.synthetic.knees import draw_knee
+from demur.system.console import track
 from prosthesis_scenes import CANVAS, film_patch, knee_patch
 
 CHANNELS = (1, 8, 16, 24, 32, 32)
@@ -103,7 +103,7 @@ def train(network: nn.Module, patches: torch.Tensor, has_metal: torch.Tensor, st
 
 
 def save(network: nn.Sequential, path: Path) -> None:
-    """With each normalisation folded into its convolution, as `demur.preprocessing.prosthesis` reads them."""
+    """With each normalisation folded into its convolution, as `demur.anatomy.knee.prosthesis` reads them."""
     network.eval()
     weights = {"kernel": network[-1].weight[0], "bias": network[-1].bias[0]}
     for layer, (convolution, normalisation, _) in enumerate(network[: len(STRIDES)]):

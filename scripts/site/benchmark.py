@@ -26,7 +26,7 @@ from PIL import Image
 from sqlalchemy import func, select
 
 import demur
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.report.markdown import markdown
 from demur.site.folder import Site, create_site
 from demur.site.playing import Scene

@@ -17,11 +17,11 @@ import pandas as pd
 from PIL import Image
 from sqlalchemy import select
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.duplicates import find_near_duplicates
 from demur.evaluation.shares import exact_interval
 from demur.imaging import read_image
-from demur.imaging.summary import signature
+from demur.imaging.picture import signature
 from demur.report.markdown import markdown
 from demur.site.commissioning import commission
 from demur.site.folder import create_site

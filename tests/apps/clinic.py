@@ -121,7 +121,7 @@ def served(app):
 def label_server(bundle, studies, out=None):
     need_label()
     from demur.apps.label.server import label_app
-    from demur.bundle import Bundle
+    from demur.bundle.folder import Bundle
 
     with label_app(Bundle.find(bundle), studies, out) as app, served(app) as address:
         yield address

@@ -13,11 +13,11 @@ import pydicom
 import pytest
 
 from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, save_study_image, without_network
+from demur.anatomy.suitability import Suitability
 from demur.apps.deploy.results import read_selection, write_folder_results
-from demur.bundle import Bundle
-from demur.console import NOTICE
+from demur.bundle.folder import Bundle
 from demur.pacs.selection import select
-from demur.preprocessing.suitability import Suitability
+from demur.system.console import NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import demur
 from clinic import BORN, BUNDLES, NAME, program, save_sample, save_study_image, without_network
-from demur.console import NOTICE, SYNTHETIC_NOTICE
+from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
 from ward import items, values

@@ -13,9 +13,9 @@ import pytest
 import requests
 
 from clinic import label_server, need_label, put_label, save_sample, save_study_image, wait_for
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from samples import KL, STORED, knee, run_cli, save_png
 
 GRADE_2 = {"sides": [{"labels": {"kl": 2}}]}

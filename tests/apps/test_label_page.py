@@ -16,10 +16,10 @@ import demur
 from clinic import command_server, label_server, need_label, put_label, save_sample, save_study_image
 from demur.apps.label.labels import Entry, Label, LabelStore
 from demur.apps.label.studies import Studies
-from demur.bundle import Bundle
-from demur.console import NOTICE, SYNTHETIC_NOTICE
+from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.synthetic.bones import FINDINGS, draw_bone
+from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.uncertainty.storage import load_calibration
 from looking import drag, extent_of, fits_its_width, press, settle
 from samples import STORED, knee, save_png

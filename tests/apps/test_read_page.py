@@ -11,9 +11,9 @@ import demur
 from clinic import save_sample, save_study_image, served
 from demur.apps.display import shown_studies
 from demur.apps.web import offered_bundles, web_app
-from demur.console import NOTICE, SYNTHETIC_NOTICE
-from demur.errors import DemurError
 from demur.synthetic.bones import draw_bone
+from demur.system.console import NOTICE, SYNTHETIC_NOTICE
+from demur.system.errors import DemurError
 from looking import colour_at, extent_of, fits_its_width, press, settle
 from samples import STORED, knee, save_png
 

@@ -10,7 +10,7 @@ import requests
 
 from clinic import BUNDLES, DEPLOY_PYTHON, label_server, need, run_app, save_sample, served
 from demur.apps.web import offered_bundles, web_app
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.workflows.configs import run_config
 from samples import run_cli
 

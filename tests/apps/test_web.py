@@ -11,7 +11,7 @@ import requests
 from clinic import BORN, command_server, save_sample, served, wait_for
 from demur.apps.guard import Guard
 from demur.apps.serving import app_with_page
-from demur.console import NOTICE
+from demur.system.console import NOTICE
 from samples import STORED, knee, run_cli, save_png
 
 
@@ -131,5 +131,5 @@ def test_a_busy_port_is_one_line(server, capsys):
 
 
 def test_the_command_line_imports_no_app_until_it_runs():
-    code = "import sys, demur.apps.cli; print(*{'torch', 'numpy', 'fastapi', 'pydicom'} & set(sys.modules))"
+    code = "import sys, demur.cli; print(*{'torch', 'numpy', 'fastapi', 'pydicom'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -15,7 +15,7 @@ from pynetdicom import AE, evt
 from sqlalchemy import select
 
 from clinic import NAME, program
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.inference.calibrating import fit_outputs, tied_to
 from demur.inference.loading import load_predictor

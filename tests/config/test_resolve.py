@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from demur.bundle import SHIPPED
+from demur.bundle.folder import SHIPPED
 from demur.config import Parent, resolve, resolve_resumed
 from demur.config.stored import stored_inference, stored_training
-from demur.errors import DemurError
-from demur.files import read_json
+from demur.system.errors import DemurError
+from demur.system.files import read_json
 from samples import ROOT, STORED
 
 HALVES = {"val": 0.2, "calibration": 0.5, "test": 0.1}

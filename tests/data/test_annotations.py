@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.audit import audit
 from demur.data.sources import load_inputs, load_labelled
 from demur.data.splits import write_label_table
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from samples import save_png
 
 FINDINGS, ABNORMAL = (Bundle.find(name).trainable_targets for name in ("bone_findings", "bone_abnormality"))

@@ -9,8 +9,7 @@ from demur.data.duplicates import find_near_duplicates
 from demur.data.sources import load_labelled
 from demur.data.splits import draw_splits
 from demur.imaging import read_image
-from demur.imaging.picture import stretch
-from demur.imaging.summary import signature
+from demur.imaging.picture import signature, stretch
 from samples import KL, run_cli, save_dicom, save_png
 
 SHARES = {"val": 0.2, "calibration": 0.2, "test": 0.2}

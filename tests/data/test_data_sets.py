@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from demur.data.data_sets import DataSets, audit_and_split
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 from samples import save_dicom, save_png
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from demur.data.formats.label_table import FaultyRows, read_label_table
 from demur.data.subgroups import is_subgroup
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 from samples import KL
 

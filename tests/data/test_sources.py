@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from demur.data.sources import load_inputs, load_labelled
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from samples import KL, knee, save_dicom, save_png
 
 PIXELS = knee(pixels=16)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn.utils.class_weight import compute_class_weight
 
-from demur.bundle import SHIPPED
+from demur.bundle.folder import SHIPPED
 from demur.data import FeatureCache, FeatureDataset, FrameCache, PaddedFraming, TrainingData, find_retina, whole_picture
 from demur.engines import Augmentation
 from demur.networks import FrozenEncoder

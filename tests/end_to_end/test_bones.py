@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score
 import demur
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.located import Located
-from demur.files import read_json
 from demur.imaging.geometry import overlaps
 from demur.results.any_model import read_results
 from demur.synthetic.bones import FINDINGS, draw_bone
+from demur.system.files import read_json
 from demur.uncertainty import Promises
 from samples import run_cli, save_png
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import demur
-from demur.bundle import Bundle
-from demur.files import read_json
+from demur.bundle.folder import Bundle
 from demur.inference.light_parser import LightParser
 from demur.inference.loading import load_predictor
 from demur.inference.onnx_runtime import OnnxRuntime
 from demur.networks import onnx_graph
 from demur.synthetic.bones import draw_bone
+from demur.system.files import read_json
 from demur.workflows.configs import run_config
 from samples import STORED, film, heavy_imports, knee, on_torch, run_cli, save_png
 

@@ -13,14 +13,14 @@ import torch
 from mlflow import MlflowClient
 
 import demur
-from demur.files import read_json
 from demur.handlers import CheckpointHandler
+from demur.system.files import read_json
 from samples import TINY, run_cli
 
 SMALL = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", "3")
 KILL_AT = """
 import os, signal, sys
-from demur.apps.cli import main
+from demur.cli import main
 from demur.handlers import GradientHandler
 
 step, fsync = GradientHandler.__call__, os.fsync

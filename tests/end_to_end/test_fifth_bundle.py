@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import demur
-from demur.files import read_json
+from demur.system.files import read_json
 from samples import ROOT, chest, run_cli, save_png
 
 EXAMPLE = ROOT / "examples" / "chest_xray"

@@ -5,11 +5,11 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import demur
-from demur.bundle import Bundle
-from demur.files import read_json, write_json
+from demur.bundle.folder import Bundle
 from demur.networks import FrozenEncoder, Screener, dinov2
 from demur.networks.weights import save_tensors
 from demur.synthetic.retinas import DISEASES
+from demur.system.files import read_json, write_json
 from samples import knee, run_cli, save_dicom, save_png
 
 SMALL = ("--preset", "demo", "--epochs", 8, "--set", "image_size=[64,64]", "--set", "score_test=false")

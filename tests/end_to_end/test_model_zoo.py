@@ -7,10 +7,10 @@ import pytest
 import torch
 from monai.bundle import create_workflow, verify_net_in_out
 
-from demur.bundle import SHIPPED, Bundle
+from demur.bundle.folder import SHIPPED, Bundle
 from demur.data.sources import load_inputs
-from demur.files import read_json, write_json
 from demur.networks import ClinNet
+from demur.system.files import read_json, write_json
 from demur.workflows.bundle_writing import write_configs
 from demur.workflows.network_format import network_data_format
 from demur.workflows.run_folder import RunFolder

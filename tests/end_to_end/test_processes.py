@@ -12,9 +12,9 @@ import pytest
 import torch
 from mlflow import MlflowClient
 
-from demur.bundle import SHIPPED
+from demur.bundle.folder import SHIPPED
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
-from demur.files import read_json
+from demur.system.files import read_json
 from samples import STORED, TINY_BONES, TINY_EYES, run_cli
 
 # Nothing here is random, rounded to bfloat16 or normalised by the batch, so two processes take the steps of one.
@@ -25,7 +25,7 @@ STEADY_KNEES = {
 }
 JOBS = """
 import json, os, sys
-from demur.apps.cli import main
+from demur.cli import main
 
 def note(what, detail):
     os.write(1, f"{what} {os.environ['RANK']} {detail}{chr(10)}".encode())  # in one piece, as both share the pipe

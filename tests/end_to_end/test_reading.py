@@ -12,7 +12,7 @@ import demur
 from demur.data import write_drawn_knees
 from demur.data.cases import Case
 from demur.data.seen import image_key, of_seen_patients
-from demur.files import read_json
+from demur.system.files import read_json
 from demur.uncertainty.decision import ANOTHER_SITE
 from samples import film, knee, lossless_forms, run_cli, save_dicom, save_png
 

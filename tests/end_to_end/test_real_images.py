@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.imaging import Picture, read_image
 from samples import lossless_forms, run_cli, save_png
 

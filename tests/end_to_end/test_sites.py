@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from demur.data import write_drawn_retinas
-from demur.files import read_json
+from demur.system.files import read_json
 from samples import TINY_EYES, run_cli
 
 SMALL = [f"--set={key}={value}" for key, value in (TINY_EYES | {"epochs": 1}).items()]

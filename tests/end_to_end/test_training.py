@@ -10,8 +10,8 @@ from filelock import FileLock
 from mlflow import MlflowClient
 
 import demur
-from demur.bundle import SHIPPED
-from demur.files import LOCK_FILE, read_json
+from demur.bundle.folder import SHIPPED
+from demur.system.files import LOCK_FILE, read_json
 from samples import STORED, TINY, film, knee, run_cli, save_png
 
 FAST = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", 1)

@@ -11,13 +11,13 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from demur import processes
 from demur.engines import WarmCosine, place_network
 from demur.engines.distributed import distribute
-from demur.errors import DemurError
 from demur.handlers import CheckpointHandler
 from demur.networks import FrozenEncoder, choose_device, frozen, weights
 from demur.networks.tracing import Traceable
+from demur.system import processes
+from demur.system.errors import DemurError
 from samples import ROOT, knee, run_cli, save_png
 
 CUDA = torch.device("cuda")

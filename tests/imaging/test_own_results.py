@@ -6,7 +6,7 @@ from PIL import Image
 import demur
 from demur.data.cases import Case
 from demur.imaging import UnreadableImage, find_images, read_image
-from demur.imaging.own_results import overlay_mark
+from demur.imaging.reading import overlay_mark
 from demur.inference.overlay import Overlays
 from samples import STORED, knee, save_dicom, save_png
 

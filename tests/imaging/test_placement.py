@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from demur.anatomy.regions import PaddedFraming, whole_picture
+from demur.anatomy.suitability import Suitability
 from demur.data.cache import FrameCache
 from demur.imaging import raster, read_image
 from demur.imaging.geometry import Box
-from demur.preprocessing.padded_framing import PaddedFraming
-from demur.preprocessing.regions import whole_picture
-from demur.preprocessing.suitability import Suitability
 from samples import save_dicom
 
 UPRIGHT = np.zeros((40, 60), np.uint8)

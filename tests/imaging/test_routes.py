@@ -7,13 +7,12 @@ import pytest
 
 import demur
 from clinic import save_study_image, two_knees
+from demur.anatomy.regions import PaddedFraming, whole_picture
 from demur.data import FrameCache
 from demur.data.cases import Case
 from demur.data.frame_dataset import FrameDataset
 from demur.imaging import read_image
 from demur.imaging.geometry import Box, LabelledBox
-from demur.preprocessing.padded_framing import PaddedFraming
-from demur.preprocessing.regions import whole_picture
 from demur.targets import Target
 from demur.workflows.prediction import predict
 from samples import KL, STORED

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import demur
-from demur.bundle import SHIPPED, Bundle
-from demur.files import read_json, write_json
+from demur.bundle.folder import SHIPPED, Bundle
 from demur.inference import graphs
 from demur.inference.loading import load_predictor
 from demur.inference.onnx_runtime import OnnxRuntime
 from demur.inference.torch_runtime import TorchRuntime
 from demur.networks import onnx_graph
+from demur.system.files import read_json, write_json
 from demur.workflows.configs import run_config
 from demur.workflows.graphs import add_graphs
 from samples import STORED, heavy_imports, knee, on_torch, save_png

@@ -12,15 +12,15 @@ import pytest
 from PIL import Image
 
 import demur
-from demur import console
+from demur.anatomy.regions import whole_picture
 from demur.data import write_drawn_bones
 from demur.data.cache import FrameCache
 from demur.data.cases import Case
 from demur.data.seen import image_key
 from demur.data.sources import load_inputs
-from demur.errors import DemurError
-from demur.preprocessing.regions import whole_picture
 from demur.synthetic.bones import draw_bone
+from demur.system import console
+from demur.system.errors import DemurError
 from demur.uncertainty.storage import load_calibration
 from samples import STORED, knee, run_cli, save_dicom, save_png
 

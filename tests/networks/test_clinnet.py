@@ -6,10 +6,10 @@ import timm
 import torch
 from torch import distributed, multiprocessing
 
-from demur.errors import DemurError
 from demur.losses import ClinNetLoss
 from demur.networks import ClinNet
 from demur.networks.clinnet import AsymmetryEncoder, EvidentialHead, MemoryBank
+from demur.system.errors import DemurError
 from samples import ROOT
 
 TRUTH = {"label": torch.tensor([[0], [3]]), "side": torch.tensor([1.0, -1.0])}

@@ -3,13 +3,13 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision.transforms.functional import normalize
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
-from demur.files import read_json
+from demur.bundle.folder import Bundle
 from demur.networks import HybridNet
 from demur.networks.hybrid import PatchTransformer
 from demur.networks.intensity import Normalise
 from demur.networks.weights import load_weights, save_tensors
+from demur.system.errors import DemurError
+from demur.system.files import read_json
 from demur.targets import Target
 
 FINDINGS = Bundle.find("bone_findings").trainable_targets

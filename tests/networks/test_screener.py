@@ -5,8 +5,8 @@ import torch
 from scipy import special, stats
 
 from demur.engines import Augmentation
-from demur.errors import DemurError
 from demur.networks import FrozenEncoder, Screener, dinov2
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty.scores import spread_scores
 

@@ -1,7 +1,7 @@
 import pytest
 
-from demur.errors import DemurError
 from demur.results.any_model import read_results
+from demur.system.errors import DemurError
 
 
 def read(tmp_path, text):

@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
 
-from demur.errors import DemurError
 from demur.results.any_model import read_results
 from demur.results.table import write_table
+from demur.system.errors import DemurError
 
 
 def read(tmp_path, text):

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "apps"))
 
 from clinic import NAME, program, wait_for
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.site.schema import Delivery, Study
 from demur.site.service import running
 from demur.site.spool import Spool

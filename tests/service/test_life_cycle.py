@@ -9,11 +9,11 @@ import pytest
 from sqlalchemy import select
 
 import demur
-from demur.errors import DemurError
 from demur.site.commissioning import commission
 from demur.site.schema import Change, Delivery, Report
 from demur.site.states import enter_new_bundles
 from demur.site.worklist import Filters, listed
+from demur.system.errors import DemurError
 from demur.uncertainty.storage import load_calibration, save_calibration
 from samples import run_cli
 from ward import HEALTHY, ILL, Ward, image, values

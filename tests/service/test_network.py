@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from clinic import program, wait_for, without_network
-from demur.errors import DemurError
 from demur.site.schema import Delivery, Report, Study
 from demur.site.service import running
 from demur.site.status import status_of
+from demur.system.errors import DemurError
 from samples import compress
 from ward import ILL, Ward, column, dcmtk, free_port, image, new_site, pacs, storescu, values
 

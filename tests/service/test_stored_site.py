@@ -10,8 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
 from demur.site import ledger as ledger_module
 from demur.site.accounts import set_password, sign_in
 from demur.site.folder import Site
@@ -20,6 +19,7 @@ from demur.site.readiness import blind_reads, labelled_outputs
 from demur.site.schema import Base, Change
 from demur.site.service import refuse_open_doors
 from demur.site.settings import load_settings
+from demur.system.errors import DemurError
 from samples import STORED, run_cli
 from ward import image, new_site
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from demur import uncertainty
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises, Sample, clearing, decide, fit, risk, target_fitting
 from demur.uncertainty.clearing import study_score

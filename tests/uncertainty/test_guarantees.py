@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises, decide
 from demur.uncertainty.acceptance import accepted_by

@@ -6,7 +6,7 @@ from mapie.classification import SplitConformalClassifier
 from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.conformal import class_scores, conformal_threshold

@@ -6,7 +6,7 @@ import torch
 
 import demur
 from demur.data import TrainingData, write_drawn_retinas
-from demur.files import read_json
+from demur.system.files import read_json
 from samples import TINY_BONES, TINY_EYES, run_cli
 
 GRADE = {"_target_": "demur.targets.Target", "name": "dr_grade", "classes": 5, "ill_from": 2}

@@ -11,17 +11,17 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from demur import DemurError
-from demur.console import NOTICE
 from demur.data.sources import load_inputs
-from demur.files import new_folder
-from demur.locks import job
+from demur.system.console import NOTICE
+from demur.system.files import new_folder
+from demur.system.locks import job
 from demur.workflows.outputs import RESULT_FILES, empty_folder, output_folder
 from samples import STORED, run_cli
 
 BUNDLE = STORED / "bone_exported_3"
 HOLD = """
 import pathlib, sys
-from demur.locks import lock_folder
+from demur.system.locks import lock_folder
 
 lock_folder(pathlib.Path(sys.argv[1]))
 print("locked", flush=True)

@@ -13,8 +13,8 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from demur.console import NOTICE, say
-from demur.errors import DemurError
+from demur.system.console import NOTICE, say
+from demur.system.errors import DemurError
 
 _STATIC = Path(__file__).with_name("static")
 

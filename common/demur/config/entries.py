@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 Config = dict[str, Any]
 

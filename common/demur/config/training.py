@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demur.config.entries import PER_CALL, PER_FILE, Config, checked, plain_settings, references, with_overrides
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 _MAY_CHANGE_ON_RESUMING = (*PER_CALL, "_meta_", "dataset_dir", "epochs", "score_test")
 _LATER_SETTINGS = {"cross_fit": 0, "distil_from": None, "distil_weight": 1.0}

@@ -1,18 +1,17 @@
 """Cases, splits, the audit and the caches.
 
-Trained bundles store the names below as `demur.data.NAME`, so those of `preprocessing` and `synthetic` stay here too.
+Trained bundles store the names below as `demur.data.NAME`, so those of `anatomy` and `synthetic` stay here too.
 """
 
+from demur.anatomy.bone import whole_radiograph
+from demur.anatomy.fundus.locator import find_retina
+from demur.anatomy.knee.finder import KneeFinder
+from demur.anatomy.knee.framing import KneeFraming
+from demur.anatomy.regions import PaddedFraming, whole_picture
 from demur.data.cache import FrameCache
 from demur.data.feature_cache import FeatureCache, FeatureDataset
 from demur.data.training_data import TrainingData
 from demur.data.training_rows import TrainingRows
-from demur.preprocessing.bone import whole_radiograph
-from demur.preprocessing.fundus import find_retina
-from demur.preprocessing.knee_finder import KneeFinder
-from demur.preprocessing.knee_framing import KneeFraming
-from demur.preprocessing.padded_framing import PaddedFraming
-from demur.preprocessing.regions import whole_picture
 from demur.synthetic.bones import write_drawn_bones
 from demur.synthetic.knees import write_drawn_knees
 from demur.synthetic.retinas import write_drawn_retinas

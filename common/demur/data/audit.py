@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.console import count, track, warn
 from demur.data.cases import SPLITS, Case, with_header
 from demur.data.duplicates import Pairs, find_mirrored_copies, find_unmirrored_copies
 from demur.data.splits import draw_splits, group_cases
-from demur.errors import DemurError
 from demur.imaging import UnreadableImage, read_image
-from demur.imaging.summary import ImageSummary
-from demur.prefetch import prefetch
+from demur.imaging.picture import ImageSummary
+from demur.system.console import count, track, warn
+from demur.system.errors import DemurError
+from demur.system.machine import prefetch
 from demur.targets import Target
 
 

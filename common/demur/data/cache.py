@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from demur.files import sha256, write_bytes
+from demur.anatomy.regions import Framing, Locator, Region, describe, find_regions, require_settings
 from demur.imaging import Header, Picture, read_image
-from demur.imaging.geometry import Box
-from demur.imaging.placement import Placement
-from demur.imaging.summary import ImageSummary
-from demur.preprocessing.regions import Framing, Locator, Region, describe, find_regions, require_settings
+from demur.imaging.geometry import Box, Placement
+from demur.imaging.picture import ImageSummary
+from demur.system.files import sha256, write_bytes
 
 _LAYOUT = 7
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from demur.console import printable
 from demur.imaging.geometry import Box, LabelledBox
-from demur.imaging.header import Header
 from demur.imaging.memory import InMemory
+from demur.imaging.picture import Header
 from demur.imaging.reading import read_header
 from demur.synthetic import SYNTHETIC_MARK
+from demur.system.console import printable
 from demur.targets import Target
 
 SPLITS = ("train", "val", "calibration", "test")

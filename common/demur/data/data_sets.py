@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.console import count, warn
 from demur.data.audit import Audit, audit, summarise_image
 from demur.data.cases import Case, with_header
 from demur.data.sources import load_labelled
 from demur.data.splits import draw_splits
-from demur.errors import DemurError
+from demur.imaging.picture import ImageSummary
 from demur.imaging.reading import read_header
-from demur.imaging.summary import ImageSummary
+from demur.system.console import count, warn
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from demur.console import track
+from demur.anatomy.regions import Framing, Locator, Region
 from demur.data.cache import FrameCache
 from demur.data.frame_dataset import FrameDataset
 from demur.data.training_rows import members_taught
-from demur.files import write_bytes
 from demur.imaging import Picture, read_image
-from demur.prefetch import prefetch
-from demur.preprocessing.regions import Framing, Locator, Region
+from demur.system.console import track
+from demur.system.files import write_bytes
+from demur.system.machine import prefetch
 
 _BATCH = 16
 

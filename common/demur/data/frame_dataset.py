@@ -8,8 +8,8 @@ import numpy as np
 from demur.data.cache import FrameCache
 from demur.data.cases import Case, by_file
 from demur.data.matching import match_cases
-from demur.errors import DemurError
 from demur.imaging.geometry import Box, carry
+from demur.system.errors import DemurError
 from demur.targets import UNKNOWN, Target
 
 _SIDE_SIGNS = {"L": 1.0, "R": -1.0, "": 0.0}

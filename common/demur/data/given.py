@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.errors import DemurError
 from demur.imaging.memory import InMemory, in_memory
+from demur.system.errors import DemurError
 
 
 def given_inputs(arguments: Iterable[object]) -> list[Path | InMemory]:

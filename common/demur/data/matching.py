@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from demur.anatomy.regions import Region
 from demur.data.cases import Case
-from demur.preprocessing.regions import Region
 
 
 def match_cases(cases: Sequence[Case], regions: Sequence[Region], header_side: str = "") -> list[tuple[Case, Region]]:

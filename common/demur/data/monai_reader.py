@@ -9,12 +9,12 @@ from monai.data import ImageReader
 from monai.transforms import Transform
 from monai.utils import MetaKeys, SpaceKeys, ensure_tuple
 
-from demur.bundle import Bundle
+from demur.anatomy.regions import Framing, Locator, find_regions
+from demur.anatomy.suitability import Suitability
+from demur.bundle.folder import Bundle
 from demur.data.sources import load_inputs
-from demur.errors import DemurError
 from demur.imaging import Picture, read_image
-from demur.preprocessing.regions import Framing, Locator, find_regions
-from demur.preprocessing.suitability import Suitability
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 Paths = Sequence[str | os.PathLike[str]] | str | os.PathLike[str]

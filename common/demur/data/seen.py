@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.console import track
 from demur.data.cases import Case, person_of
 from demur.data.duplicates import find_near_duplicates
-from demur.files import sha256
 from demur.imaging import UnreadableImage, read_image
-from demur.imaging.summary import SIGNATURE_PIXELS, signature
-from demur.prefetch import prefetch
+from demur.imaging.picture import SIGNATURE_PIXELS, signature
+from demur.system.console import track
+from demur.system.files import sha256
+from demur.system.machine import prefetch
 
 KEY_LENGTH = 12
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.console import count, say, warn
 from demur.data.cases import SPLITS, Case
 from demur.data.formats.annotations import annotated_cases
 from demur.data.formats.boxes import boxes_file, with_boxes
@@ -15,11 +14,12 @@ from demur.data.formats.image_names import ImageIndex, is_label_studio_path
 from demur.data.formats.label_table import FaultyRows, parse_label, read_label_table
 from demur.data.formats.mura import mura_cases, mura_list
 from demur.data.formats.spreadsheet import TABLE_ENDINGS
-from demur.errors import DemurError
 from demur.imaging import find_images
 from demur.imaging.memory import InMemory
+from demur.imaging.own_files import is_own_figure, is_own_file, is_own_picture
 from demur.imaging.reading import read_header
-from demur.own_files import is_own_figure, is_own_file, is_own_picture
+from demur.system.console import count, say, warn
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 # Fewer words than a table may use. One more would change the splits of runs that have begun.

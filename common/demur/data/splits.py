@@ -11,8 +11,8 @@ import scipy
 
 from demur.data.cases import SPLITS, Case
 from demur.data.formats.boxes import box_table
-from demur.errors import DemurError
-from demur.files import write_text
+from demur.system.errors import DemurError
+from demur.system.files import write_text
 from demur.targets import UNKNOWN
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.bundle import Bundle
-from demur.console import count, say, warn
+from demur.anatomy.suitability import Suitability
+from demur.bundle.folder import Bundle
 from demur.data.audit import require_sound
 from demur.data.cache import FrameCache
 from demur.data.cases import Case
@@ -15,8 +15,8 @@ from demur.data.data_sets import DataSets, Source, audit_and_split
 from demur.data.frame_dataset import FrameDataset
 from demur.data.seen import KEY_LENGTH
 from demur.data.splits import calibration_from_test
-from demur.errors import DemurError
-from demur.preprocessing.suitability import Suitability
+from demur.system.console import count, say, warn
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import BatchSampler, RandomSampler, Sampler, WeightedRandomSampler
 
-from demur.console import say
 from demur.data.frame_dataset import FrameDataset
 from demur.engines.boxes import Truth
-from demur.errors import DemurError
+from demur.system.console import say
+from demur.system.errors import DemurError
 from demur.targets import UNKNOWN
 
 _ON_A_FINDING = 0.8

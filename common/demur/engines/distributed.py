@@ -12,9 +12,9 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from demur import processes
-from demur.console import count
-from demur.errors import DemurError
+from demur.system import processes
+from demur.system.console import count
+from demur.system.errors import DemurError
 
 _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
 

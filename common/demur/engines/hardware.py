@@ -10,7 +10,7 @@ import torch
 from monai.inferers import SimpleInferer
 from torch import Tensor, nn
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.networks.weights import load_weights
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

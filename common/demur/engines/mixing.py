@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from demur.engines.boxes import Truth, holds_target, share_within, without
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import UNKNOWN
 
 

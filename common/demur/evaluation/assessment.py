@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from demur.errors import DemurError
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.checks import Check, check_clear, check_promises
 from demur.evaluation.labelled import LabelledRows
@@ -16,6 +15,7 @@ from demur.evaluation.subgroups import group_metrics, site_levels
 from demur.evaluation.triage import MISSED, patient_rates
 from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, judge_error
 from demur.results.context import Context
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration, TargetCalibration

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.errors import DemurError
 from demur.evaluation.detection import Matches
 from demur.evaluation.labelled import LabelledRows
 from demur.results.table import restore_text, write_table
+from demur.system.errors import DemurError
 
 _CORNERS = ["x1", "y1", "x2", "y2"]
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.errors import DemurError
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.ranking import Ranking
+from demur.system.errors import DemurError
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from monai.engines import Evaluator, SupervisedTrainer
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from demur.console import count, say
 from demur.networks.weights import load_tensors, save_tensors
-from demur.processes import first_only
+from demur.system.console import count, say
+from demur.system.processes import first_only
 
 
 @dataclass(frozen=True)

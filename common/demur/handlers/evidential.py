@@ -4,8 +4,8 @@ import numpy as np
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator
 
-from demur import processes
 from demur.network_outputs import NetworkOutputs
+from demur.system import processes
 from demur.uncertainty.scores import nig_variances
 
 

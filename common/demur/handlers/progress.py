@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from ignite.engine import Engine, Events
 from monai.engines import SupervisedTrainer
 
-from demur.console import progress
+from demur.system.console import progress
 
 
 class ProgressHandler:

@@ -4,8 +4,8 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer
 
-from demur.errors import DemurError
 from demur.networks.clinnet import MemoryBank
+from demur.system.errors import DemurError
 
 
 class SeedHandler:

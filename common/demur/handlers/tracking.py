@@ -3,7 +3,7 @@
 from ignite.engine import Engine, Events
 
 from demur.handlers.checkpoint import CheckpointHandler
-from demur.tracking import Tracker
+from demur.tracking.runs import Tracker
 
 
 class TrackingHandler:

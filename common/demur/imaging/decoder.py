@@ -95,7 +95,7 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the answers
-    sys.modules["dl"] = sys.modules["DLFCN"] = None  # type: ignore[assignment]  # see demur.gdcm_import
+    sys.modules["dl"] = sys.modules["DLFCN"] = None  # type: ignore[assignment]  # see demur.system.extras
     while True:
         file, seconds = pickle.load(sys.stdin.buffer)  # which raises, and so ends the worker, when its parent has gone
         faulthandler.dump_traceback_later(2 * seconds, exit=True)  # for a parent that goes while a file hangs

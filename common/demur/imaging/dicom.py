@@ -11,12 +11,9 @@ from pydicom import uid
 
 from demur.imaging.decoder import decode_apart
 from demur.imaging.dicom_header import header_of, numbers, text
-from demur.imaging.display import as_displayed
-from demur.imaging.header import Header
+from demur.imaging.display import as_displayed, shuttered
 from demur.imaging.memory import File
-from demur.imaging.picture import Picture, UnreadableImage, check_extent
-from demur.imaging.shutter import shuttered
-from demur.imaging.upright import Turn, aspect_of, upright
+from demur.imaging.picture import Header, Picture, Turn, UnreadableImage, aspect_of, check_extent, upright
 
 # Each gives a pixel's height and then its width. The first that a file has counts.
 _PIXEL_SHAPES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")

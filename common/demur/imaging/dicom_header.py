@@ -1,9 +1,12 @@
 """From a DICOM data set to a `Header`. An attribute that is empty or malformed counts as absent."""
 
+import logging
 import math
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import date
 from functools import cache
 from typing import Any
@@ -12,7 +15,7 @@ from pydicom import Dataset, Sequence
 from pydicom.datadict import dictionary_VR, keyword_for_tag
 from pydicom.multival import MultiValue
 
-from demur.imaging.header import Header
+from demur.imaging.picture import Header
 
 # Codes, numbers and short texts are kept; names, dates, long texts and binary data are not.
 _KEPT_VRS = {"AS", "CS", "DS", "FD", "FL", "IS", "LO", "SH", "SL", "SS", "UI", "UL", "US"}
@@ -126,3 +129,36 @@ def _age_on(day: date | None, dataset: Dataset) -> float | None:
         return None
     years = day.year - born.year - ((day.month, day.day) < (born.month, born.day))
     return float(years) if years <= _OLDEST else None
+
+
+_thread = threading.local()
+_changing_filters = threading.Lock()
+
+
+def _is_discreet() -> bool:
+    return getattr(_thread, "discreet", False)
+
+
+class _WhileDiscreet(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _is_discreet()
+
+
+class _AnyWhileDiscreet(Warning, metaclass=_WhileDiscreet):
+    """Matches every warning of a discreet thread, and no other's. `catch_warnings` is not safe across threads."""
+
+
+logging.getLogger("pydicom").addFilter(lambda record: not _is_discreet())
+
+
+@contextmanager
+def discreetly() -> Iterator[None]:
+    """Drop this thread's warnings and pydicom's log, which quote any odd header value. That may be a name."""
+    with _changing_filters:
+        if not warnings.filters or warnings.filters[0][2] is not _AnyWhileDiscreet:
+            warnings.simplefilter("ignore", _AnyWhileDiscreet)
+    before, _thread.discreet = _is_discreet(), True
+    try:
+        yield
+    finally:
+        _thread.discreet = before

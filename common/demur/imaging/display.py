@@ -1,6 +1,7 @@
 """From a DICOM file's stored values to the grey levels that a viewer shows (DICOM PS3.4, N.2)."""
 
 import numpy as np
+from PIL import Image, ImageDraw
 from pydicom import Dataset
 from pydicom.pixels import apply_color_lut
 from scipy import ndimage, special
@@ -103,3 +104,43 @@ def _reaching_the_edge(mask: np.ndarray) -> np.ndarray:
 
 def _is_signed(dataset: Dataset) -> bool:
     return value(dataset, "PixelRepresentation") == 1
+
+
+_EDGES = ("LeftVertical", "UpperHorizontal", "RightVertical", "LowerHorizontal")
+
+
+def shuttered(dataset: Dataset, size: tuple[int, ...], aspect: float) -> np.ndarray | None:
+    """Which stored pixels are hidden, or None if none are. `aspect` is a pixel's height over its width.
+
+    A machine's display shutter hides the collimator's shadow (DICOM PS3.3, C.7.6.11).
+    A shape that is incomplete, or would leave next to nothing open, is a machine's placeholder and is ignored.
+    """
+    hidden = None
+    for shape in text(dataset, "ShutterShape").upper().split("\\"):
+        opening = _opening(shape, dataset, size, aspect)
+        if opening is not None and opening.sum() > max(size):
+            hidden = ~opening if hidden is None else hidden | ~opening
+    return hidden
+
+
+def _opening(shape: str, dataset: Dataset, size: tuple[int, ...], aspect: float) -> np.ndarray | None:
+    """DICOM counts rows and columns from 1, gives the row first, and leaves a shape's own edge open."""
+    rows, columns = np.ogrid[1 : size[0] + 1, 1 : size[1] + 1]
+    if shape == "RECTANGULAR":
+        edges = [edge for name in _EDGES for edge in numbers(dataset, f"Shutter{name}Edge")]
+        if len(edges) == 4:
+            left, top, right, bottom = edges
+            return (left <= columns) & (columns <= right) & ((top <= rows) & (rows <= bottom))
+    if shape == "CIRCULAR":
+        circle = numbers(dataset, "CenterOfCircularShutter") + numbers(dataset, "RadiusOfCircularShutter")
+        if len(circle) == 3:
+            row, column, radius = circle
+            return (columns - column) ** 2 <= radius**2 - (aspect * (rows - row)) ** 2
+    if shape == "POLYGONAL":
+        vertices = numbers(dataset, "VerticesOfThePolygonalShutter")
+        if len(vertices) >= 6 and len(vertices) % 2 == 0:
+            mask = Image.new("1", (size[1], size[0]))
+            corners = zip(vertices[::2], vertices[1::2], strict=True)
+            ImageDraw.Draw(mask).polygon([(column - 1, row - 1) for row, column in corners], fill=1)
+            return np.asarray(mask)
+    return None

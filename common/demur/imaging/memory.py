@@ -12,9 +12,9 @@ import pydicom
 from PIL import Image
 from pydicom import uid
 
-from demur.errors import DemurError
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly
 from demur.imaging.picture import Picture, check_extent, to_unit_range
+from demur.system.errors import DemurError
 
 RASTER_FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
 

@@ -7,8 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from demur.imaging.memory import RASTER_FORMATS, File, opened
-from demur.imaging.picture import MAX_PIXELS, Picture, UnreadableImage, check_extent, to_unit_range
-from demur.imaging.upright import aspect_of, upright
+from demur.imaging.picture import MAX_PIXELS, Picture, UnreadableImage, aspect_of, check_extent, to_unit_range, upright
 
 MAX_COLOUR_PIXELS = 40_000_000
 """A larger colour picture is scaled down as it is read, since each of its pixels would take 12 bytes."""

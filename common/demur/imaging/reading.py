@@ -1,25 +1,25 @@
 """Tell a file's format from its content, and read it."""
 
 import os
+import zipfile
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
-from demur.console import printable
-from demur.files import LOCK_FILE
-from demur.imaging.archives import hides_images, is_archive
 from demur.imaging.dicom import read_dicom, read_dicom_header
-from demur.imaging.discretion import discreetly
-from demur.imaging.header import MANUFACTURER, Header
+from demur.imaging.dicom_header import discreetly
 from demur.imaging.memory import File, InMemory, opened, read_array
-from demur.imaging.own_results import has_overlay_mark, shows_notice
-from demur.imaging.picture import Picture, UnreadableImage
+from demur.imaging.picture import MANUFACTURER, Header, Picture, UnreadableImage
 from demur.imaging.raster import read_pillow, read_raster
 from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
+from demur.system.console import NOTICE, printable
+from demur.system.files import LOCK_FILE
 
 _ENDINGS = (
     *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom"),
@@ -168,3 +168,63 @@ def _reader_for(head: bytes) -> Callable[[File], Picture] | None:
         except zlib.error:
             return None
     return read_nifti if head[344:347] == b"n+1" or head[4:7] == b"n+2" else None
+
+
+_MARKS = (b"PK\x03\x04", b"7z\xbc\xaf\x27\x1c", b"Rar!\x1a\x07", b"\x1f\x8b")
+
+
+def is_archive(head: bytes) -> bool:
+    """From the first bytes of a file: zip, 7z, RAR, gzip or tar."""
+    return head.startswith(_MARKS) or head[257:262] == b"ustar"
+
+
+def hides_images(path: Path, endings: tuple[str, ...]) -> bool:
+    """Whether a zip file holds what may be images, and has not been unpacked beside itself."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()]
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return True
+    # A DICOM file often has no ending, or is named by its UID.
+    images = (
+        member
+        for member in members
+        if not member.name.startswith(".")
+        and (member.name.lower().endswith(endings) or not member.suffix.strip(".0123456789"))
+    )
+    places = path.parent, path.with_suffix("")
+    return any(not any((place / image).exists() for place in places) for image in images)
+
+
+_KEY, _MARK = "Software", "Demur overlay"
+_NOTICE_LEFT, _NOTICE_ABOVE_BOTTOM, _NOTICE_SIZE = 6, 24, 14  # in pixels, as overlays are laid out
+_LEAST_CORRELATION = 0.7
+
+
+def overlay_mark() -> PngInfo:
+    """To be saved with every overlay, as `pnginfo`. An overlay looks enough like a patient's image to be graded."""
+    info = PngInfo()
+    info.add_text(_KEY, _MARK)
+    return info
+
+
+def has_overlay_mark(head: bytes) -> bool:
+    """From the first bytes of a file."""
+    return head.startswith(b"\x89PNG") and f"tEXt{_KEY}\0{_MARK}".encode() in head
+
+
+def shows_notice(pixels: np.ndarray) -> bool:
+    """Whether a picture's last line is the research-use notice, as in an overlay that has no mark or has lost it."""
+    notice = _drawn_notice()
+    line = np.atleast_3d(pixels[-_NOTICE_ABOVE_BOTTOM:, : notice.shape[1]]).mean(axis=2)
+    if line.shape != notice.shape or np.ptp(line) == 0:
+        return False
+    return bool(np.corrcoef(line.ravel(), notice.ravel())[0, 1] > _LEAST_CORRELATION)
+
+
+@cache
+def _drawn_notice() -> np.ndarray:
+    font = ImageFont.load_default(_NOTICE_SIZE)
+    line = Image.new("L", (_NOTICE_LEFT + int(font.getlength(NOTICE)), _NOTICE_ABOVE_BOTTOM))
+    ImageDraw.Draw(line).text((_NOTICE_LEFT, 0), NOTICE, 255, font)
+    return np.asarray(line)

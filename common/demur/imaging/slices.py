@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from demur.extras import how_to_install
-from demur.imaging.header import Header
 from demur.imaging.memory import File, opened
-from demur.imaging.picture import Picture, UnreadableImage, check_extent, to_unit_range
-from demur.imaging.upright import aspect_of, upright
+from demur.imaging.picture import Header, Picture, UnreadableImage, aspect_of, check_extent, to_unit_range, upright
+from demur.system.extras import how_to_install
 
 _ITK = threading.Lock()  # it loads itself bit by bit, which two threads must not set off at once
 _WHICH_WAY_UP = "the NIfTI file states no orientation, so it may be upside down; use the DICOM file, or export a PNG"

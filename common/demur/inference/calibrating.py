@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.console import count, warn
 from demur.data.cases import Case
 from demur.data.duplicates import find_near_duplicates
 from demur.data.seen import keys_of
 from demur.data.splits import group_cases
-from demur.errors import DemurError
 from demur.inference.predictor import Predictor, RawOutput, Refusal
 from demur.inference.rows import stacked
+from demur.system.console import count, warn
+from demur.system.errors import DemurError
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty import Promises, Sample, fit
 from demur.uncertainty.calibration import Calibration

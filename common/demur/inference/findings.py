@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from demur.anatomy.regions import Framing
 from demur.imaging.geometry import Box, carry, overlaps
 from demur.inference.predictor import RawOutput
-from demur.preprocessing.regions import Framing
 from demur.targets import Target
 
 LEAST_SCORE = 0.05

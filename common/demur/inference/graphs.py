@@ -13,11 +13,11 @@ from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
-from demur.files import read_json, sha256
+from demur.bundle.folder import Bundle
 from demur.inference.light_parser import needed_for
-from demur.nvidia import has_nvidia_card
+from demur.system.errors import DemurError
+from demur.system.files import read_json, sha256
+from demur.system.machine import has_nvidia_card
 
 if TYPE_CHECKING:
     from torch import nn

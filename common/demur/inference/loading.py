@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from demur.bundle import Bundle
-from demur.errors import DemurError, explain
-from demur.files import read_json
+from demur.anatomy.suitability import Suitability
+from demur.bundle.folder import Bundle
 from demur.inference.graphs import on_graphs
 from demur.inference.light_parser import LightParser
 from demur.inference.predictor import Predictor
 from demur.inference.reader import Reader
-from demur.preprocessing.suitability import Suitability
+from demur.system.errors import DemurError, explain
+from demur.system.files import read_json
 
 
 def load_reader(bundle: str | os.PathLike[str], device: str = "auto") -> Reader:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnxruntime
 
-from demur.errors import DemurError
 from demur.inference.graphs import StoredGraph
-from demur.prefetch import cores
+from demur.system.errors import DemurError
+from demur.system.machine import cores
 
 if TYPE_CHECKING:
     from torch import nn

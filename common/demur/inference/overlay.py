@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from demur.console import NOTICE
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, resize
-from demur.imaging.own_results import overlay_mark
+from demur.imaging.reading import overlay_mark
 from demur.inference.attention import attention_maps
 from demur.inference.predictor import Predictor, RawOutput
 from demur.results.wording import VALIDATION, Answer, ImageAnswers, by_image
+from demur.system.console import NOTICE
 from demur.uncertainty.decision import ACCEPTED
 
 if TYPE_CHECKING:

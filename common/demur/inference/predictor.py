@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from demur.console import track
+from demur.anatomy.regions import Framing, Locator, Region, describe, find_regions
+from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case, by_file, with_header
 from demur.data.feature_cache import FeatureCache
 from demur.data.matching import match_cases
-from demur.files import sha256
 from demur.imaging import Header, Picture, UnreadableImage, read_image
 from demur.imaging.geometry import Box
+from demur.imaging.picture import ImageSummary
 from demur.imaging.reading import read_header
-from demur.imaging.summary import ImageSummary
 from demur.inference.graphs import StoredGraph
 from demur.inference.runtimes import open_runtime
 from demur.network_outputs import NetworkOutputs
-from demur.prefetch import prefetch
-from demur.preprocessing.regions import Framing, Locator, Region, describe, find_regions
-from demur.preprocessing.suitability import Suitability
+from demur.system.console import track
+from demur.system.files import sha256
+from demur.system.machine import prefetch
 from demur.targets import Target
 
 if TYPE_CHECKING:

@@ -12,22 +12,22 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
-from demur.bundle import Bundle
-from demur.console import SYNTHETIC_NOTICE, count, warn
+from demur.anatomy.suitability import Suitability
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
 from demur.data.given import given_inputs
 from demur.data.sources import load_inputs
-from demur.errors import DemurError
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
 from demur.inference.rows import box_rows, results_table
-from demur.preprocessing.suitability import Suitability
 from demur.results.context import Context
 from demur.results.naming import result_names
 from demur.results.outcomes import outcome_tally, outcomes_of
 from demur.results.rows import with_validity
 from demur.results.table import tidy
+from demur.system.console import SYNTHETIC_NOTICE, count, warn
+from demur.system.errors import DemurError
 from demur.uncertainty.storage import load_calibration
 
 _ONLY_IF_KNOWN = ("patient", "study", "age", "sex")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from demur.anatomy.regions import Framing
 from demur.inference.attention import attention_columns
 from demur.inference.findings import boxes_of
 from demur.inference.predictor import RawOutput, Refusal
-from demur.preprocessing.regions import Framing
 from demur.results.rows import answer_columns
 from demur.results.table import is_own_column, tidy
 from demur.targets import Target

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from demur.files import sha256
 from demur.inference.graphs import StoredGraph
+from demur.system.files import sha256
 
 if TYPE_CHECKING:
     from torch import nn

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import UNKNOWN
 
 

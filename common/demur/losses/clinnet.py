@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.errors import DemurError
 from demur.losses.evidential import evidence_penalty, nig_kl, nig_nll, shifted_by_prior
 from demur.network_outputs import NetworkOutputs
+from demur.system.errors import DemurError
 
 
 class ClinNetLoss(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from demur.errors import DemurError
 from demur.networks.tracing import Traceable
+from demur.system.errors import DemurError
 
 Outputs = dict[str, Tensor]
 _SAME_FINDING = 0.4  # the least IoU of two views' boxes around one finding

@@ -6,7 +6,7 @@ from typing import Any
 import timm
 from torch import Tensor, nn
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 
 class Backbone(nn.Module):

@@ -8,9 +8,9 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 from torch import Tensor
 
-from demur.console import say
-from demur.errors import DemurError
-from demur.files import sha256
+from demur.system.console import say
+from demur.system.errors import DemurError
+from demur.system.files import sha256
 
 ARCHITECTURE = "vit_small_patch14_dinov2"
 WIDTH = 384

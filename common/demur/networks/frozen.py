@@ -14,12 +14,12 @@ from timm.models import load_state_dict
 from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 from torch import Tensor, nn
 
-from demur.errors import DemurError
 from demur.networks import dinov2
 from demur.networks.backbone import create_model
 from demur.networks.tracing import untraced
 from demur.networks.views import Augment, seeded_view
 from demur.networks.weights import without_tf32
+from demur.system.errors import DemurError
 
 POOLS = ("token", "mean", "max", "min", "spread", "centre")
 DEPTHS = 4

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 
 def blur(images: Tensor, sigma: float | Tensor) -> Tensor:

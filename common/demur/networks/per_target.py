@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 OWN_LAYER = re.compile(r"\bfor_\w+")

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from demur.errors import DemurError
 from demur.networks.frozen import FrozenEncoder
 from demur.networks.per_target import PerTarget, against_class_zero, shared_classes
 from demur.networks.tracing import Traceable
 from demur.networks.trained_encoder import TrainedEncoder
 from demur.networks.views import Augment
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 METHODS = ("msp", "entropy", "mc_dropout", "tta", "ensemble", "conformal")

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from demur.console import warn
-from demur.errors import DemurError
-from demur.files import write_bytes
 from demur.networks.per_target import OWN_LAYER
-from demur.nvidia import has_nvidia_card
+from demur.system.console import warn
+from demur.system.errors import DemurError
+from demur.system.files import write_bytes
+from demur.system.machine import has_nvidia_card
 
 _INSTALL_TORCH = "install the build of torch that https://pytorch.org/get-started gives for your card and driver"
 _RESTORE_WEIGHTS = (

@@ -4,8 +4,8 @@ from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
+from demur.anatomy.suitability import BODY_PARTS
 from demur.imaging.dicom_header import text
-from demur.preprocessing.header_terms import BODY_PARTS
 
 SIDES = {"L": codes.SCT.Left, "R": codes.SCT.Right}
 _PARTS = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydicom import DataElement, Dataset, dcmread
 
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly
 
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
 _ALWAYS = (  # type 2 in the Patient and General Study modules: present, though perhaps empty

@@ -15,8 +15,8 @@ from PIL import Image
 from pydicom import Dataset, uid
 
 from demur import __version__
-from demur.imaging.discretion import discreetly
-from demur.imaging.header import MANUFACTURER
+from demur.imaging.dicom_header import discreetly
+from demur.imaging.picture import MANUFACTURER
 from demur.inference.reader import Reader
 from demur.pacs.content_items import dataset, reference
 from demur.pacs.headers import file_under

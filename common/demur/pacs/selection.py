@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from demur.console import printable
+from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case
-from demur.imaging.dicom_header import header_of
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly, header_of
 from demur.pacs.headers import NotAnImage, read_header
-from demur.preprocessing.suitability import Suitability
+from demur.system.console import printable
 
 
 @dataclass(frozen=True)

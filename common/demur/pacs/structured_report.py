@@ -8,12 +8,12 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from demur import __version__
-from demur.console import NOTICE
 from demur.pacs import content_items as items
 from demur.pacs.anatomy import SIDES
 from demur.pacs.content_items import CONTEXT, MODIFIER, SELECTED_FROM
 from demur.pacs.uids import derived_uid
 from demur.results.wording import VALIDATION, Answer, FoundBox, ImageAnswers, StudyAnswers
+from demur.system.console import NOTICE
 from demur.targets import Target
 
 SCHEME = "99DEMUR"

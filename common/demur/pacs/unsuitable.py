@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from pydicom import Dataset
 
+from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case, with_header
-from demur.imaging.dicom_header import header_of
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly, header_of
 from demur.inference.predictor import Refusal
-from demur.preprocessing.suitability import Suitability
 
 
 def unsuitable_entry(case: Case, dataset: Dataset, suitability: Suitability) -> Refusal | None:

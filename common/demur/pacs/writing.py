@@ -8,15 +8,15 @@ from pathlib import Path
 import pandas as pd
 from pydicom import Dataset
 
-from demur.console import track
 from demur.data.cases import Case
-from demur.files import write_bytes
 from demur.inference.reader import Reader, Results
 from demur.pacs.anatomy import body_part
 from demur.pacs.headers import NotAnImage, read_header
 from demur.pacs.objects import DicomObject, ResultObjects
 from demur.pacs.structured_report import Source
 from demur.results.wording import ImageAnswers, StudyAnswers, by_image, by_study
+from demur.system.console import track
+from demur.system.files import write_bytes
 
 
 @dataclass(frozen=True)

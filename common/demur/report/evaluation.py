@@ -5,14 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from demur.console import count, track
 from demur.evaluation.assessment import Assessment, assess
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.located import Located
 from demur.evaluation.metrics import all_metrics, likeliest_finding
 from demur.evaluation.utility import Costs
-from demur.files import write_json
 from demur.report import attention, behaviour, findings, performance, referral, tables
 from demur.report.first_page import by_group, first_page
 from demur.report.names import site_key
@@ -22,6 +20,8 @@ from demur.report.summary import write_summary
 from demur.results.context import Context
 from demur.results.studies import by_study
 from demur.results.table import answered, people
+from demur.system.console import count, track
+from demur.system.files import write_json
 from demur.targets import Target
 
 Metrics = dict[str, dict[str, Estimate]]

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.console import count
 from demur.evaluation.assessment import SUPPORTED, Assessment, calibration_of
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.labelled import LabelledRows
@@ -21,6 +20,7 @@ from demur.report.parts import FirstPage, Section, Table
 from demur.report.tables import promise_table, share_text
 from demur.results.naming import class_names
 from demur.results.table import people
+from demur.system.console import count
 from demur.uncertainty.decision import HERE
 
 # What one sheet holds. The rest is in the sections that follow it.

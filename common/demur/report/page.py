@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jinja2
 
-from demur.console import NOTICE
-from demur.files import write_bytes, write_text
 from demur.report.parts import FirstPage, Section
+from demur.system.console import NOTICE
+from demur.system.files import write_bytes, write_text
 
 
 def write_page(

@@ -6,9 +6,9 @@ from typing import Any
 from demur.evaluation.assessment import Assessment, calibration_of
 from demur.evaluation.checks import Check
 from demur.evaluation.triage import BY_PATIENT
-from demur.files import write_json
 from demur.report.conclusion import caveats, conclude
 from demur.results.table import people
+from demur.system.files import write_json
 
 FORMAT_VERSION = 1
 SUMMARY_FILE = "summary.json"

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from demur.console import count
 from demur.evaluation.assessment import Assessment, TargetEvidence
 from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.checks import Check
@@ -15,6 +14,7 @@ from demur.evaluation.subgroups import Subgroup, subgroups
 from demur.evaluation.verdicts import UNDECIDED, judge_error
 from demur.report.names import metric_name, metric_text
 from demur.report.parts import Section, Table
+from demur.system.console import count
 from demur.uncertainty.statement import percent
 
 _BY_SUBGROUP = ("accuracy", "qwk", "kappa", "auroc", "accepted_share", "accepted_error", "set_coverage")

@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.console import count, warn
 from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
 from demur.data.formats.further_columns import further_columns
 from demur.data.formats.label_table import parse_label
 from demur.data.formats.spreadsheet import Sheet, read_sheet
-from demur.errors import DemurError
 from demur.results.table import (
     NUMBERS,
     WHOLE_NUMBERS,
@@ -20,6 +18,8 @@ from demur.results.table import (
     restore_text,
     tidy,
 )
+from demur.system.console import count, warn
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty.decision import STATUSES
 

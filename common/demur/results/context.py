@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from demur.errors import DemurError
-from demur.files import read_json, write_json
 from demur.results.any_model import guess_targets
 from demur.results.table import answered
+from demur.system.errors import DemurError
+from demur.system.files import read_json, write_json
 from demur.targets import Target
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.storage import from_json, to_json

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.files import write_text
+from demur.system.files import write_text
 from demur.uncertainty.decision import REFUSED, STATUSES
 
 KEYS = ["image", "instance", "target"]

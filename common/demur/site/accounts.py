@@ -8,9 +8,9 @@ from argon2.exceptions import VerificationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from demur.errors import DemurError
 from demur.site.ledger import Ledger
 from demur.site.schema import Account
+from demur.system.errors import DemurError
 
 SHORTEST_PASSWORD = 12
 LONGEST_NAME = 80

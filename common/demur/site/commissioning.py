@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from demur.bundle import Bundle
-from demur.console import count
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
 from demur.site.folder import Site
 from demur.site.readiness import blind_reads, fit_to_site, images_lacking, labelled_outputs
 from demur.site.record import RECORD, write_record
 from demur.site.states import change_state, latest_change
+from demur.system.console import count
+from demur.system.errors import DemurError
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
 from demur.workflows.recalibration import write_recalibrated

@@ -10,10 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from demur.bundle import Bundle
-from demur.console import logger, say
-from demur.errors import DemurError
-from demur.files import write_text
+from demur.bundle.folder import Bundle
 from demur.site.commissioning import commission
 from demur.site.folder import Site, create_site
 from demur.site.playing import Player, Scene
@@ -21,6 +18,9 @@ from demur.site.service import Service
 from demur.site.status import status_of
 from demur.synthetic import SYNTHETIC_MARK
 from demur.synthetic.knees import draw_knee
+from demur.system.console import logger, say
+from demur.system.errors import DemurError
+from demur.system.files import write_text
 from demur.uncertainty.statement import statement
 from demur.workflows.outputs import empty_folder
 

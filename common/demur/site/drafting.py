@@ -9,7 +9,6 @@ from typing import Any
 
 import pandas as pd
 
-from demur.console import SYNTHETIC_NOTICE
 from demur.data.cases import Case
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import RawOutput, Refusal
@@ -21,6 +20,7 @@ from demur.site.intake import Intake
 from demur.site.schema import Answer, Change, Report
 from demur.site.standing import Standing, Standings
 from demur.site.stored_outputs import pack
+from demur.system.console import SYNTHETIC_NOTICE
 
 Record = dict[str, Any]
 

@@ -8,17 +8,17 @@ import pandas as pd
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
 from demur.evaluation.located import Located
-from demur.files import new_folder
-from demur.locks import job
 from demur.results.context import Context
 from demur.results.table import probability_columns, tidy, write_table
 from demur.site.audits import audit_table
 from demur.site.folder import Site
 from demur.site.schema import Answer, Change, Read, Report, Study
 from demur.site.states import calibration_of, changes_of_calibration, day_and_time
+from demur.system.errors import DemurError
+from demur.system.files import new_folder
+from demur.system.locks import job
 from demur.uncertainty.decision import REFUSED
 from demur.workflows.outputs import Out, empty_folder
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
-from demur.files import new_folder, write_text
-from demur.locks import job
+from demur.bundle.folder import Bundle
 from demur.site.ledger import Ledger
 from demur.site.settings import Settings, checked_settings, commented, load_settings
 from demur.site.states import enter_new_bundles
 from demur.synthetic import SYNTHETIC_MARK
+from demur.system.errors import DemurError
+from demur.system.files import new_folder, write_text
+from demur.system.locks import job
 from demur.workflows.outputs import empty_folder
 
 SETTINGS = "site.toml"

@@ -10,13 +10,13 @@ from sqlalchemy.orm import Session
 from demur.data.formats.columns import SIDE_WORDS, identifier_fault, known
 from demur.data.formats.label_table import parse_label
 from demur.data.formats.spreadsheet import read_sheet, tidy_name
-from demur.errors import DemurError
 from demur.site.accounts import checked_name
 from demur.site.audits import review
 from demur.site.folder import Site
 from demur.site.reads import Question, asked, question_of, record_read
 from demur.site.schema import Report, Study
 from demur.site.states import calibration_of, latest_change
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 _NAMES = {

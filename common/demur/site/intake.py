@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from pydicom import Dataset
 
+from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly
 from demur.inference.predictor import Refusal
 from demur.pacs.headers import NotAnImage, read_header
 from demur.pacs.unsuitable import unsuitable_entry
-from demur.preprocessing.suitability import Suitability
 from demur.site.folder import Site
 from demur.site.schema import Instance, Study
 from demur.site.spool import image_path

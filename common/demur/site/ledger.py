@@ -10,8 +10,8 @@ from sqlalchemy import URL, Connection, create_engine, event, inspect, text
 from sqlalchemy.exc import DatabaseError, IntegrityError
 from sqlalchemy.orm import Session, sessionmaker
 
-from demur.console import say
-from demur.errors import DemurError
+from demur.system.console import say
+from demur.system.errors import DemurError
 
 SCHEMA_VERSION = "0001"
 MIGRATIONS = Path(__file__).with_name("migrations")

@@ -10,10 +10,10 @@ from pynetdicom import AE, AllStoragePresentationContexts, _config, build_contex
 from pynetdicom.association import Association
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
-from demur.console import warn
-from demur.errors import DemurError
 from demur.site.settings import Node
 from demur.site.spool import MEGABYTE, NoRoom, NotUnderstood, Spool
+from demur.system.console import warn
+from demur.system.errors import DemurError
 
 SYNTAXES = (
     *(uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian),

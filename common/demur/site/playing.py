@@ -10,7 +10,6 @@ from pydicom import Dataset, FileMetaDataset, uid
 from pynetdicom import build_context, evt
 from sqlalchemy import func, select
 
-from demur.errors import DemurError
 from demur.pacs.uids import derived_uid
 from demur.site.audits import review
 from demur.site.node import new_entity, send_without_delay
@@ -19,6 +18,7 @@ from demur.site.schema import Report, State, Study
 from demur.site.service import Service
 from demur.site.states import latest_change
 from demur.site.worklist import save_read
+from demur.system.errors import DemurError
 
 _SECONDS_FOR_A_REPORT = 600
 

@@ -10,13 +10,13 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from demur.data.seen import KEY_LENGTH
-from demur.errors import DemurError
 from demur.inference.calibrating import fit_outputs
 from demur.inference.predictor import RawOutput
 from demur.site.folder import Site
 from demur.site.schema import Answer, Change, Instance, Outputs, Report, Study, Trial
 from demur.site.states import calibration_of
 from demur.site.stored_outputs import unpack
+from demur.system.errors import DemurError
 from demur.uncertainty.acceptance import AcceptanceRule
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.clearing import ClearRule

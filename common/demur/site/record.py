@@ -6,8 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import func, select
 
-from demur.bundle import Bundle
-from demur.console import SYNTHETIC_NOTICE, count
+from demur.bundle.folder import Bundle
 from demur.evaluation.monitoring import monitoring_of
 from demur.evaluation.verdicts import judge_error
 from demur.evaluation.watches import STUDY_OUTCOME
@@ -17,6 +16,7 @@ from demur.site.audits import audit_table
 from demur.site.folder import Site
 from demur.site.schema import Change, Read, Report
 from demur.site.states import calibration_of, day_and_time
+from demur.system.console import SYNTHETIC_NOTICE, count
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.monitor import Cusum
 from demur.uncertainty.statement import percent, statement

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import selectinload
 
-from demur.console import say, warn
-from demur.errors import DemurError
 from demur.evaluation.drift import Drift
 from demur.inference import Reader, load_reader
 from demur.site.audits import present_drift, review
@@ -20,6 +18,8 @@ from demur.site.ledger import LedgerError
 from demur.site.schema import Change, Read, Study
 from demur.site.standing import Standings
 from demur.site.states import calibration_of, latest_change
+from demur.system.console import say, warn
+from demur.system.errors import DemurError
 
 _STUDIES_AT_ONCE = 16
 _MOST_ATTEMPTS = 5

@@ -11,13 +11,13 @@ from pynetdicom.status import code_to_category
 from sqlalchemy import exists, select, update
 from sqlalchemy.orm import aliased
 
-from demur.console import say, warn
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly
 from demur.site.folder import Site
 from demur.site.node import new_entity, send_without_delay
 from demur.site.reads import BLIND
 from demur.site.schema import Delivery, Report
 from demur.site.settings import Destination
+from demur.system.console import say, warn
 
 _OBJECTS_IN_AN_ASSOCIATION = 100
 _CONTEXTS = [

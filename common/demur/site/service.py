@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 from filelock import FileLock, Timeout
 
-from demur.console import warn
-from demur.errors import DemurError
 from demur.site.accounts import account_names
 from demur.site.folder import SETTINGS, Site
 from demur.site.node import Receiver
@@ -17,6 +15,8 @@ from demur.site.sender import Sender
 from demur.site.settings import is_loopback
 from demur.site.spool import Spool
 from demur.site.states import enter_new_bundles
+from demur.system.console import warn
+from demur.system.errors import DemurError
 
 _SECONDS_BETWEEN_LOOKS = 1.0  # at what other processes may have written: reads, and changes of state
 _SECONDS_BETWEEN_DELETIONS = 600.0

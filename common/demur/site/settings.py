@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 if sys.version_info >= (3, 11):
     import tomllib

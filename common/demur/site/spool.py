@@ -14,12 +14,11 @@ from pydicom import dcmread
 from pydicom.uid import UID
 from sqlalchemy import select, update
 
-from demur.console import count, say
-from demur.files import remove_partial_files, write_bytes
-from demur.imaging.dicom_header import header_of, text
-from demur.imaging.discretion import discreetly
+from demur.imaging.dicom_header import discreetly, header_of, text
 from demur.site.folder import Site
 from demur.site.schema import Delivery, Instance, Report, Study
+from demur.system.console import count, say
+from demur.system.files import remove_partial_files, write_bytes
 
 MEGABYTE = 1_000_000
 DAY = 86_400

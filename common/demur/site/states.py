@@ -8,11 +8,11 @@ from pathlib import Path
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from demur.bundle import Bundle
-from demur.console import say
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
 from demur.site.ledger import Ledger
 from demur.site.schema import Change, State
+from demur.system.console import say
+from demur.system.errors import DemurError
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.storage import load_calibration
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
-from demur.console import count
 from demur.site.audits import present_drift, present_watches
 from demur.site.folder import Site
 from demur.site.readiness import Readiness, readiness
@@ -15,6 +14,7 @@ from demur.site.schema import Change, Delivery, Report, Study
 from demur.site.spool import MEGABYTE
 from demur.site.standing import Standings
 from demur.site.states import calibration_of, changes_of_calibration, day_and_time
+from demur.system.console import count
 
 FORMAT_VERSION = 1
 

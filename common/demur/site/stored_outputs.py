@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from demur.anatomy.regions import Region
 from demur.data.cases import Case
 from demur.imaging.geometry import Box
-from demur.imaging.header import Header
-from demur.imaging.summary import ImageSummary
+from demur.imaging.picture import Header, ImageSummary
 from demur.inference.predictor import RawOutput
 from demur.network_outputs import NetworkOutputs
-from demur.preprocessing.regions import Region
 
 _OF_THE_NETWORK = ("answer", "features", "descriptor")
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session, contains_eager
 
-from demur.errors import DemurError
 from demur.site.folder import Site
 from demur.site.reads import BLIND, Question, asked, question_of, reads_of, record_read
 from demur.site.schema import Report, Study
 from demur.site.states import calibration_of, day_and_time
+from demur.system.errors import DemurError
 
 PAGE_SIZE = 100
 

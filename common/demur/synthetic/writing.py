@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.console import track
-from demur.files import write_bytes, write_text
 from demur.imaging.geometry import Box, LabelledBox
 from demur.synthetic import SYNTHETIC_MARK
+from demur.system.console import track
+from demur.system.files import write_bytes, write_text
 
 
 class SyntheticImage(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from demur.data.splits import deal
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty.adaptation import FOLDS, Adaptation, Kernel, cross_fit, kernel_inputs
 from demur.uncertainty.body_parts import BodyPartCheck

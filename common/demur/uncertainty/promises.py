@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 _DECISION_POWERS = {"likeliest": 0, "median": 1, "mean": 2}

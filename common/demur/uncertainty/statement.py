@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from demur.console import count
+from demur.system.console import count
 from demur.uncertainty.acceptance import HEALTHY, AcceptanceRule
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import ClearRule

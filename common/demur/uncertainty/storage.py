@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from demur.errors import DemurError
-from demur.files import write_json
+from demur.system.errors import DemurError
+from demur.system.files import write_json
 from demur.targets import Target
 from demur.uncertainty.acceptance import AcceptanceRule
 from demur.uncertainty.adaptation import Adaptation, Correction, Kernel

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty.acceptance import (
     AcceptanceRule,

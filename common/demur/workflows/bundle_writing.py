@@ -7,10 +7,10 @@ import monai
 import numpy as np
 import torch
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import Config
 from demur.config.stored import stored_inference, stored_training
-from demur.files import read_json, write_bytes, write_json, write_text
+from demur.system.files import read_json, write_bytes, write_json, write_text
 from demur.workflows.network_format import network_data_format
 from demur.workflows.run_folder import RunFolder
 

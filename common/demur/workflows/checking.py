@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import resolve
 from demur.data.audit import Audit, Fault, audit
 from demur.data.cases import Case
 from demur.data.formats.label_table import FaultyRows
 from demur.data.sources import load_labelled
-from demur.files import read_json
+from demur.system.files import read_json
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.risk import fewest_cases

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from demur.console import count, say, warn
-from demur.errors import DemurError
 from demur.evaluation.assessment import calibration_of, validated_of
 from demur.evaluation.labelled import LabelledRows
-from demur.locks import job
 from demur.report.comparison import Origin, write_comparison
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.results.table import KEYS, probability_columns
+from demur.system.console import count, say, warn
+from demur.system.errors import DemurError
+from demur.system.locks import job
 from demur.uncertainty import Promises
 from demur.workflows.outputs import Out, output_folder
 

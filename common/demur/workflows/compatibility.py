@@ -12,10 +12,10 @@ from monai.bundle import ConfigParser
 
 from demur.config import Config, needed_by, references
 from demur.engines import Augmentation
-from demur.errors import DemurError
 from demur.losses import ClassLoss, ClinNetLoss, HybridLoss
 from demur.network_outputs import NetworkOutputs
 from demur.networks import FrozenEncoder, Screener
+from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.predictions import SET_SIZE, Predictions

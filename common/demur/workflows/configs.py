@@ -5,15 +5,15 @@ from typing import Any
 
 from monai.bundle import ConfigWorkflow
 
-from demur import processes
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import with_overrides
 from demur.config.shim import RunningConfig, override, running_config
-from demur.console import keep_to_terminal
-from demur.errors import DemurError
-from demur.files import read_json
 from demur.inference.graphs import on_graphs
-from demur.locks import job
+from demur.system import processes
+from demur.system.console import keep_to_terminal
+from demur.system.errors import DemurError
+from demur.system.files import read_json
+from demur.system.locks import job
 from demur.workflows.monai_command import fail_in_one_line
 
 

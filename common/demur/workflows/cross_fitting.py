@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.splits import deal, worst_labels
-from demur.errors import DemurError
 from demur.inference import Predictor
 from demur.inference.calibrating import fit_outputs, sample_of, tied_to, usable
 from demur.inference.predictor import RawOutput
+from demur.system.errors import DemurError
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.out_of_distribution import OodDetector

@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import with_overrides
-from demur.console import count, say
 from demur.data.audit import audit, require_sound
 from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source
 from demur.data.splits import write_label_table
-from demur.errors import DemurError
 from demur.evaluation.located import Located
 from demur.evaluation.subgroups import to_levels
-from demur.files import read_json
-from demur.locks import job
-from demur.processes import first_only
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.results.table import tidy, write_table
+from demur.system.console import count, say
+from demur.system.errors import DemurError
+from demur.system.files import read_json
+from demur.system.locks import job
+from demur.system.processes import first_only
 from demur.workflows.cross_fitting import draw_folds
 from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.run_folder import RunFolder

@@ -6,13 +6,13 @@ import torch
 from monai.engines import IterationEvents, SupervisedTrainer
 from torch import Tensor, nn
 
-from demur.bundle import Bundle
+from demur.anatomy.regions import Framing, describe
+from demur.bundle.folder import Bundle
 from demur.data import FeatureCache, TrainingData
-from demur.errors import DemurError
 from demur.inference.loading import load_predictor
 from demur.losses.distillation import distillation_loss
 from demur.network_outputs import NetworkOutputs
-from demur.preprocessing.regions import Framing, describe
+from demur.system.errors import DemurError
 
 
 class Distillation:

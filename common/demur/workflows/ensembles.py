@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import Config, needed_by
 from demur.config.entries import PER_FILE
-from demur.console import NOTICE, SYNTHETIC_NOTICE
 from demur.data.cases import Case, any_synthetic
 from demur.data.sources import load_labelled
-from demur.errors import DemurError
-from demur.files import new_folder, read_json, write_json, write_text
 from demur.inference.calibrating import fit_outputs, tied_to, usable
 from demur.inference.loading import load_predictor
-from demur.locks import job
 from demur.networks.averaging import ensemble_weights
 from demur.networks.weights import load_tensors, save_tensors
+from demur.system.console import NOTICE, SYNTHETIC_NOTICE
+from demur.system.errors import DemurError
+from demur.system.files import new_folder, read_json, write_json, write_text
+from demur.system.locks import job
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import load_calibration, save_calibration

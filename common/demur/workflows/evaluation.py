@@ -8,20 +8,20 @@ from pathlib import Path
 
 import pandas as pd
 
-from demur.console import count, say
 from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.seen import image_key, of_seen_patients
 from demur.data.sources import load_labelled
-from demur.errors import DemurError
 from demur.evaluation import Costs
 from demur.evaluation.located import Located
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.inference.robustness import robustness_study
-from demur.locks import job
-from demur.processes import first_only
 from demur.report.evaluation import Metrics, write_report
 from demur.results.table import tally
+from demur.system.console import count, say
+from demur.system.errors import DemurError
+from demur.system.locks import job
+from demur.system.processes import first_only
 from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.prediction import write_results

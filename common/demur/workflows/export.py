@@ -6,16 +6,16 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from demur.bundle import EXPORT_FORMAT, Bundle
+from demur.bundle.folder import EXPORT_FORMAT, Bundle
 from demur.config import Config
-from demur.console import say
-from demur.errors import DemurError
-from demur.files import new_folder, read_json, write_bytes, write_json
 from demur.inference import Predictor, Reader
 from demur.inference.graphs import network_owners
 from demur.inference.light_parser import imports_for, needed_for
 from demur.inference.loading import builder, load_predictor
-from demur.locks import job
+from demur.system.console import say
+from demur.system.errors import DemurError
+from demur.system.files import new_folder, read_json, write_bytes, write_json
+from demur.system.locks import job
 from demur.uncertainty.storage import save_calibration
 from demur.workflows.graphs import write_graph
 from demur.workflows.model_card import write_exported_card

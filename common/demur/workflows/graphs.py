@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from demur.bundle import Bundle
-from demur.console import warn
-from demur.errors import DemurError
-from demur.files import read_json, sha256, write_bytes, write_json
+from demur.anatomy.regions import describe
+from demur.bundle.folder import Bundle
 from demur.imaging.geometry import resize
 from demur.inference import ArrayNetwork, Predictor
 from demur.inference.graphs import GRAPHS_FORMAT, INDEX, config_sha256, has_graphs, network_owners
 from demur.inference.loading import builder
 from demur.inference.runtimes import open_runtime
-from demur.preprocessing.regions import describe
+from demur.system.console import warn
+from demur.system.errors import DemurError
+from demur.system.files import read_json, sha256, write_bytes, write_json
 
 _TOLERANCE = 1e-3  # of an output's largest value, where rounding makes about 1e-6
 _ANY_SIZE = ((1, 88, 96), (1, 131, 75))  # for a locator's network: one to trace with, and one to check with

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from demur.bundle import Bundle
-from demur.console import NOTICE, SYNTHETIC_NOTICE
-from demur.files import write_text
+from demur.bundle.folder import Bundle
 from demur.report.names import metric_name, metric_text
+from demur.system.console import NOTICE, SYNTHETIC_NOTICE
+from demur.system.files import write_text
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
 from demur.workflows.summary import Metrics, headline_keys

@@ -5,9 +5,9 @@ from types import TracebackType
 
 import pandas as pd
 
-from demur import processes
-from demur.console import stop
-from demur.errors import explain
+from demur.system import processes
+from demur.system.console import stop
+from demur.system.errors import explain
 
 
 def fail_in_one_line() -> None:

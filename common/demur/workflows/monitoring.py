@@ -8,17 +8,17 @@ from typing import Any
 
 import pandas as pd
 
-from demur.console import say, warn
-from demur.errors import DemurError
 from demur.evaluation.monitoring import Monitoring, Tally, monitoring_of
 from demur.evaluation.watches import Watch
-from demur.files import write_json
-from demur.locks import job
 from demur.report.monitor import cautions, headline, sections
 from demur.report.page import write_page
 from demur.results.any_model import guess_targets, read_results
 from demur.results.context import Context
 from demur.results.table import tidy
+from demur.system.console import say, warn
+from demur.system.errors import DemurError
+from demur.system.files import write_json
+from demur.system.locks import job
 from demur.uncertainty import Promises
 from demur.workflows.outputs import Out, output_folder
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from monai.bundle import ConfigParser
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
-from demur.files import read_json
+from demur.bundle.folder import Bundle
 from demur.imaging import Picture
 from demur.imaging.geometry import Box
 from demur.network_outputs import NetworkOutputs
+from demur.system.errors import DemurError
+from demur.system.files import read_json
 from demur.targets import Target
 
 _MEANINGS = {

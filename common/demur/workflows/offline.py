@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from demur.bundle import Bundle
-from demur.files import new_folder, write_bytes
+from demur.bundle.folder import Bundle
 from demur.inference.loading import load_predictor
-from demur.locks import job
 from demur.networks import FrozenEncoder
+from demur.system.files import new_folder, write_bytes
+from demur.system.locks import job
 from demur.workflows.outputs import empty_folder
 
 

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from demur.bundle import SHIPPED
-from demur.errors import DemurError
-from demur.files import is_occupied, remove_partial_files
-from demur.locks import job, lock_folder
-from demur.own_files import PICTURE_FOLDERS, is_own_file, is_own_picture
-from demur.processes import first_only
+from demur.bundle.folder import SHIPPED
+from demur.imaging.own_files import PICTURE_FOLDERS, is_own_file, is_own_picture
+from demur.system.errors import DemurError
+from demur.system.files import is_occupied, remove_partial_files
+from demur.system.locks import job, lock_folder
+from demur.system.processes import first_only
 
 RUNS = Path("runs")
 Out = str | os.PathLike[str] | None

@@ -9,12 +9,12 @@ from pathlib import Path
 import pandas as pd
 
 from demur.data.cases import Case, by_file
-from demur.errors import DemurError
-from demur.files import new_folder, read_json, write_json
 from demur.imaging import UnreadableImage, read_image
 from demur.inference.reader import Results
 from demur.results.context import Context
 from demur.results.table import read_back, write_table
+from demur.system.errors import DemurError
+from demur.system.files import new_folder, read_json, write_json
 from demur.uncertainty.decision import REFUSED
 
 UNFINISHED = "predictions.unfinished"

@@ -9,21 +9,21 @@ from pathlib import Path
 import pandas as pd
 
 from demur import __version__
-from demur.console import count, say, track, warn
 from demur.data.cases import Case
 from demur.data.sources import load_inputs
-from demur.errors import DemurError
 from demur.evaluation.located import Located
-from demur.extras import require
-from demur.files import sha256, write_bytes
 from demur.inference.overlay import Overlays, overlay_names
 from demur.inference.reader import Reader, Results
-from demur.locks import job
-from demur.processes import first_only
 from demur.results.outcomes import outcome_tally
 from demur.results.studies import by_study
 from demur.results.table import tally, write_table
 from demur.results.wording import VALIDATION
+from demur.system.console import count, say, track, warn
+from demur.system.errors import DemurError
+from demur.system.extras import require
+from demur.system.files import sha256, write_bytes
+from demur.system.locks import job
+from demur.system.processes import first_only
 from demur.uncertainty.decision import HERE, REFUSED
 from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import REPORT_FILES, RESULT_FILES, Out, output_folder, protect_user_files, remove_derived

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from demur.bundle import Bundle
-from demur.console import count, say, warn
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case, any_synthetic
 from demur.data.seen import apart_from, of_seen_patients
 from demur.data.sources import load_labelled
-from demur.errors import DemurError
-from demur.files import new_folder, write_json
 from demur.inference.calibrating import fit_outputs, tied_to, usable
 from demur.inference.loading import load_predictor
-from demur.locks import job
-from demur.processes import first_only
 from demur.pyfunc import log_model
-from demur.tracking import Tracker
+from demur.system.console import count, say, warn
+from demur.system.errors import DemurError
+from demur.system.files import new_folder, write_json
+from demur.system.locks import job
+from demur.system.processes import first_only
+from demur.tracking.runs import Tracker
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import HERE

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from demur.console import say
 from demur.evaluation import Costs
 from demur.evaluation.located import Located
-from demur.locks import job
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
 from demur.results.context import Context
+from demur.system.console import say
+from demur.system.locks import job
 from demur.workflows.outputs import REPORT_FILES, Out, output_folder
 from demur.workflows.summary import closing_lines, log_evaluation
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 
 
 class RunFolder(Bundle):

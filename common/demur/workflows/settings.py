@@ -4,16 +4,16 @@ from pathlib import Path
 
 from monai.utils import set_determinism
 
-from demur.bundle import Bundle, targets_of
+from demur.bundle.folder import Bundle, targets_of
 from demur.config import Config, Parent, resolve, resolve_resumed, upgraded, with_max_epochs, with_overrides
 from demur.config.shim import RunningConfig, only_loading, running_config
-from demur.console import say
 from demur.data.data_sets import DataSets
-from demur.errors import DemurError
-from demur.files import read_json
-from demur.locks import lock_folder
 from demur.networks.weights import choose_device
-from demur.processes import first_only
+from demur.system.console import say
+from demur.system.errors import DemurError
+from demur.system.files import read_json
+from demur.system.locks import lock_folder
+from demur.system.processes import first_only
 from demur.workflows.compatibility import require_compatible_parts
 from demur.workflows.configs import begin
 from demur.workflows.outputs import RUNS, output_folder, protect_user_files

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from demur import processes
 from demur.data.cases import Case, by_file
 from demur.inference import Predictor, Reader
 from demur.inference.predictor import RawOutput, Refusal
 from demur.inference.reader import Results
+from demur.system import processes
 
 
 def shared_outputs(predictor: Predictor, cases: Sequence[Case], description: str) -> list[RawOutput | Refusal]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from demur import processes
-from demur.console import NOTICE
 from demur.evaluation.bootstrap import Estimate
-from demur.files import read_json
 from demur.report.names import metric_name, metric_text, without_site
 from demur.report.summary import SUMMARY_FILE
-from demur.tracking import Tracker
+from demur.system import processes
+from demur.system.console import NOTICE
+from demur.system.files import read_json
+from demur.tracking.runs import Tracker
 
 Metrics = Mapping[str, Mapping[str, Estimate]]
 HEADLINE = (

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.console import count, say, warn
-from demur.errors import DemurError
-from demur.locks import job
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.results.outcomes import outcomes_of, study_numbers
 from demur.results.rows import answer_columns, with_validity
 from demur.results.table import KEYS, answered, people, probability_columns, tally, tidy, write_table
+from demur.system.console import count, say, warn
+from demur.system.errors import DemurError
+from demur.system.locks import job
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty import Promises, Sample, decide, fit
 from demur.uncertainty.calibration import Calibration

@@ -10,28 +10,28 @@ from ignite.engine import Events
 from monai.engines import SupervisedTrainer
 from torch import nn
 
-from demur.bundle import Bundle
+from demur.bundle.folder import Bundle
 from demur.config import plain_settings
 from demur.config.entries import PER_CALL
 from demur.config.shim import running_config
-from demur.console import say, warn
 from demur.data import FeatureCache, TrainingData
 from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.splits import write_label_table
 from demur.data.training_data import moved
 from demur.engines.distributed import distribute
-from demur.errors import DemurError
-from demur.files import read_json, remove_partial_files, sha256, write_json
 from demur.handlers import CheckpointHandler, TrackingHandler
 from demur.inference import Predictor, Reader
 from demur.inference.calibrating import calibrate_trained
 from demur.inference.loading import load_predictor
 from demur.inference.predictor import RawOutput
-from demur.locks import job
 from demur.networks.weights import save_tensors
-from demur.processes import first_only
 from demur.pyfunc import log_model
-from demur.tracking import Tracker, code_version
+from demur.system.console import say, warn
+from demur.system.errors import DemurError
+from demur.system.files import read_json, remove_partial_files, sha256, write_json
+from demur.system.locks import job
+from demur.system.processes import first_only
+from demur.tracking.runs import Tracker, code_version
 from demur.uncertainty import Promises
 from demur.uncertainty.decision import HERE
 from demur.uncertainty.statement import statement

@@ -4,8 +4,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from demur.console import errors_in_one_line
-from demur.errors import DemurError
+from demur.system.console import errors_in_one_line
+from demur.system.errors import DemurError
 
 
 def main(models: Path = Path("models")) -> None:

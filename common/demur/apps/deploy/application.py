@@ -13,13 +13,13 @@ from monai.deploy.core import Application, Operator, OperatorSpec, RuntimeEnv
 from monai.deploy.core.arg_parser import parse_args, set_up_logging
 
 import demur
+from demur.anatomy.suitability import Suitability
 from demur.apps.deploy.results import RESULTS, read_selection, write_folder_results
-from demur.console import count
-from demur.errors import DemurError
 from demur.inference import Reader
-from demur.locks import job
 from demur.pacs.selection import select
-from demur.preprocessing.suitability import Suitability
+from demur.system.console import count
+from demur.system.errors import DemurError
+from demur.system.locks import job
 from demur.workflows.outputs import output_folder
 
 

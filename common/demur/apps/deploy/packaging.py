@@ -12,13 +12,13 @@ from pathlib import Path
 import yaml
 
 import demur
-from demur.bundle import Bundle
-from demur.console import say
-from demur.errors import DemurError
-from demur.extras import how_to_set_up
-from demur.files import new_folder, write_json, write_text
-from demur.locks import job
-from demur.preprocessing.suitability import Suitability
+from demur.anatomy.suitability import Suitability
+from demur.bundle.folder import Bundle
+from demur.system.console import say
+from demur.system.errors import DemurError
+from demur.system.extras import how_to_set_up
+from demur.system.files import new_folder, write_json, write_text
+from demur.system.locks import job
 from demur.workflows.offline import copy_for_offline
 from demur.workflows.outputs import empty_folder
 

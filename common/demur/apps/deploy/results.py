@@ -5,9 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from demur.console import NOTICE, count, say, warn
 from demur.data.cases import Case
-from demur.files import write_json
 from demur.inference.overlay import Overlays
 from demur.inference.reader import Reader, Results
 from demur.pacs.headers import NotAnImage, read_header
@@ -15,6 +13,8 @@ from demur.pacs.selection import Selection
 from demur.pacs.unsuitable import unsuitable_entry
 from demur.pacs.writing import DicomWriter
 from demur.results.wording import StudyAnswers
+from demur.system.console import NOTICE, count, say, warn
+from demur.system.files import write_json
 from demur.uncertainty.decision import ELSEWHERE, HERE, VOID
 
 FORMAT_VERSION = 1

@@ -22,10 +22,10 @@ from demur.apps.label.rounds import Rounds, calibration_of
 from demur.apps.label.studies import Studies
 from demur.apps.label.suggestions import Suggester
 from demur.apps.label.worklist import STRATEGIES, Worklist
-from demur.bundle import Bundle
-from demur.console import NOTICE, SYNTHETIC_NOTICE
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
 from demur.results.wording import VALIDATION
+from demur.system.console import NOTICE, SYNTHETIC_NOTICE
+from demur.system.errors import DemurError
 from demur.uncertainty.decision import ELSEWHERE, HERE
 
 

@@ -8,8 +8,8 @@ from typing import Literal
 import pandas as pd
 import scipy
 
-from demur.console import count
 from demur.results.table import people
+from demur.system.console import count
 from demur.targets import Target
 
 _SIGNIFICANCE = 0.05

@@ -11,8 +11,8 @@ from demur.apps.label.export import TABLES, write_tables
 from demur.apps.label.labels import Entry, Label, LabelStore
 from demur.apps.label.studies import UnknownImage
 from demur.apps.label.suggestions import Suggester
-from demur.errors import DemurError
-from demur.files import write_bytes
+from demur.system.errors import DemurError
+from demur.system.files import write_bytes
 
 _FINAL = DefaultLabelTag.FINAL.value
 

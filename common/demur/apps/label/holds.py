@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from demur.files import read_json, write_json
+from demur.system.files import read_json, write_json
 
 HELD_SECONDS = 15 * 60
 _RENEWED_AFTER_SECONDS = 30  # a page reports every few seconds, and each renewal is a write

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from demur.errors import DemurError
-from demur.files import write_text
+from demur.system.errors import DemurError
+from demur.system.files import write_text
 from demur.targets import Target
 
 # It goes into a table, so it must not start as a spreadsheet's formula does.

@@ -10,13 +10,13 @@ import demur
 from demur.apps.label.comparison import compare
 from demur.apps.label.rounds import Model, Rounds
 from demur.apps.label.studies import Studies
-from demur.bundle import Bundle
-from demur.console import count, watching_progress
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.seen import of_seen_patients
 from demur.data.splits import write_label_table
-from demur.errors import DemurError, explain
-from demur.files import read_json, write_json
+from demur.system.console import count, watching_progress
+from demur.system.errors import DemurError, explain
+from demur.system.files import read_json, write_json
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
 from demur.uncertainty.storage import load_calibration

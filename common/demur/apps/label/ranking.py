@@ -6,9 +6,9 @@ from pathlib import Path
 
 from demur.apps.label.rounds import Model
 from demur.apps.label.suggestions import Suggester
-from demur.console import warn
-from demur.errors import DemurError
-from demur.files import read_json, sha256, write_json
+from demur.system.console import warn
+from demur.system.errors import DemurError
+from demur.system.files import read_json, sha256, write_json
 
 MEASURES = {"uncertain": "u_error", "unfamiliar": "u_distance"}
 """By strategy, the column of the results table that it takes the highest of."""

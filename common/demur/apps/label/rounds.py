@@ -5,9 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from demur.bundle import Bundle
-from demur.errors import DemurError
-from demur.files import read_json, sha256, write_json
+from demur.bundle.folder import Bundle
+from demur.system.errors import DemurError
+from demur.system.files import read_json, sha256, write_json
 from demur.uncertainty.storage import load_calibration
 
 _OUTCOME = "round.json"

@@ -26,9 +26,9 @@ from demur.apps.label.routes import page_routes
 from demur.apps.label.studies import UnknownImage
 from demur.apps.label.suggestions import Withheld
 from demur.apps.serving import app_with_page, bad_request
-from demur.bundle import Bundle
-from demur.console import count, say
-from demur.errors import DemurError
+from demur.bundle.folder import Bundle
+from demur.system.console import count, say
+from demur.system.errors import DemurError
 from demur.workflows.outputs import output_folder
 
 _OPEN_ROUTES = re.compile(r"/(info|infer|activelearning|train)(/[^/]*)?|/datastore(/.*)?")

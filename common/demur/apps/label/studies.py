@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.console import count, warn
 from demur.data.cases import Case, person_of
 from demur.data.sources import load_inputs
-from demur.errors import DemurError
+from demur.system.console import count, warn
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 BLIND_SHARE = 0.3

@@ -8,14 +8,14 @@ from typing import Any
 import demur
 from demur.apps.label.rounds import Model, Rounds
 from demur.apps.label.studies import Studies
-from demur.console import NOTICE
 from demur.data.cases import Case
 from demur.data.matching import match_cases
-from demur.errors import DemurError
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader
 from demur.results.wording import ImageAnswers, by_image
+from demur.system.console import NOTICE
+from demur.system.errors import DemurError
 
 
 class Withheld(DemurError):

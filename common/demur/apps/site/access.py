@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, Field
 
-from demur.console import NOTICE, warn
 from demur.site import accounts
 from demur.site.folder import Site
+from demur.system.console import NOTICE, warn
 
 _TRIES = 5
 _SECONDS_LOCKED = 300

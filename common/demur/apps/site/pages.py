@@ -21,7 +21,6 @@ from demur.apps.serving import bad_request
 from demur.apps.site.access import Access
 from demur.apps.site.showing import entry, image_names, opened_study
 from demur.data.cases import Case
-from demur.errors import DemurError
 from demur.imaging import UnreadableImage, read_image
 from demur.site import worklist
 from demur.site.accounts import checked_name
@@ -32,6 +31,7 @@ from demur.site.schema import Report
 from demur.site.service import Service
 from demur.site.states import latest_change
 from demur.site.status import status_of
+from demur.system.errors import DemurError
 from demur.workflows.monitoring import write_monitoring
 
 _OWN_FILES = Path(__file__).with_name("static")

@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 
 from demur.apps.serving import listen, server_for
 from demur.apps.site.pages import site_app
-from demur.console import NOTICE, say
-from demur.errors import DemurError
 from demur.site.folder import Site
 from demur.site.service import Service, refuse_open_doors, running
+from demur.system.console import NOTICE, say
+from demur.system.errors import DemurError
 
 
 def serve(site: Site, play: Callable[[Service], None] | None = None, stay: bool = True) -> None:

@@ -5,8 +5,8 @@ import threading
 import time
 from dataclasses import replace
 
-from demur.errors import DemurError
 from demur.inference.reader import Reader, Results
+from demur.system.errors import DemurError
 
 MOST_IN_A_BATCH = 2000
 _MOST_BATCHES = 32

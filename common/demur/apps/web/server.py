@@ -18,15 +18,15 @@ from demur.apps.web.batches import Batches, UnknownBatch
 from demur.apps.web.examples import EXAMPLES, example_files
 from demur.apps.web.tasks import Suggestion, Tasks
 from demur.apps.web.uploads import as_cases
-from demur.bundle import Bundle
-from demur.console import NOTICE
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
-from demur.errors import DemurError
 from demur.imaging import UnreadableImage, find_images, read_image
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.results.table import to_csv
 from demur.results.wording import by_image
+from demur.system.console import NOTICE
+from demur.system.errors import DemurError
 
 MOST_FILES = 500
 MOST_OVERLAYS = 8

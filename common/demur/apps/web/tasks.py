@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 
 import demur
-from demur.bundle import SHIPPED, Bundle
-from demur.errors import DemurError
+from demur.anatomy.regions import Locator, Region
+from demur.anatomy.suitability import Suitability
+from demur.bundle.folder import SHIPPED, Bundle
 from demur.imaging import Picture
 from demur.inference import Reader
 from demur.inference.loading import builder
-from demur.preprocessing.regions import Locator, Region
-from demur.preprocessing.suitability import Suitability
+from demur.system.errors import DemurError
 
 
 def offered_bundles(names: Sequence[str]) -> dict[str, Bundle]:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from fastapi import UploadFile
 
-from demur.console import printable
 from demur.data.cases import Case
 from demur.data.sources import named_case
+from demur.system.console import printable
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import ParseError
 import yaml
 
 from demur.data.cases import LabelledBox
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 Size = tuple[float, float]
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.console import count, say, track, warn
 from demur.data.cases import Case, LabelledBox
 from demur.data.formats.annotated import Annotated, Size
 from demur.data.formats.boxes import labelled_by_boxes
@@ -14,11 +13,12 @@ from demur.data.formats.labelme import read_labelme
 from demur.data.formats.pascal_voc import read_pascal_voc
 from demur.data.formats.spreadsheet import tidy_name
 from demur.data.formats.yolo import SHARES, read_yolo
-from demur.errors import DemurError
-from demur.files import read_json
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box
-from demur.prefetch import prefetch
+from demur.system.console import count, say, track, warn
+from demur.system.errors import DemurError
+from demur.system.files import read_json
+from demur.system.machine import prefetch
 from demur.targets import Target
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.console import count, say
 from demur.data.cases import Case, LabelledBox
 from demur.data.formats.columns import IMAGE_NAMES, find_columns
 from demur.data.formats.label_table import FaultyRows
 from demur.data.formats.spreadsheet import read_sheet, tidy_name
 from demur.imaging.geometry import Box
+from demur.system.console import count, say
 from demur.targets import Target
 
 COLUMNS = ["image", "label", "x1", "y1", "x2", "y2"]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from demur.console import say
 from demur.data.formats.spreadsheet import Sheet
-from demur.errors import DemurError
+from demur.system.console import say
+from demur.system.errors import DemurError
 
 SIDE_WORDS = {"l": "L", "left": "L", "os": "L", "r": "R", "right": "R", "od": "R", "b": "", "both": "", "bilateral": ""}
 SPLIT_WORDS = {

@@ -8,10 +8,10 @@ from itertools import pairwise
 from math import sqrt
 from pathlib import Path
 
-from demur.console import count, say, warn
 from demur.data.formats.columns import is_error_value, is_shortened_number, known
 from demur.data.formats.spreadsheet import Sheet
 from demur.data.subgroups import is_date, why_no_subgroup
+from demur.system.console import count, say, warn
 
 _PATIENT_HEADER = re.compile(
     r"(anon\w*_|pseudo\w*_)?(id|mrn|code|name|pseudonym|person|participant|(case|record)(_?(id|no|number))?)"

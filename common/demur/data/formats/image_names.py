@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from demur.data.formats.columns import SPLIT_WORDS
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # which Label Studio puts before the name of an uploaded file
 _LABEL_STUDIO_PATH = re.compile(r"(^|/)data/(upload/|local-files/?\?d=)")

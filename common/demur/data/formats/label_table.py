@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.console import count, warn
 from demur.data.cases import Case
 from demur.data.formats.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
 from demur.data.formats.further_columns import further_columns
 from demur.data.formats.spreadsheet import Sheet, read_sheet, tidy_name
-from demur.errors import DemurError
+from demur.system.console import count, warn
+from demur.system.errors import DemurError
 from demur.targets import Target
 
 _YES_OR_NO = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}

@@ -11,7 +11,7 @@ from demur.data.formats.annotated import Annotated, parsing, stated_size
 from demur.data.formats.boxes import box_around
 from demur.data.formats.columns import SPLIT_WORDS
 from demur.data.formats.image_names import ImageIndex, images_by_stem, nearest_images
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 
 def read_pascal_voc(folder: Path, images: Sequence[Path]) -> list[Annotated]:

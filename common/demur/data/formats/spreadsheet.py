@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 TABLE_ENDINGS = (".csv", ".tsv", ".xlsx")
 _HEADER_SEARCH_ROWS = 30

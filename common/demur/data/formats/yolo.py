@@ -10,7 +10,7 @@ from demur.data.cases import LabelledBox
 from demur.data.formats.annotated import Annotated, parsing
 from demur.data.formats.boxes import box_around
 from demur.data.formats.image_names import images_by_stem, nearest_images
-from demur.errors import DemurError
+from demur.system.errors import DemurError
 
 SHARES = (1.0, 1.0)
 """The size that YOLO's boxes refer to."""

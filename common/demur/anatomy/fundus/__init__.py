@@ -1,0 +1,1 @@
+"""The retina on colour fundus photographs."""

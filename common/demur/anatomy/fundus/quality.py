@@ -1,0 +1,78 @@
+"""The quality gate for fundus photographs. docs/quality.md says how its limits were set, and what they cost."""
+
+import numpy as np
+from scipy import ndimage
+
+from demur.anatomy.measures import blockiness, measure_detail, thumbnail
+
+TOO_DARK = "too dark: take it again with more light, or a wider pupil"
+OVEREXPOSED = "overexposed: take it again with less light"
+
+_WORKING_PIXELS = 224  # the field is judged at this size, so that a sharp photograph of this size passes
+_FEWEST_PIXELS = 96
+_LEAST_BRIGHTNESS = 0.14
+_LEAST_IN_SHADOW = 0.06
+_MOST_CLIPPED = 0.15
+_MOST_MISSING = 0.07
+_LEAST_ASPECT = 0.68
+_LEAST_CONTRAST = 0.018
+_LEAST_CLARITY = 0.41
+_MOST_NOISE = 0.2
+_MOST_BLOCKINESS = 2.8
+_BLOCKS_VANISH_AT = 900  # in a field of more pixels, JPEG's blocks are smaller than a lesion
+
+
+def quality_fault(pixels: np.ndarray, field: np.ndarray) -> str:
+    """Why a photograph is too poor to read, and what to do; "" if it is good enough.
+
+    Args:
+        pixels: (rows, columns, 3) in [0, 1], cropped to the box around the field of view.
+        field: the mask of the field of view over that box, at any resolution.
+    """
+    size = max(pixels.shape[:2])
+    if size < _FEWEST_PIXELS:
+        return f"too small, with a retina of {size} pixels: send the photograph at its full size"
+
+    green = thumbnail(pixels[..., 1], _WORKING_PIXELS)  # vessels and lesions are clearest in green
+    field = _resampled(field, green.shape)
+    radius = _radius(green.shape)
+    inner = (radius < 0.85) & ndimage.minimum_filter(field, 11)  # without the rim, which is sharp in any photograph
+    brightness = _resampled(pixels, green.shape)[field].max(axis=1)
+    darker_part, median = np.quantile(brightness, [0.2, 0.5])
+    if median < _LEAST_BRIGHTNESS or darker_part < _LEAST_IN_SHADOW:
+        return TOO_DARK
+    if not inner.any() or _is_incomplete(field, radius):
+        return "part of the field is black or cut away: take it again, or send the whole photograph"
+    if (green[inner] > 0.96).mean() > _MOST_CLIPPED:
+        return OVEREXPOSED
+    if size < _BLOCKS_VANISH_AT and blockiness(pixels[..., 1]) > _MOST_BLOCKINESS:
+        return "too heavily compressed: send the original photograph"
+
+    detail = measure_detail(green / (ndimage.uniform_filter(green, 11) + 0.03), inner)
+    if detail.contrast < _LEAST_CONTRAST:
+        return "too hazy or blurred to show the vessels: clean the lens, focus, and take it again"
+    if detail.noise > _MOST_NOISE:
+        return "too noisy: take it again with more light"
+    if detail.clarity < _LEAST_CLARITY:
+        if size < 0.8 * _WORKING_PIXELS:
+            return f"too coarse, with a retina of {size} pixels: send the photograph at its full size"
+        return "too blurred: focus, keep the eye still, and take it again"
+    return ""
+
+
+def _is_incomplete(field: np.ndarray, radius: np.ndarray) -> bool:
+    """Cameras cut a round field alike on opposite sides. So a whole one fills its ellipse, and its own half turn."""
+    expected = (radius < 1) | field | field[::-1, ::-1]
+    missing = 1 - field.sum() / expected.sum()
+    return bool(missing > _MOST_MISSING or min(field.shape) < _LEAST_ASPECT * max(field.shape))
+
+
+def _radius(shape: tuple[int, ...]) -> np.ndarray:
+    """Each pixel's distance from the centre, which is 1 on the ellipse that fills the box."""
+    return np.hypot(np.linspace(-1, 1, shape[0])[:, None], np.linspace(-1, 1, shape[1]))
+
+
+def _resampled(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The nearest value for each pixel of a picture of this shape."""
+    rows, columns = (((np.arange(shape[axis]) + 0.5) * values.shape[axis] / shape[axis]).astype(int) for axis in (0, 1))
+    return values.take(rows, axis=0).take(columns, axis=1)

@@ -1,0 +1,1 @@
+"""A bundle's folder, and what is in it."""

@@ -1,0 +1,133 @@
+"""Where bundles are, and where things are in one."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from demur.system.errors import DemurError
+from demur.system.files import read_json, write_bytes
+from demur.targets import Target
+from demur.tracking.store import fetch_bundle, is_mlflow_uri
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_CHECKOUT = _PACKAGE.parents[1] / "bundles"
+# A checkout's own bundles come first, since an editable install also leaves a copy that goes stale.
+SHIPPED = _CHECKOUT if (_CHECKOUT.parent / "pyproject.toml").is_file() else _PACKAGE / "shipped"
+EXPORT_FORMAT = 1
+
+
+def targets_of(entries: list[dict[str, Any]]) -> list[Target]:
+    return [Target(**{key: value for key, value in entry.items() if key != "_target_"}) for entry in entries]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A folder of configs, weights and calibration: shipped, or written by training."""
+
+    root: Path
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> "Bundle":
+        if is_mlflow_uri(name):
+            return cls(fetch_bundle(str(name)).resolve())
+        for root in (Path(name), SHIPPED / name):
+            if (root / "configs" / "metadata.json").is_file():
+                return cls(root.resolve())
+        names = ", ".join(sorted(path.parents[1].name for path in SHIPPED.glob("*/configs/metadata.json")))
+        raise DemurError(f"{name} is neither a shipped bundle ({names}) nor a folder with configs/metadata.json in it")
+
+    def config(self, name: str) -> Path:
+        return self.root / "configs" / f"{name}.json"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return read_json(self.config("metadata"))
+
+    @property
+    def name(self) -> str:
+        return self.metadata["name"]
+
+    @property
+    def version(self) -> str:
+        """That of its metadata. A recalibrated copy adds its calibration, so that the two are never taken for one."""
+        local = self.metadata.get("recalibrated", {}).get("calibration")
+        return f"{self.metadata['version']}+{local}" if local else self.metadata["version"]
+
+    @property
+    def as_typed(self) -> str:
+        """How to name it in a command: a shipped name, or a folder."""
+        if self.root.parent == SHIPPED:
+            return self.root.name
+        return str(self.root.relative_to(Path.cwd()) if self.root.is_relative_to(Path.cwd()) else self.root)
+
+    @property
+    def calibrated_here(self) -> bool:
+        """Whether a user trained or calibrated it. A copy or an export of a shipped bundle was neither."""
+        metadata = self.metadata
+        by_a_user = "recalibrated" in metadata or "data_fingerprint" in metadata.get("training", {})
+        return by_a_user and self.root.parent != SHIPPED
+
+    @property
+    def synthetic(self) -> bool:
+        """Whether it was trained or calibrated on synthetic images."""
+        return bool(self.metadata.get("trained_on_drawn_images"))
+
+    @property
+    def exported(self) -> bool:
+        """Whether `demur export` wrote it."""
+        origin = self.metadata.get("exported")
+        if origin and origin["format_version"] > EXPORT_FORMAT:
+            raise DemurError(
+                f"{self.root} was exported by a later Demur; upgrade, or export the original with this one"
+            )
+        return bool(origin)
+
+    def trainable(self) -> "Bundle":
+        if self.exported:
+            raise DemurError(
+                f"{self.root} is an exported bundle, which only predicts; training and fine-tuning need the original"
+            )
+        return self
+
+    @property
+    def targets(self) -> list[Target]:
+        """Read without MONAI, for the jobs that need no network."""
+        return targets_of(read_json(self.config("inference"))["targets"])
+
+    @property
+    def trainable_targets(self) -> list[Target]:
+        """These may be more than the weights offer."""
+        return self.targets if self.exported else targets_of(read_json(self.config("train"))["targets"])
+
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
+    @property
+    def weights(self) -> Path:
+        exported = self.config("metadata").is_file() and self.exported  # a new run's folder has no metadata yet
+        return self.models / ("model.onnx" if exported else "model.pt")
+
+    @property
+    def calibration(self) -> Path:
+        return self.models / "calibration.json"
+
+    @property
+    def card(self) -> Path:
+        return self.root / "docs" / "README.md"
+
+    @property
+    def data_license(self) -> Path:
+        return self.root / "docs" / "data_license.txt"
+
+    def copy_to(self, folder: Path) -> "Bundle":
+        for path in self.contents():
+            write_bytes(folder / path.relative_to(self.root), path.read_bytes())
+        return Bundle(folder)
+
+    def contents(self) -> list[Path]:
+        """The files that make the bundle, without what a run keeps beside them about its patients."""
+        folders = ("configs", "models", "docs")
+        paths = [self.root / "LICENSE", *(path for folder in folders for path in (self.root / folder).rglob("[!.]*"))]
+        return sorted(path for path in paths if path.is_file())

@@ -1,0 +1,96 @@
+"""The commands for scoring a bundle on local cases, and calibrating it to them."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import demur
+from demur.bundle.folder import Bundle
+from demur.cli.options import (
+    DATA_HELP,
+    BundleName,
+    Data,
+    Device,
+    IllFrom,
+    Out,
+    Overwrite,
+    Prices,
+    Unordered,
+    costs_from,
+    exit_if_refused,
+    exit_with,
+    given,
+)
+from demur.system import processes
+from demur.system.console import NOTICE, say
+from demur.system.errors import DemurError
+
+
+def evaluate(
+    bundle: BundleName,
+    data: Data,
+    out: Out = None,
+    split: Annotated[str | None, Option(help="A split, or all. By default test, or else every unseen image.")] = None,
+    robustness: Annotated[bool, Option("--robustness", help="Add the rotation, noise and blur study.")] = False,
+    cost: Prices = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Score a bundle on labelled images: predictions.csv, metrics.json and report.html."""
+    found, costs = Bundle.find(bundle), costs_from(cost)
+    from demur.workflows import evaluation
+
+    processes.join(found, data, out, split)
+    exit_if_refused(evaluation.evaluate(demur.load(found.root, device), data, out, split, robustness, costs, overwrite))
+
+
+def calibrate(
+    source: Annotated[str, Argument(metavar="BUNDLE|PREDICTIONS.csv", help="A bundle, or another model's table.")],
+    out: Annotated[Path, Option(help="The folder for the new bundle, or for the table's thresholds.")],
+    data: Annotated[Path | None, Option(help=f"For a bundle. {DATA_HELP}")] = None,
+    alpha: Annotated[float | None, Option(help="The share of sets that may miss the truth.")] = None,
+    max_error: Annotated[float | None, Option(help="The share of accepted answers that may be wrong.")] = None,
+    max_missed: Annotated[float | None, Option(help="The share of the ill that may be accepted as healthy.")] = None,
+    delta: Annotated[float | None, Option(help="The chance that an unlucky sample breaks a bound.")] = None,
+    wrong: Annotated[str | None, Option(help="For grades, what is wrong: side, grade or far.")] = None,
+    score: Annotated[str | None, Option(help="What referral uses: a u_ column without the u_, or auto.")] = None,
+    seed: Annotated[int, Option(min=0, help="For dividing the patients.")] = 0,
+    ill_from: IllFrom = None,
+    unordered: Unordered = False,
+    adapt: Annotated[bool, Option("--adapt", help="Also refit the model's last layer to this site.")] = False,
+    device: Device = "auto",
+) -> None:
+    """Set thresholds on your own labelled cases, without retraining. Rates default to the bundle's, or to 0.1."""
+    from demur.uncertainty.statement import statement
+
+    changes = given(alpha=alpha, max_error=max_error, max_missed=max_missed, delta=delta, wrong=wrong, score=score)
+    refused = 0
+    if Path(source).is_file():
+        if data is not None:
+            raise DemurError(f"{source} is a table of predictions, which brings its own labels; leave --data out")
+        if adapt:
+            raise DemurError(f"{source} is a table, which has no features to adapt with; adapt a bundle instead")
+        from demur.workflows.thresholds import calibrate_table
+
+        calibration = calibrate_table(Path(source), out, changes, seed, ill_from, unordered)
+        next_step = f"Apply the thresholds with: demur predict {out} NEW_PREDICTIONS.csv"
+    else:
+        found = Bundle.find(source)
+        if data is None or ill_from is not None or unordered:
+            raise DemurError("a bundle is calibrated on labelled images (--data), and knows its own classes")
+        from demur.workflows.recalibration import recalibrate
+
+        processes.join(found, data, out, changes)
+        calibration, refused = recalibrate(found, data, out, changes, seed, device, adapt)
+        next_step = f"Check the new bundle on later cases with: demur evaluate {out} --data LATER"
+    if processes.rank() == 0:
+        print("\n".join(statement(calibration)))
+    say(f"{next_step}\n{NOTICE}")
+    exit_with(refused > 0)
+
+
+COMMANDS = (
+    evaluate,
+    calibrate,
+)
