@@ -17,8 +17,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from demur.anatomy.knee.finder import KneeFinder
 from demur.anatomy.knee.prosthesis import STRIDES
-from demur.anatomy.knee.quality import is_negative
-from demur.anatomy.measures import thumbnail
+from demur.anatomy.measures import is_negative, thumbnail
 from demur.bundle.folder import Bundle
 from demur.imaging import read_image
 from demur.imaging.geometry import Box, cut, resize

@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 
 from demur.results.any_model import read_results
-from demur.results.table import write_table
 from demur.system.errors import DemurError
+from demur.system.files import write_table
 
 
 def read(tmp_path, text):
@@ -13,7 +13,7 @@ def read(tmp_path, text):
 
 def test_text_is_no_formula_in_a_spreadsheet_and_comes_back_unchanged(tmp_path):
     names = ["=1+1", "+x.png", "-y.png", "@z", "'=quoted", "it's.png", "007"]
-    write_table(pd.DataFrame({"image": names, "label": 0, "p0": 0.5, "p1": 0.5, "severity": -0.5}), tmp_path / "p.csv")
+    write_table(tmp_path / "p.csv", pd.DataFrame({"image": names, "label": 0, "p0": 0.5, "p1": 0.5, "severity": -0.5}))
     assert all(
         line[0] not in "=+-@" and line.endswith(",-0.5") for line in (tmp_path / "p.csv").read_text().splitlines()[1:]
     )

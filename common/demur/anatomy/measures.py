@@ -113,6 +113,16 @@ def is_red(pixels: np.ndarray) -> bool:
     return bool(red > 1.15 * green and red > 1.4 * blue)
 
 
+def is_negative(band: np.ndarray) -> bool:
+    """Whether bone is dark: the middle of a framed knee is bone, and its left and right edges are soft tissue.
+
+    The test is antisymmetric, so a picture and its negative always end up the same.
+    """
+    columns = band.mean(axis=0)
+    edge, quarter = len(columns) // 16, len(columns) // 4
+    return bool(columns[quarter:-quarter].mean() < (columns[:edge].mean() + columns[-edge:].mean()) / 2)
+
+
 def grey_levels(grey: np.ndarray) -> int:
     """How many different values the picture has. A dark file is stretched when it is read, but gains no more."""
     return len(np.unique(sample(grey)))

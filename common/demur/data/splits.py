@@ -12,7 +12,7 @@ import scipy
 from demur.data.cases import SPLITS, Case
 from demur.data.formats.boxes import box_table
 from demur.system.errors import DemurError
-from demur.system.files import write_text
+from demur.system.files import write_table
 from demur.targets import UNKNOWN
 
 
@@ -84,7 +84,7 @@ def write_label_table(cases: Sequence[Case], path: Path) -> None:
     cases = [replace(case, image=case.path.resolve().as_posix()) for case in cases]
     boxes = path.with_suffix(".boxes.csv")
     if any(case.boxes for case in cases):
-        write_text(boxes, box_table(cases).to_csv(index=False))
+        write_table(boxes, box_table(cases))
     else:
         boxes.unlink(missing_ok=True)
     rows = [
@@ -93,4 +93,4 @@ def write_label_table(cases: Sequence[Case], path: Path) -> None:
         | {name: value for name, value in case.extras.items() if name not in case.labels}
         for case in cases
     ]
-    write_text(path, pd.DataFrame(rows).to_csv(index=False))
+    write_table(path, pd.DataFrame(rows))

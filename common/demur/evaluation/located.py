@@ -8,8 +8,8 @@ import pandas as pd
 
 from demur.evaluation.detection import Matches
 from demur.evaluation.labelled import LabelledRows
-from demur.results.table import restore_text, write_table
 from demur.system.errors import DemurError
+from demur.system.files import restore_text, write_table
 
 _CORNERS = ["x1", "y1", "x2", "y2"]
 
@@ -22,9 +22,9 @@ class Located:
     true: pd.DataFrame | None
 
     def save(self, folder: Path) -> None:
-        write_table(self.predicted, folder / "boxes.csv")
+        write_table(folder / "boxes.csv", self.predicted)
         if self.true is not None:
-            write_table(self.true, folder / "true_boxes.csv")
+            write_table(folder / "true_boxes.csv", self.true)
         else:
             (folder / "true_boxes.csv").unlink(missing_ok=True)
 

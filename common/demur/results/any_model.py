@@ -9,15 +9,7 @@ from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, id
 from demur.data.formats.further_columns import further_columns
 from demur.data.formats.label_table import parse_label
 from demur.data.formats.spreadsheet import Sheet, read_sheet
-from demur.results.table import (
-    NUMBERS,
-    WHOLE_NUMBERS,
-    answered,
-    is_own_column,
-    probability_columns,
-    restore_text,
-    tidy,
-)
+from demur.results.table import NUMBERS, WHOLE_NUMBERS, answered, is_own_column, probability_columns, tidy
 from demur.system.console import count, warn
 from demur.system.errors import DemurError
 from demur.targets import Target
@@ -60,7 +52,7 @@ def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
         elif "_rater" in name:
             table[name] = _rater_labels(cells[name], path)
         else:
-            table[name] = cells[name].map(restore_text)
+            table[name] = cells[name]
         if name in ("image", "patient", "study"):
             faults |= {row: fault for row, cell in cells[name].items() if (fault := identifier_fault(name, cell))}
     if "p0" not in table and "p2" not in table:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.system.files import write_text
+from demur.system.files import restore_text
 from demur.uncertainty.decision import REFUSED, STATUSES
 
 KEYS = ["image", "instance", "target"]
@@ -28,7 +28,6 @@ TEXT += ("validated", "calibration", "warning", "date")
 WHOLE_NUMBERS = re.compile(r"instance|prediction|label|familiar|gradable|suits|side_assumed")
 NUMBERS = re.compile(r"p\d+|u_\w+|attention_\w+|uncertainty|severity")
 _BOX_NUMBERS = re.compile(r"instance|score|[xy][12]")
-_FORMULA_START = r"^(?='*[=+\-@\t\r])(?!-?[\d.]+$)"
 
 
 def is_own_column(name: str) -> bool:
@@ -52,16 +51,6 @@ def tidy(table: pd.DataFrame) -> pd.DataFrame:
         else:
             table[name] = table[name].fillna("").astype(str)
     return table
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front, which `read_results` takes off."""
-    text = {name: table[name].map(_defuse) for name in table if pd.api.types.is_string_dtype(table[name])}
-    return table.assign(**text).to_csv(index=False, float_format="%.9g", lineterminator="\n")
-
-
-def write_table(table: pd.DataFrame, path: Path) -> None:
-    write_text(path, to_csv(table))
 
 
 def read_back(path: Path) -> pd.DataFrame:
@@ -98,11 +87,3 @@ def people(table: pd.DataFrame) -> np.ndarray:
         if name in table:
             who = table[name].where(table[name] != "", who)
     return who.to_numpy(str)
-
-
-def _defuse(text: str) -> str:
-    return re.sub(_FORMULA_START, "'", text)
-
-
-def restore_text(text: str) -> str:
-    return text[1:] if text[:1] == "'" and _defuse(text[1:]) == text else text

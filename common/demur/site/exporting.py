@@ -11,13 +11,13 @@ from sqlalchemy.orm import Session
 from demur.bundle.folder import Bundle
 from demur.evaluation.located import Located
 from demur.results.context import Context
-from demur.results.table import probability_columns, tidy, write_table
+from demur.results.table import probability_columns, tidy
 from demur.site.audits import audit_table
 from demur.site.folder import Site
 from demur.site.schema import Answer, Change, Read, Report, Study
 from demur.site.states import calibration_of, changes_of_calibration, day_and_time
 from demur.system.errors import DemurError
-from demur.system.files import new_folder
+from demur.system.files import new_folder, write_table
 from demur.system.locks import job
 from demur.uncertainty.decision import REFUSED
 from demur.workflows.outputs import Out, empty_folder
@@ -41,13 +41,13 @@ def export(site: Site, bundle: str, out: Out, present_only: bool = False) -> tup
         table = _predictions(session, chosen)
         if table.empty:
             raise DemurError(f"{bundle} has reported no study yet{' under this calibration' * present_only}")
-        write_table(table.drop(columns=["latest", "kept"]), partial / "predictions.csv")
-        write_table(outcomes := _outcomes(session, chosen), partial / "outcomes.csv")
-        write_table(_labels(table, site.root), partial / "labels.csv")
-        write_table(_reads(session, chosen), partial / "reads.csv")
-        write_table(_changes(changes), partial / "changes.csv")
+        write_table(partial / "predictions.csv", table.drop(columns=["latest", "kept"]))
+        write_table(partial / "outcomes.csv", outcomes := _outcomes(session, chosen))
+        write_table(partial / "labels.csv", _labels(table, site.root))
+        write_table(partial / "reads.csv", _reads(session, chosen))
+        write_table(partial / "changes.csv", _changes(changes))
         audits = audit_table(session, chosen, len(probability_columns(table)))
-        write_table(audits.drop(columns="report"), partial / "audits.csv")
+        write_table(partial / "audits.csv", audits.drop(columns="report"))
         details = session.scalars(select(Report.details).where(chosen, Report.current).order_by(Report.id))
         Located(pd.DataFrame([box for each in details for box in each["boxes"]], columns=BOX_COLUMNS), None).save(
             partial

@@ -12,7 +12,7 @@ from PIL import Image
 from demur.imaging.geometry import Box, LabelledBox
 from demur.synthetic import SYNTHETIC_MARK
 from demur.system.console import track
-from demur.system.files import write_bytes, write_text
+from demur.system.files import write_bytes, write_table, write_text
 
 
 class SyntheticImage(NamedTuple):
@@ -43,10 +43,7 @@ def write_synthetic(
             rows.append({"image": image.name, **image.row})
             boxes += [(image.name, label, *np.round(box, 1)) for label, box in image.boxes]
     if boxes:
-        write_text(
-            table.with_name("boxes.csv"),
-            pd.DataFrame(boxes, columns=["image", "label", *Box._fields]).to_csv(index=False),
-        )
+        write_table(table.with_name("boxes.csv"), pd.DataFrame(boxes, columns=["image", "label", *Box._fields]))
     write_text(table.with_name(SYNTHETIC_MARK), "These images are synthetic. They show no patient.\n")
-    write_text(table, pd.DataFrame(rows).to_csv(index=False))
+    write_table(table, pd.DataFrame(rows))
     return table

@@ -4,18 +4,23 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from demur.system.errors import DemurError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 LOCK_FILE = ".demur.lock"
+_FORMULA_START = re.compile(r"^(?='*[=+\-@\t\r])(?!-?[\d.]+$)")
 _PARTIAL_ENDING = "[0-9a-f]" * 8 + ".partial"
 
 
@@ -45,6 +50,30 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def write_table(path: Path, table: "pd.DataFrame") -> None:
+    write_text(path, csv_text(table))
+
+
+def csv_text(table: "pd.DataFrame") -> str:
+    """Every table that Demur writes, with each cell in one piece.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe in front, which `restore_text` takes off.
+    """
+    texts = {name: table[name].map(_defuse) for name in table if table[name].dtype.kind == "O"}
+    # The writer quotes a cell with a carriage return only if the lines end in one.
+    text = table.assign(**texts).rename(columns=_defuse).to_csv(index=False, float_format="%.9g", lineterminator="\r\n")
+    return re.sub(r'("[^"]*")|\r(?=\n)', r"\1", text)
+
+
+def restore_text(text: str) -> str:
+    """A cell as it was before `csv_text` wrote it."""
+    return text[1:] if text[:1] == "'" and _defuse(text[1:]) == text else text
+
+
+def _defuse(cell: object) -> object:
+    return _FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell
 
 
 def read_json(path: Path, way_out: str = "restore it from a copy") -> Any:

@@ -21,10 +21,10 @@ from demur.evaluation.subgroups import to_levels
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
 from demur.results.context import Context
-from demur.results.table import tidy, write_table
+from demur.results.table import tidy
 from demur.system.console import count, say
 from demur.system.errors import DemurError
-from demur.system.files import read_json
+from demur.system.files import read_json, write_table
 from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.workflows.cross_fitting import draw_folds
@@ -117,6 +117,6 @@ def _report_pooled(table: pd.DataFrame, context: Context, bundle: Bundle, folder
         table, bundle.trainable_targets, context, folder, located=Located.beside(folder / "predictions.csv")
     )
     context.save(folder)
-    write_table(table, folder / "predictions.csv")
+    write_table(folder / "predictions.csv", table)
     log_evaluation(metrics, folder, bundle.name, {"folds": table.fold.nunique(), "leave_out": leave_out})
     say("\n".join(["All folds together:", *closing_lines(metrics, folder)]))

@@ -12,9 +12,9 @@ from demur.data.cases import Case, by_file
 from demur.imaging import UnreadableImage, read_image
 from demur.inference.reader import Results
 from demur.results.context import Context
-from demur.results.table import read_back, write_table
+from demur.results.table import read_back
 from demur.system.errors import DemurError
-from demur.system.files import new_folder, read_json, write_json
+from demur.system.files import new_folder, read_json, write_json, write_table
 from demur.uncertainty.decision import REFUSED
 
 UNFINISHED = "predictions.unfinished"
@@ -42,7 +42,7 @@ class Part:
             write_json(partial / _KEYS, self.keys)
             for name, table in zip(_TABLES, (rows.table, rows.boxes, rows.true_boxes), strict=True):
                 if table is not None:
-                    write_table(table, partial / name)
+                    write_table(partial / name, table)
 
 
 def plan_parts(cases: Sequence[Case], out: Path, made_with: object, overlays: Mapping[str, Path]) -> list[Part]:

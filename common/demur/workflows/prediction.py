@@ -16,12 +16,12 @@ from demur.inference.overlay import Overlays, overlay_names
 from demur.inference.reader import Reader, Results
 from demur.results.outcomes import outcome_tally
 from demur.results.studies import by_study
-from demur.results.table import tally, write_table
+from demur.results.table import tally
 from demur.results.wording import VALIDATION
 from demur.system.console import count, say, track, warn
 from demur.system.errors import DemurError
 from demur.system.extras import require
-from demur.system.files import sha256, write_bytes
+from demur.system.files import sha256, write_bytes, write_table
 from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.uncertainty.decision import HERE, REFUSED
@@ -73,9 +73,9 @@ def write_results(results: Results, folder: Path, overlays: Collection[Path] = (
     results.context.save(folder)
     Located(results.boxes, results.true_boxes).save(folder)
     if (studies := by_study(results.table)) is not None:
-        write_table(studies, folder / "studies.csv")
-    write_table(results.outcomes, folder / "outcomes.csv")
-    write_table(results.table, folder / "predictions.csv")
+        write_table(folder / "studies.csv", studies)
+    write_table(folder / "outcomes.csv", results.outcomes)
+    write_table(folder / "predictions.csv", results.table)
     for warning in results.context.warnings:
         warn(warning)
 

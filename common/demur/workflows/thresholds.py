@@ -13,9 +13,10 @@ from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.results.outcomes import outcomes_of, study_numbers
 from demur.results.rows import answer_columns, with_validity
-from demur.results.table import KEYS, answered, people, probability_columns, tally, tidy, write_table
+from demur.results.table import KEYS, answered, people, probability_columns, tally, tidy
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
+from demur.system.files import write_table
 from demur.system.locks import job
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty import Promises, Sample, decide, fit
@@ -90,8 +91,8 @@ def apply_thresholds(thresholds: Path, paths: Sequence[Path], out: Out, overwrit
         (folder / "true_boxes.csv").unlink(missing_ok=True)
     today = datetime.date.today().isoformat()
     Context(paths[0].name, calibration, warnings, data=str(paths[0]), date=today).save(folder)
-    write_table(outcomes_of(result, calibration), folder / "outcomes.csv")
-    write_table(result, folder / "predictions.csv")
+    write_table(folder / "outcomes.csv", outcomes_of(result, calibration))
+    write_table(folder / "predictions.csv", result)
     for warning in warnings:
         warn(warning)
     say(f"{tally(result)}. The results are in {folder}")

@@ -8,8 +8,8 @@ from scipy import ndimage, special
 
 from demur.anatomy.bone import quality_fault as radiograph_fault
 from demur.anatomy.knee.prosthesis import prosthesis_beside, search_for_prosthesis
-from demur.anatomy.knee.quality import PROSTHESIS, is_negative, judge_knee
-from demur.anatomy.measures import is_red, why_blank
+from demur.anatomy.knee.quality import PROSTHESIS, judge_knee
+from demur.anatomy.measures import is_negative, is_red, why_blank
 from demur.anatomy.regions import Region, describe
 from demur.anatomy.suitability import FRONTAL_VIEWS, LATERAL_VIEWS, VIEWS
 from demur.imaging import Picture

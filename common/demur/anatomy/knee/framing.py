@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demur.anatomy.knee.quality import is_negative, judge_knee
-from demur.anatomy.measures import is_red
+from demur.anatomy.knee.quality import judge_knee
+from demur.anatomy.measures import is_negative, is_red
 from demur.anatomy.regions import Region, frame_size
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut

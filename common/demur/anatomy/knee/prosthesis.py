@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
-from demur.anatomy.knee.quality import is_negative
+from demur.anatomy.measures import is_negative
 from demur.imaging.geometry import Box, cut
 from demur.imaging.picture import stretch
 

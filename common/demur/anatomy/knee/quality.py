@@ -3,7 +3,7 @@
 import numpy as np
 
 from demur.anatomy.knee.prosthesis import prosthesis_probability
-from demur.anatomy.measures import blockiness, grey_levels, measure_detail, sample
+from demur.anatomy.measures import blockiness, grey_levels, is_negative, measure_detail, sample
 from demur.anatomy.regions import Region
 from demur.imaging.geometry import Box, cut
 from demur.imaging.picture import stretch
@@ -67,13 +67,3 @@ def quality_fault(grey: np.ndarray, box: Box) -> str:
     if detail.noise > _MOST_NOISE or detail.clarity < _LEAST_CLARITY:
         return "too blurred: send the radiograph at its full resolution, or keep the knee still and take it again"
     return ""
-
-
-def is_negative(band: np.ndarray) -> bool:
-    """Whether bone is dark: the middle of a framed knee is bone, and its left and right edges are soft tissue.
-
-    The test is antisymmetric, so a picture and its negative always end up the same.
-    """
-    columns = band.mean(axis=0)
-    edge, quarter = len(columns) // 16, len(columns) // 4
-    return bool(columns[quarter:-quarter].mean() < (columns[:edge].mean() + columns[-edge:].mean()) / 2)

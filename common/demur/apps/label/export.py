@@ -10,7 +10,7 @@ from demur.apps.label.studies import Studies
 from demur.data.cases import Case, LabelledBox
 from demur.data.splits import write_label_table
 from demur.imaging.geometry import Box
-from demur.results.table import write_table
+from demur.system.files import write_table
 
 TABLES = ("labels.csv", "labels.boxes.csv", "ungradable.csv")
 
@@ -51,7 +51,7 @@ def write_tables(studies: Studies, store: LabelStore, folder: Path) -> None:
     if cases:
         write_label_table(cases, folder / TABLES[0])
     if ungradable:
-        write_table(pd.DataFrame(ungradable), folder / TABLES[2])
+        write_table(folder / TABLES[2], pd.DataFrame(ungradable))
     for name, rows in zip(TABLES, (cases, cases, ungradable), strict=True):
         if not rows:
             (folder / name).unlink(missing_ok=True)

@@ -23,10 +23,10 @@ from demur.data.cases import Case
 from demur.imaging import UnreadableImage, find_images, read_image
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
-from demur.results.table import to_csv
 from demur.results.wording import by_image
 from demur.system.console import NOTICE
 from demur.system.errors import DemurError
+from demur.system.files import csv_text
 
 MOST_FILES = 500
 MOST_OVERLAYS = 8
@@ -116,7 +116,7 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
         if (results := batches[key].results()) is None:
             raise DemurError("nothing has been read yet")
         tables = {"outcomes": results.outcomes, "predictions": results.table, "boxes": results.boxes}
-        return Response(to_csv(tables[name]), media_type="text/csv")
+        return Response(csv_text(tables[name]), media_type="text/csv")
 
     @routes.delete("/{key}")
     def drop(key: str) -> None:
@@ -135,7 +135,7 @@ def _answer(reader: Reader, cases: Sequence[Case]) -> dict[str, Any]:
         "model": results.context.model,
         "warnings": results.context.warnings,
         "images": [asdict(image) | {"overlay": overlays.get(image.image)} for image in images],
-        "table": to_csv(results.table),
-        "outcomes": to_csv(results.outcomes),
-        "boxes": to_csv(results.boxes),
+        "table": csv_text(results.table),
+        "outcomes": csv_text(results.outcomes),
+        "boxes": csv_text(results.boxes),
     }

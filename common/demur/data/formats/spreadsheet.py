@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from demur.system.errors import DemurError
+from demur.system.files import restore_text
 
 TABLE_ENDINGS = (".csv", ".tsv", ".xlsx")
 _HEADER_SEARCH_ROWS = 30
@@ -88,7 +89,7 @@ def _delimited(content: bytes, path: Path) -> Iterator[list[list[str]]]:
             continue
         try:
             rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-            yield [[cell.strip() for cell in row] for row in rows]
+            yield [[restore_text(cell.strip()) for cell in row] for row in rows]
         except csv.Error as error:
             raise DemurError(f"{path} is not a valid CSV file ({error}); look for a stray quotation mark") from error
 
