@@ -1,7 +1,8 @@
 """Keep what a user stores besides bundles, for tests/stored:  python scripts/store_site_files.py KIND FOLDER
 
-KIND is `thresholds` for a table, a `labelling` folder with one round, or the `deploy` app's results. Run it once for
-each new format version, with the release that writes that version. What it has stored is never made again.
+KIND is `thresholds` for a table, an `adapted` calibration of grades, results of studies with several `views`, a
+`labelling` folder with one round, the `deploy` app's results, or a `site` that has been live and had an alarm. Run it
+once for each new format version, with the release that writes that version. What it has stored is never made again.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import pydicom
 import requests
 from PIL import Image
 
-from demur.data import write_drawn_bones
+from demur.data import write_drawn_bones, write_drawn_knees
 
 STORED = Path(__file__).resolve().parents[1] / "tests" / "stored"
 DEMUR = (sys.executable, "-m", "demur")
@@ -43,6 +44,61 @@ def store_thresholds(folder: Path) -> None:
     simulated_predictions(30, 2).to_csv(folder / "new.csv", index=False)
     subprocess.run([*DEMUR, "calibrate", "labelled.csv", "--out", "thresholds"], cwd=folder, check=True)
     subprocess.run([*DEMUR, "predict", "thresholds", "new.csv", "--out", "results"], cwd=folder, check=True)
+
+
+def store_adapted(folder: Path) -> None:
+    """Only what calibrating changes is kept. The rest of the bundle is the stored knee_1."""
+    with tempfile.TemporaryDirectory() as work:
+        write_drawn_knees(Path(work, "local"), 100, 3)
+        limits = ["--max-error", "0.3", "--max-missed", "0.3"]
+        calibrating = ["calibrate", STORED / "knee_1", "--data", "local", "--adapt", *limits, "--out", "adapted"]
+        subprocess.run([*DEMUR, *calibrating], cwd=work, check=True)
+        shutil.copytree(STORED / "knee_1/images", Path(work, "images"))
+        subprocess.run([*DEMUR, "predict", "adapted", "images", "--out", folder / "results"], cwd=work, check=True)
+        for name in ("models/calibration.json", "configs/metadata.json"):
+            shutil.copy(Path(work, "adapted", name), folder)
+
+
+def store_views(folder: Path) -> None:
+    """The stored bone_3's evaluation on 20 studies of two views each."""
+    with tempfile.TemporaryDirectory() as work:
+        labels = write_drawn_bones(Path(work, "views"), 40, 9)
+        table = pd.read_csv(labels, dtype=str).drop(columns="body_part")
+        table.assign(patient=table.index // 2, study=1).to_csv(labels, index=False)
+        shutil.copytree(STORED / "bone_3", Path(work, "bone_3"))
+        subprocess.run([*DEMUR, "evaluate", "bone_3", "--data", "views", "--out", "results"], cwd=work, check=True)
+        pictures = shutil.ignore_patterns("figures", "report.html", ".*")
+        shutil.copytree(Path(work, "results"), folder / "results", ignore=pictures)
+
+
+def store_site(folder: Path) -> None:
+    """The tests' site, through shadow, commissioning, a new device and an alarm; with its status and its export."""
+    sys.path[:0] = [str(STORED.parent), str(STORED.parent / "apps")]
+    from demur.site.commissioning import commission
+    from ward import HEALTHY, Ward, image, new_site, write_bundle
+
+    with tempfile.TemporaryDirectory() as work:
+        audit = {"reads_to_commission": 80, "share": 0.5}
+        site = new_site(folder / "site", [write_bundle(Path(work, "band"))], audit=audit)
+    (site.root / "secret.key").write_text("so that every run draws the same studies")
+    ward = Ward(site)
+    ward.receive_usual("shadow", 80)
+    ward.read(ward.reports())
+    commission(site, "band", "Dr Head", {})
+    ward.receive_usual("good", 12)
+    ward.receive_usual("new", 3, Manufacturer="Zenith")
+    ward.read([report for report in ward.reports("good") + ward.reports("new") if report.drawn])
+    ward.receive(*(image(f"missed{number}", HEALTHY) for number in range(20)))
+    ward.read([report for report in ward.reports("missed") if report.drawn and report.outcome == "clear"][:6], label=1)
+    ward.receive_usual("later", 3)
+    assert [change.state for change in ward.status.history] == ["shadow", "live", "suspended"]
+    site.ledger.close()
+
+    status = subprocess.run([*DEMUR, "site", "status", "site", "--json"], cwd=folder, capture_output=True, check=True)
+    (folder / "status.json").write_bytes(status.stdout)
+    subprocess.run([*DEMUR, "site", "export", "site", "--out", "export"], cwd=folder, check=True)
+    labels = folder / "export/labels.csv"
+    labels.write_text(labels.read_text().replace(str(folder), "/data"))
 
 
 def store_labelling(folder: Path) -> None:
@@ -115,7 +171,8 @@ def store_deploy(folder: Path) -> None:
 
 
 def main() -> None:
-    kinds = {"thresholds": store_thresholds, "labelling": store_labelling, "deploy": store_deploy}
+    stores = (store_thresholds, store_adapted, store_views, store_labelling, store_deploy, store_site)
+    kinds = {store.__name__.removeprefix("store_"): store for store in stores}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("folder", type=Path)

@@ -78,20 +78,38 @@ def test_stored_annotations_open_whole(tmp_path):
     assert store.entries["hand.png"].model_dump(mode="json") == read_json(STORED / "labels_1/000001.json")
 
 
-def test_stored_thresholds_give_a_table_the_results_that_their_release_gave(tmp_path):
-    stored = STORED / "thresholds_3"
+def test_a_stored_adaptation_of_grades_gives_the_results_that_its_release_gave(tmp_path):
+    stored, bundle = STORED / "knee_adapted_4", shutil.copytree(STORED / "knee_1", tmp_path / "adapted")
+    shutil.copy(stored / "calibration.json", bundle / "models")
+    shutil.copy(stored / "metadata.json", bundle / "configs")
+    assert run_cli("predict", bundle, bundle / "images", "--out", tmp_path / "out") == 0
+    assert_same_results(tmp_path / "out", stored / "results")
+
+
+@pytest.mark.parametrize("name", ["thresholds_3", "thresholds_4"])
+def test_stored_thresholds_give_a_table_the_results_that_their_release_gave(name, tmp_path):
+    stored = STORED / name
     assert run_cli("predict", stored / "thresholds", stored / "new.csv", "--out", tmp_path) == 0
     assert_same_table(tmp_path / "predictions.csv", stored / "results/predictions.csv", tolerance=1e-6)
 
 
 @pytest.mark.usefixtures("unrendered")
-def test_stored_results_still_make_a_report_with_their_decision(tmp_path):
-    stored = STORED / "fundus_ensemble_4/results"
+@pytest.mark.parametrize("name", ["fundus_ensemble_4", "views_1"])
+def test_stored_results_still_make_a_report_with_their_decision(name, tmp_path):
+    stored = STORED / name / "results"
     assert run_cli("report", stored / "predictions.csv", "--out", tmp_path) == 0
     now, then = (read_json(folder / "summary.json") for folder in (tmp_path, stored))
     assert now.keys() >= then.keys()
     for key in ("format_version", "decision", "calibration", "validated", "images", "patients", "operating_points"):
         assert_holds(now[key], then[key], key)
+
+
+def test_new_results_replace_all_that_an_earlier_release_wrote(tmp_path):
+    out = shutil.copytree(STORED / "views_1/results", tmp_path / "out")
+    (out / "metrics.json").unlink()  # which is known for Demur's by its page, and the sample has none
+    bundle = STORED / "bone_exported_3"
+    assert run_cli("predict", bundle, bundle / "images", "--out", out, "--overwrite") == 0
+    assert not (out / "studies.csv").exists() and not (out / "summary.json").exists()
 
 
 def test_a_stored_labelling_folder_opens_with_its_labels_its_splits_and_its_round(tmp_path, monkeypatch):

@@ -5,23 +5,26 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import pandas as pd
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from sqlalchemy import select
 
+from demur.apps.site.showing import opened_study
 from demur.bundle.folder import Bundle
 from demur.site import ledger as ledger_module
 from demur.site.accounts import set_password, sign_in
 from demur.site.folder import Site
 from demur.site.ledger import MIGRATIONS, SCHEMA_VERSION, Ledger
 from demur.site.readiness import blind_reads, labelled_outputs
-from demur.site.schema import Base, Change
+from demur.site.schema import Base, Change, Report
 from demur.site.service import refuse_open_doors
 from demur.site.settings import load_settings
 from demur.system.errors import DemurError
 from samples import STORED, run_cli
-from ward import image, new_site
+from ward import Ward, image, new_site
 
 LATER_MIGRATION = """
 import sqlalchemy as sa
@@ -66,6 +69,34 @@ def test_a_stored_site_opens_whole(stored, tmp_path, capsys):
     with site.ledger.reading() as session:
         outputs = labelled_outputs(site, blind_reads(session, session.get(Change, 1)))
     assert [output.case.labels["fracture"] for output in outputs] == [0, 1]
+
+
+def test_a_stored_site_that_was_live_and_had_an_alarm_gives_its_status_and_its_tables(tmp_path, capsys):
+    stored, site = STORED / "site_alarmed_1", shutil.copytree(STORED / "site_alarmed_1/site", tmp_path / "site")
+    assert run_cli("site", "status", site, "--json") == 0
+    now, then = json.loads(capsys.readouterr().out), json.loads((stored / "status.json").read_text())
+    assert all(now[key] == then[key] for key in ("studies", "waiting", "delivered", "undelivered"))
+    (now,), (then,) = now["bundles"], then["bundles"]
+    assert all(now[key] == then[key] for key in then.keys() - {"watches", "history", "next_step"})
+    assert all(pytest.approx(watch) in now["watches"] for watch in then["watches"])
+    for new, old in zip(now["history"], then["history"], strict=True):
+        assert new | {"at": ""} == old | {"at": ""}  # times are shown in the local zone
+
+    assert run_cli("site", "export", site, "--out", tmp_path / "export") == 0
+    for path in (stored / "export").iterdir():
+        new = pd.read_csv(tmp_path / "export" / path.name).replace(str(site), "/data/site", regex=True)
+        old = pd.read_csv(path).drop(columns="time", errors="ignore")
+        pd.testing.assert_frame_equal(new[list(old)], old, obj=path.name)
+
+
+def test_a_stored_site_goes_on_with_its_worklist_and_with_new_studies(tmp_path):
+    ward = Ward(Site.open(shutil.copytree(STORED / "site_alarmed_1/site", tmp_path / "site")))
+    with ward.site.ledger.reading() as session:
+        shown = [opened_study(session, ward.site, report) for report in session.scalars(select(Report))]
+    assert sum(study["to_read"] for study in shown) == 17 and sum("verdict" in study["view"] for study in shown) == 108
+    ward.read([report for report in ward.reports() if report.to_read], label=0)
+    ward.receive(image("next"))
+    assert (ward.status.to_read, ward.status.blind_reads, ward.reports("next")[0].validated) == (1, 3, "void")
 
 
 @pytest.mark.parametrize("fails", [False, True])
