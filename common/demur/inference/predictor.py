@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,13 +35,18 @@ _AVERAGED = ("logits", "nig", "features", "descriptor")
 
 @dataclass(frozen=True)
 class RawOutput:
-    """What the network gave for one region of an image, before calibration."""
+    """What the network gave for one region of an image, before calibration.
+
+    Args:
+        mirror: what it gave for the frame's mirror image, if that was asked for.
+    """
 
     case: Case
     instance: int
     region: Region
     image: ImageSummary
     network: NetworkOutputs[np.ndarray]
+    mirror: NetworkOutputs[np.ndarray] | None = None
 
     @property
     def header(self) -> Header:
@@ -123,11 +128,16 @@ class Predictor:
         return bool(np.allclose(plain.answer, mirrored.answer, atol=1e-4))
 
     def run(
-        self, cases: Sequence[Case], description: str = "Reading", alter: Alteration | None = None
+        self, cases: Sequence[Case], description: str = "Reading", alter: Alteration | None = None, mirror: bool = False
     ) -> list[RawOutput | Refusal]:
-        """At least one entry for each file, in order. `alter` changes each picture once it is decoded."""
+        """At least one entry for each file, in order.
+
+        Args:
+            alter: changes each picture once it is decoded.
+            mirror: whether the network also reads each frame's mirror image.
+        """
         files = by_file(cases)
-        return [entry for own in track(self._by_file(files, alter), description, len(files)) for entry in own]
+        return [entry for own in track(self._by_file(files, alter, mirror), description, len(files)) for entry in own]
 
     def explain(self, picture: Picture, region: Region) -> dict[str, np.ndarray]:
         """The network's own maps (h, w) over a region's window, by title. There may be none."""
@@ -135,19 +145,25 @@ class Predictor:
         with self._network_in_use:
             return self.runtime.explain(frame)
 
-    def _by_file(self, files: list[list[Case]], alter: Alteration | None) -> Iterator[Sequence[RawOutput | Refusal]]:
+    def _by_file(
+        self, files: list[list[Case]], alter: Alteration | None, mirror: bool
+    ) -> Iterator[Sequence[RawOutput | Refusal]]:
         cache = self.features if alter is None else None
         if cache is not None:
             cache.compute([(path, self._seeds) for rows in files if (path := rows[0].path) in cache.regions])
         batch_size = max(self.batch_size, self.runtime.least_batch)
         opened = prefetch(lambda rows: self._open(rows, cache, alter), files, batch_size + 16)
         while batch := list(islice(opened, batch_size)):
-            outputs = self._forward([each.frame for file in batch if isinstance(file, list) for each in file])
+            frames = [each.frame for file in batch if isinstance(file, list) for each in file]
+            outputs = self._forward(frames)
+            mirrored = self._forward([frame[..., ::-1] for frame in frames]) if mirror else repeat(None)
             for file in batch:
                 if isinstance(file, Refusal):
                     yield [file]
                 else:
-                    yield [RawOutput(f.case, f.instance, f.region, f.image, next(outputs)) for f in file]
+                    yield [
+                        RawOutput(f.case, f.instance, f.region, f.image, next(outputs), next(mirrored)) for f in file
+                    ]
 
     @property
     def _seeds(self) -> Sequence[int]:
