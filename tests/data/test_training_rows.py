@@ -6,7 +6,7 @@ import torch
 
 from demur.data.training_rows import TrainingRows, drawing_chances
 from demur.losses import ClassLoss
-from demur.losses.evidential import shifted_by_prior
+from demur.losses.clinnet import shifted_by_prior
 from demur.targets import UNKNOWN, Target
 
 SITES = np.repeat([0, 1], 1000)

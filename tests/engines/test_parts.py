@@ -83,7 +83,7 @@ def test_a_change_of_equipment_is_made_by_its_chance_and_a_generator_makes_it_th
 
 @pytest.mark.parametrize(("has_it", "enabled"), [(True, True), (True, False), (False, True)])
 def test_the_forward_pass_is_in_bfloat16_only_if_wanted_and_the_cpu_has_it(monkeypatch, has_it, enabled):
-    monkeypatch.setattr("demur.engines.hardware.cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr("demur.engines.optimisation.cpu_has_bfloat16", lambda: has_it)
     output = CpuAutocast(enabled)(torch.ones(1, 2), torch.nn.Linear(2, 1))
     assert output.dtype == (torch.bfloat16 if has_it and enabled else torch.float32)
 

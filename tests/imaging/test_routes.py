@@ -10,7 +10,7 @@ from clinic import save_study_image, two_knees
 from demur.anatomy.regions import PaddedFraming, whole_picture
 from demur.data import FrameCache
 from demur.data.cases import Case
-from demur.data.frame_dataset import FrameDataset
+from demur.data.training_rows import FrameDataset
 from demur.imaging import read_image
 from demur.imaging.geometry import Box, LabelledBox
 from demur.targets import Target

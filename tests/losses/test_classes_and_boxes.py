@@ -7,7 +7,7 @@ from torch.nn import functional
 from demur.losses import ClassLoss, HybridLoss
 from demur.losses.boxes import dense_loss, slot_loss
 from demur.losses.classes import flsd53
-from demur.networks.box_heads import cell_centres
+from demur.networks.heads import cell_centres
 
 LOGITS = torch.randn(8, 2, 2, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([[0, 1], [1, -1], [1, 0], [0, 0], [0, -1], [-1, 1], [0, 0], [0, 1]])

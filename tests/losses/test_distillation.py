@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import special, stats
 
-from demur.losses.distillation import distillation_loss
+from demur.losses.classes import distillation_loss
 from demur.network_outputs import NetworkOutputs
 
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 from scipy import special, stats
 
-from demur.losses.clinnet import ClinNetLoss, side_loss
-from demur.losses.evidential import evidence_penalty, nig_kl, nig_nll
+from demur.losses.clinnet import ClinNetLoss, evidence_penalty, nig_kl, nig_nll, side_loss
 
 NIGS = [(1.2, 0.7, 1.5, 0.3), (3.0, 12.0, 6.0, 0.01), (-0.2, 0.05, 3.1, 4.0)]
 

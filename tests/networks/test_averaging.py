@@ -5,7 +5,7 @@ from torch import nn
 from demur.inference.findings import suppress
 from demur.networks import averaged
 from demur.networks.averaging import ensemble_weights
-from demur.networks.box_heads import cell_centres, outlines
+from demur.networks.heads import cell_centres, outlines
 
 IMAGE = torch.arange(10.0).expand(1, 1, 4, 10)
 

@@ -8,10 +8,9 @@ from demur.anatomy.fundus.locator import find_retina
 from demur.anatomy.knee.finder import KneeFinder
 from demur.anatomy.knee.framing import KneeFraming
 from demur.anatomy.regions import PaddedFraming, whole_picture
-from demur.data.cache import FrameCache
-from demur.data.feature_cache import FeatureCache, FeatureDataset
+from demur.data.cache import FeatureCache, FrameCache
 from demur.data.training_data import TrainingData
-from demur.data.training_rows import TrainingRows
+from demur.data.training_rows import FeatureDataset, TrainingRows
 from demur.synthetic.bones import write_drawn_bones
 from demur.synthetic.knees import write_drawn_knees
 from demur.synthetic.retinas import write_drawn_retinas

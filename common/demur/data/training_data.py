@@ -12,9 +12,9 @@ from demur.data.audit import require_sound
 from demur.data.cache import FrameCache
 from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source, audit_and_split
-from demur.data.frame_dataset import FrameDataset
 from demur.data.seen import KEY_LENGTH
 from demur.data.splits import calibration_from_test
+from demur.data.training_rows import FrameDataset
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
 from demur.targets import Target

@@ -1,19 +1,103 @@
-"""Random changes to a whole batch at once, on the device that it is on."""
+"""Random changes to a whole batch at once, on the device that it is on. Images are (B, C, H, W), in [0, 1]."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from demur.engines.acquisition import DEGRADATIONS, other_camera, other_processing
-from demur.engines.boxes import Truth, in_view, moved
-from demur.engines.draws import Draws
-from demur.engines.mixing import mix
+from demur.engines.boxes import Truth, in_view, mix, moved
 from demur.networks.intensity import blur
+from demur.networks.tracing import untraced
 
-_ACQUISITION = ("processing", "camera", "degrade")
+
+class Draws:
+    """Random numbers for a batch of images, on its device. Those for each image are (B, 1, 1, 1).
+
+    Args:
+        generator: with one, every image gets the same numbers, drawn on the CPU so that every device gets the same
+            too, and a tracer takes them for constants. Without one, each image gets its own from torch's generator.
+    """
+
+    def __init__(self, images: Tensor, generator: torch.Generator | None = None) -> None:
+        self.batch, self.device, self.generator = images.shape[0], images.device, generator
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> Tensor:
+        return low + (high - low) * self._draw(torch.rand, (1, 1, 1))
+
+    def either_way(self, amount: float) -> Tensor:
+        return (2 * self.uniform() - 1) * amount
+
+    def chance(self, probability: float) -> Tensor:
+        return self.uniform() < probability
+
+    def normal_like(self, images: Tensor) -> Tensor:
+        return self._draw(torch.randn, [int(length) for length in images.shape[1:]])
+
+    def one_for_all(self) -> Tensor:
+        """A single number from 0 to 1."""
+        if self.generator is None:
+            return torch.rand(())
+        return torch.tensor(untraced(lambda: torch.rand((), generator=self.generator).numpy()))
+
+    def sometimes(self, probability: float, images: Tensor, change: Callable[[Tensor, "Draws"], Tensor]) -> Tensor:
+        """The batch, with `change` made to each image by that chance. In training, only those are computed."""
+        chosen = self.chance(probability)
+        if self.generator is not None:
+            return torch.where(chosen, change(images, self), images)
+        rows = chosen.flatten().nonzero()[:, 0]
+        return images.index_copy(0, rows, change(images[rows], Draws(rows))) if len(rows) else images
+
+    def _draw(self, distribution: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
+        if self.generator is None:
+            return distribution(self.batch, *shape, device=self.device)
+        values = untraced(lambda: distribution(1, *shape, generator=self.generator).numpy())
+        return torch.tensor(values, device=self.device).expand(self.batch, *shape)
+
+
+# For each band of detail: the Gaussian that ends it, in pixels, and the least and most logarithm of its gain.
+_BANDS = ((1, -1.0, 1.1), (3, -0.6, 1.1), (9, -0.4, 0.9))
+
+
+def other_processing(images: Tensor, draws: Draws) -> Tensor:
+    """Fine, middling and coarse detail each get a gain of their own, as in a vendor's edge enhancement."""
+    result, finer = images, images
+    for sigma, least, most in _BANDS:
+        coarser = blur(images, sigma)
+        result = result + (finer - coarser) * (draws.uniform(least, most).exp() - 1)
+        finer = coarser
+    return result
+
+
+def other_camera(images: Tensor, draws: Draws) -> Tensor:
+    """Light that falls off to one side and towards the rim, and a sensor that cuts off the top and the bottom."""
+    down = torch.linspace(-1, 1, images.shape[-2], device=images.device)[:, None]
+    across = torch.linspace(-1, 1, images.shape[-1], device=images.device)
+    slope = draws.either_way(0.4) * across + draws.either_way(0.4) * down
+    vignette = draws.uniform(-0.6, 0.2) * (across.square() + down.square())
+    return images * ((slope + vignette).exp() * (down.abs() < draws.uniform(0.75, 1.25)))
+
+
+def _out_of_focus(images: Tensor, draws: Draws) -> Tensor:
+    return blur(images, images.shape[-1] * (0.0015 + 0.0035 * draws.one_for_all()))
+
+
+def _badly_exposed(images: Tensor, draws: Draws) -> Tensor:
+    return (images * draws.uniform(math.log(0.4), math.log(1.6)).exp()).clamp(max=1)
+
+
+def _hazy(images: Tensor, draws: Draws) -> Tensor:
+    return torch.lerp(images, images.mean((2, 3), keepdim=True), draws.uniform(0, 0.5))
+
+
+def _noisy(images: Tensor, draws: Draws) -> Tensor:
+    return images + 0.04 * draws.uniform().square() * draws.normal_like(images)
+
+
+DEGRADATIONS = (_out_of_focus, _badly_exposed, _hazy, _noisy)
+"""Faults too mild for a quality gate to turn the image away, in the order in which they arise."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +144,7 @@ class Augmentation:
 
     @property
     def settings(self) -> dict[str, float]:
-        """As a calibration stores them. Those that older calibrations lack are left out while they are 0."""
-        return {name: value for name, value in vars(self).items() if value or name not in _ACQUISITION}
+        return asdict(self)
 
     def __call__(
         self, frames: Tensor, margin: int = 0, truth: Truth | None = None, generator: torch.Generator | None = None
@@ -85,7 +168,7 @@ class Augmentation:
     def _acquire(self, images: Tensor, draws: Draws) -> Tensor:
         changes = [(self.camera, other_camera), *((self.degrade, each) for each in DEGRADATIONS)]
         for chance, change in (*changes, (self.processing, other_processing)):
-            if chance:  # a draw that is not needed would shift those of a stored bundle's views
+            if chance:  # a change that is switched off uses up no random numbers
                 images = draws.sometimes(chance, images, change)
         return images
 

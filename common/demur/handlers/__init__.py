@@ -1,9 +1,13 @@
 """Ignite handlers."""
 
 from demur.handlers.checkpoint import CheckpointHandler
-from demur.handlers.evidential import EvidentialStatsHandler
-from demur.handlers.progress import ProgressHandler
-from demur.handlers.steps import GradientHandler, MemoryBankHandler, SeedHandler
+from demur.handlers.steps import (
+    EvidentialStatsHandler,
+    GradientHandler,
+    MemoryBankHandler,
+    ProgressHandler,
+    SeedHandler,
+)
 from demur.handlers.tracking import TrackingHandler
 
 __all__ = [

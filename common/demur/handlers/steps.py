@@ -1,11 +1,18 @@
 """Handlers that take part in each training step."""
 
+from contextlib import ExitStack
+
+import numpy as np
 import torch
 from ignite.engine import Engine, Events
-from monai.engines import IterationEvents, SupervisedTrainer
+from monai.engines import Evaluator, IterationEvents, SupervisedTrainer
 
+from demur.network_outputs import NetworkOutputs
 from demur.networks.clinnet import MemoryBank
+from demur.system import processes
+from demur.system.console import progress
 from demur.system.errors import DemurError
+from demur.uncertainty.scores import nig_variances
 
 
 class SeedHandler:
@@ -51,3 +58,48 @@ class MemoryBankHandler:
         output = engine.state.output
         for bank in (part for part in engine.network.modules() if isinstance(part, MemoryBank)):
             bank.update(output["pred"]["descriptor"], output["label"]["label"][:, 0])
+
+
+class ProgressHandler:
+    """A bar for each epoch, with its mean loss so far."""
+
+    def attach(self, engine: Engine) -> None:
+        self._bar = ExitStack()
+        engine.add_event_handler(Events.EPOCH_STARTED, self._open)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._advance)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._bar.close)
+        engine.add_event_handler(Events.EXCEPTION_RAISED, self._abandon)
+
+    def _open(self, engine: SupervisedTrainer) -> None:
+        state = engine.state
+        self._total, self._steps = 0.0, 0
+        self._step = self._bar.enter_context(progress(f"Epoch {state.epoch}/{state.max_epochs}", state.epoch_length))
+
+    def _advance(self, engine: SupervisedTrainer) -> None:
+        self._total += engine.state.output["loss"].item()
+        self._steps += 1
+        self._step(f"loss {self._total / self._steps:.3f}")
+
+    def _abandon(self, engine: Engine, error: BaseException) -> None:
+        self._bar.close()
+        raise error
+
+
+class EvidentialStatsHandler:
+    """Add the medians of nu, alpha, beta and both variances to an evaluator's metrics. Their tails are heavy."""
+
+    def attach(self, engine: Engine) -> None:
+        self._batches: list[np.ndarray] = []
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._collect)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
+
+    def _collect(self, engine: Evaluator) -> None:
+        if (outputs := NetworkOutputs.of(engine.state.output["pred"])).head == "nig":
+            self._batches.append(outputs.answer.reshape(-1, 4).cpu().numpy())
+
+    def _summarise(self, engine: Evaluator) -> None:
+        batches, self._batches = [batch for each in processes.gather(self._batches) for batch in each], []
+        if batches:
+            nig = np.concatenate(batches)
+            values = {"nu": nig[:, 1], "alpha": nig[:, 2], "beta": nig[:, 3], **nig_variances(nig)}
+            engine.state.metrics.update({name: float(np.median(value)) for name, value in values.items()})

@@ -1,4 +1,4 @@
-"""Losses on class labels, any of which may be unknown."""
+"""Losses on class labels, any of which may be unknown, and on a teacher's answers."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from demur.network_outputs import NetworkOutputs
 from demur.system.errors import DemurError
 from demur.targets import UNKNOWN
 
@@ -59,3 +60,33 @@ class ClassLoss(nn.Module):
         if self.exclusive:
             return (losses[..., 1].sum((0, 1)) / weighted[..., 1].sum((0, 1)).clamp(min=1e-6)).sum()
         return (losses.sum((0, 3)) / shares.sum((0, 3)).clamp(min=1)).sum(1).mean()
+
+
+_TEMPERATURE = 2.0
+
+
+def distillation_loss(student: NetworkOutputs[Tensor], teacher: NetworkOutputs[Tensor]) -> Tensor:
+    """How far a student's answers are from a teacher's (Hinton and others, arXiv:1503.02531), for the same targets.
+
+    Between logits it is ``T^2 KL(teacher || student)`` at the temperature T. The teacher's samples or members count
+    through their mean probability, and each of the student's is held to that. Where either head is evidential, it is
+    the squared difference of the expected grades.
+    """
+    if "nig" in (student.head, teacher.head):
+        return (_expected_grades(student) - _expected_grades(teacher).mean(2, keepdim=True)).square().mean()
+    softened = (_by_sample(student.answer) / _TEMPERATURE).log_softmax(-1)
+    taught = (_by_sample(teacher.answer) / _TEMPERATURE).softmax(-1).mean(2, keepdim=True)
+    return _TEMPERATURE**2 * nn.functional.kl_div(softened, taught, reduction="none").sum(-1).mean()
+
+
+def _by_sample(answer: Tensor) -> Tensor:
+    """(B, T, samples, values), in float32."""
+    return answer.float() if answer.ndim == 4 else answer.float()[:, :, None]
+
+
+def _expected_grades(outputs: NetworkOutputs[Tensor]) -> Tensor:
+    """(B, T, samples)"""
+    answer = _by_sample(outputs.answer)
+    if outputs.head == "nig":
+        return answer[..., 0]
+    return (answer.softmax(-1) * torch.arange(answer.shape[-1], device=answer.device)).sum(-1)

@@ -5,8 +5,7 @@ from demur.networks.clinnet import ClinNet
 from demur.networks.frozen import FrozenEncoder
 from demur.networks.hybrid import HybridNet
 from demur.networks.joint_detector import JointDetector
-from demur.networks.screener import Screener, screening_encoder
-from demur.networks.trained_encoder import TrainedEncoder
+from demur.networks.screener import Screener, TrainedEncoder, screening_encoder
 from demur.networks.weights import choose_device, trained_network
 
 __all__ = [

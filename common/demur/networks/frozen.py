@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import timm
@@ -17,9 +17,25 @@ from torch import Tensor, nn
 from demur.networks import dinov2
 from demur.networks.backbone import create_model
 from demur.networks.tracing import untraced
-from demur.networks.views import Augment, seeded_view
 from demur.networks.weights import without_tf32
 from demur.system.errors import DemurError
+
+
+class Augment(Protocol):
+    """What a network needs of `demur.engines.Augmentation`."""
+
+    @property
+    def settings(self) -> dict[str, float]: ...
+
+    def __call__(self, frames: Tensor, *, generator: torch.Generator) -> tuple[Tensor, Any]: ...
+
+
+def seeded_view(images: Tensor, augmentation: Augment | None, seed: int) -> Tensor:
+    """Seed 0 is the images as they are. Any other is one change, the same whatever else is in the batch."""
+    if not seed or augmentation is None:
+        return images
+    return augmentation(images, generator=untraced(lambda: torch.Generator().manual_seed(seed)))[0]
+
 
 POOLS = ("token", "mean", "max", "min", "spread", "centre")
 DEPTHS = 4

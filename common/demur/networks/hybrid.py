@@ -10,9 +10,8 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from demur.networks.backbone import Backbone
-from demur.networks.box_heads import DenseHead, SlotHead
+from demur.networks.heads import DenseHead, PerTarget, SlotHead, against_class_zero, shared_classes
 from demur.networks.intensity import Normalise
-from demur.networks.per_target import PerTarget, against_class_zero, shared_classes
 from demur.networks.tracing import Traceable
 from demur.system.errors import DemurError
 from demur.targets import Target

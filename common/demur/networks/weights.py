@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from demur.networks.per_target import OWN_LAYER
+from demur.networks.heads import OWN_LAYER
 from demur.system.console import warn
 from demur.system.errors import DemurError
 from demur.system.files import write_bytes

@@ -18,6 +18,7 @@ from demur.data import FeatureCache, TrainingData
 from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.splits import write_label_table
 from demur.data.training_data import moved
+from demur.engines.distillation import Distillation
 from demur.engines.distributed import distribute
 from demur.handlers import CheckpointHandler, TrackingHandler
 from demur.inference import Predictor, Reader
@@ -40,7 +41,6 @@ from demur.workflows.bundle_writing import write_configs, write_metadata
 from demur.workflows.checking import advice_before_fine_tuning, too_few
 from demur.workflows.configs import run_config
 from demur.workflows.cross_fitting import calibrate_cross_fitted, draw_folds, out_of_fold_outputs
-from demur.workflows.distillation import Distillation
 from demur.workflows.evaluation import score
 from demur.workflows.graphs import add_graphs
 from demur.workflows.model_card import write_trained_card

@@ -10,7 +10,7 @@ from demur.anatomy.regions import Framing, describe
 from demur.bundle.folder import Bundle
 from demur.data import FeatureCache, TrainingData
 from demur.inference.loading import load_predictor
-from demur.losses.distillation import distillation_loss
+from demur.losses.classes import distillation_loss
 from demur.network_outputs import NetworkOutputs
 from demur.system.errors import DemurError
 
