@@ -14,10 +14,10 @@ from playwright.sync_api import Page, expect, sync_playwright
 from starlette.types import ASGIApp
 
 from demur.apps.label.server import label_app
-from demur.apps.serving import listen, server_for
 from demur.apps.web import offered_bundles, web_app
 from demur.apps.web.examples import example_files
 from demur.bundle.folder import Bundle
+from demur.pages.server import listen, server_for
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 

@@ -114,7 +114,7 @@ def at_desk(desk, monkeypatch, unrendered):
         with served(application) as address:
             assert requests.get(f"{address}/info").ok
 
-    from demur.apps import serving
+    from demur.pages import server as serving
 
     listen = serving.listen
     monkeypatch.chdir(desk)

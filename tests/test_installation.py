@@ -26,7 +26,7 @@ def test_demur_is_the_only_top_level_name_and_has_every_shipped_file(wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"demur"}
     shipped = {f"demur/shipped/{path.relative_to(SHIPPED).as_posix()}" for path in SHIPPED.rglob("*.*")}
-    assert shipped | {"demur/report/templates/page.html", "demur/apps/static/read.html"} <= names
+    assert shipped | {"demur/report/templates/page.html", "demur/pages/static/read.html"} <= names
 
 
 @pytest.mark.parametrize("extra", extras.EXTRAS)

@@ -16,7 +16,7 @@ from demur.bundle.folder import Bundle
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.results.context import Context
 from demur.system.files import read_json
-from demur.uncertainty.storage import FORMAT_VERSION
+from demur.uncertainty.calibration import FORMAT_VERSION
 from samples import ROOT, STORED, run_cli
 
 BUNDLES = sorted(path.parents[1].name for path in STORED.glob("*/configs/metadata.json"))

@@ -111,7 +111,7 @@ def calibrate(
     from demur.inference import Reader
     from demur.system.console import say
     from demur.uncertainty.statement import statement
-    from demur.workflows.recalibration import recalibrate
+    from demur.workflows.calibration import recalibrate
 
     _require_paths(data=data, out=out)
     rates = {"alpha": alpha, "max_error": max_error, "max_missed": max_missed, "delta": delta}

@@ -17,8 +17,8 @@ import demur
 from demur.data.cases import Case
 from demur.data.sources import load_labelled
 from demur.engines import WarmCosine
-from demur.evaluation.agreement import quadratic_kappa
-from demur.evaluation.bootstrap import bootstrap
+from demur.evaluation.intervals import bootstrap
+from demur.evaluation.metrics import quadratic_kappa
 from demur.imaging import read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader
@@ -27,7 +27,7 @@ from demur.networks import ClinNet
 from demur.networks.weights import load_weights
 from demur.system.console import track
 from demur.system.files import read_json
-from demur.uncertainty.scaling import SCALINGS
+from demur.uncertainty.predictions import SCALINGS
 
 VARIANTS = {
     "softmax baseline": (False, False, False),

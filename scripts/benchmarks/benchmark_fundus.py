@@ -18,18 +18,15 @@ from demur.bundle.folder import Bundle, targets_of
 from demur.data.cases import Case
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, group_cases, worst_labels, write_label_table
-from demur.evaluation.bootstrap import Estimate, bootstrap
+from demur.evaluation.intervals import Estimate, bootstrap
 from demur.evaluation.metrics import all_metrics, quality_statistic, rates, selection_statistic
-from demur.evaluation.scores import by_rater_agreement, compare_scores
-from demur.evaluation.sweeps import Policy, risk_sweep
+from demur.evaluation.referral import Policy, by_rater_agreement, compare_scores, risk_sweep
 from demur.inference.calibrating import fit_outputs
-from demur.report.markdown import markdown
-from demur.report.names import metric_name, metric_text, score_name
-from demur.report.parts import p_text
+from demur.report.names import markdown, metric_name, metric_text, score_name
+from demur.report.page import p_text
 from demur.system.console import NOTICE, say
 from demur.system.files import write_text
-from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.storage import load_calibration
+from demur.uncertainty.calibration import Calibration, load_calibration
 from demur.workflows.training import train_or_resume
 from fundus_draws import DRAWS, repeated_draws
 from fundus_variants import CONFIG, SCORES, Variant

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.report.markdown import spread
+from demur.report.names import spread
 
 
 def simulated(rows: int) -> pd.DataFrame:

@@ -22,7 +22,7 @@ import pandas as pd
 import pydicom
 from PIL import Image
 
-from demur.report.markdown import of, spread, table
+from demur.report.names import of, spread, table
 from demur.synthetic.knees import draw_knee, write_drawn_knees
 from demur.system.console import say, track
 

@@ -7,10 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from demur.data.cases import Case
-from demur.evaluation.bootstrap import Estimate
+from demur.evaluation.intervals import Estimate, patient_weights
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.shares import patient_weights
-from demur.report.markdown import markdown, of
+from demur.report.names import markdown, of
 from demur.uncertainty import Promises
 from demur.uncertainty.acceptance import AcceptanceRule, Split, accepted_by, certify_rule, open_rules, plain_rule
 from demur.uncertainty.calibration import Calibration

@@ -9,13 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.metrics import reliability
-from demur.evaluation.ranking import Ranking
-from demur.evaluation.scores import by_rater_agreement
-from demur.evaluation.sweeps import coverage_sweep, risk_sweep
-from demur.report.parts import STYLE, diagonal, p_text, violins, whiskers
+from demur.evaluation.metrics import Ranking, reliability
+from demur.evaluation.referral import by_rater_agreement, coverage_sweep, risk_sweep
+from demur.report.page import STYLE, diagonal, p_text, violins, whiskers
 from demur.uncertainty.calibration import TargetCalibration
-from demur.uncertainty.risk_coverage import RiskCoverage, risk_at
+from demur.uncertainty.risk import RiskCoverage, risk_at
 
 Entry = tuple[LabelledRows, TargetCalibration]
 Panel = Callable[[Axes, Mapping[str, Entry]], None]

@@ -18,8 +18,7 @@ from demur.inference.loading import load_predictor
 from demur.inference.predictor import RawOutput
 from demur.system.files import read_json, write_json
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.storage import save_calibration
+from demur.uncertainty.calibration import Calibration, save_calibration
 
 CONFIG = read_json(Bundle.find("fundus_screening").config("train"))
 SCORES: dict[str, str] = CONFIG["scores_of_methods"]

@@ -14,12 +14,11 @@ from typing import Any
 from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.data.splits import write_label_table
-from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.comparison import paired_differences
+from demur.evaluation.intervals import Estimate
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
-from demur.report.markdown import table
-from demur.report.names import metric_text
+from demur.report.names import metric_text, table
 from demur.results.any_model import read_results
 from demur.system.files import read_json
 from demur.uncertainty import Promises

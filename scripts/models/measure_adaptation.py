@@ -14,11 +14,10 @@ import numpy as np
 
 from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
-from demur.evaluation.agreement import quadratic_kappa, ratio
-from demur.evaluation.ranking import Ranking
+from demur.evaluation.metrics import Ranking, quadratic_kappa, ratio
 from demur.inference.calibrating import sample_of, usable
 from demur.inference.loading import load_predictor
-from demur.report.markdown import of, table
+from demur.report.names import of, table
 from demur.system.console import track
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty import Sample, decide, fit

@@ -11,14 +11,13 @@ import numpy as np
 import demur
 from demur.data.sources import load_labelled
 from demur.evaluation.assessment import assess
-from demur.evaluation.bootstrap import Estimate, bootstrap
+from demur.evaluation.detection import Located
+from demur.evaluation.intervals import Estimate, bootstrap
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.located import Located
 from demur.evaluation.subgroups import subgroups
 from demur.inference import Reader
 from demur.inference.reader import Results
-from demur.report.markdown import side_by_side, table
-from demur.report.names import metric_name, metric_text
+from demur.report.names import metric_name, metric_text, side_by_side, table
 from kept_outputs import results_of
 from strangers import report_strangers, some_images
 

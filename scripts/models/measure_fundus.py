@@ -11,8 +11,7 @@ from demur.data.sources import load_labelled
 from demur.evaluation.assessment import Assessment, assess
 from demur.evaluation.subgroups import subgroups
 from demur.inference import Reader
-from demur.report.markdown import side_by_side, table
-from demur.report.names import metric_name, metric_text
+from demur.report.names import metric_name, metric_text, side_by_side, table
 from kept_outputs import results_of
 from training_tables import FUNDUS_SITES
 

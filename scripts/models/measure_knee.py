@@ -18,18 +18,16 @@ from demur.data.duplicates import find_near_duplicates
 from demur.data.seen import keys_of
 from demur.data.sources import load_inputs, load_labelled
 from demur.data.splits import group_cases
-from demur.evaluation.checks import check_promises
+from demur.evaluation.intervals import share
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics, rates
-from demur.evaluation.scores import compare_scores
-from demur.evaluation.shares import share
+from demur.evaluation.referral import compare_scores, risk_sweep
 from demur.evaluation.subgroups import subgroups
-from demur.evaluation.sweeps import risk_sweep
+from demur.evaluation.verdicts import check_promises
 from demur.inference import Reader
 from demur.inference.predictor import RawOutput
-from demur.report.attention import branches
-from demur.report.markdown import of, side_by_side, table
-from demur.report.names import score_name
+from demur.report.behaviour import branches
+from demur.report.names import of, score_name, side_by_side, table
 from kept_outputs import results_of, run_once
 from strangers import report_strangers, some_images
 

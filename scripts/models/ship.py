@@ -25,10 +25,9 @@ from demur.inference.loading import load_predictor
 from demur.networks.weights import load_tensors, save_tensors
 from demur.system.files import read_json
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.calibration import Calibration, save_calibration
 from demur.uncertainty.sample import TUNING, TargetSample
 from demur.uncertainty.statement import statement
-from demur.uncertainty.storage import save_calibration
 from demur.uncertainty.target_fitting import fit_target
 from demur.workflows.graphs import add_graphs
 from demur.workflows.run_folder import RunFolder

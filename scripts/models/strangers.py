@@ -12,7 +12,7 @@ from scipy import ndimage
 from demur.data.sources import load_inputs
 from demur.imaging.picture import stretch
 from demur.inference import Reader
-from demur.report.markdown import of, table
+from demur.report.names import of, table
 from kept_outputs import results_of
 
 _EACH = 40

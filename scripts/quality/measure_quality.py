@@ -19,12 +19,12 @@ import demur
 from demur.anatomy.regions import Region, describe, find_regions
 from demur.data.cases import Case
 from demur.data.sources import load_inputs
-from demur.evaluation.shares import exact_interval, share
+from demur.evaluation.intervals import exact_interval, share
 from demur.evaluation.verdicts import judge_error
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, cut
 from demur.inference import Reader
-from demur.report.markdown import of, table
+from demur.report.names import of, table
 from demur.synthetic import degradations
 from demur.system.console import track
 from demur.targets import Target

@@ -27,9 +27,9 @@ from sqlalchemy import func, select
 
 import demur
 from demur.bundle.folder import Bundle
-from demur.report.markdown import markdown
+from demur.report.names import markdown
+from demur.site.demo import Scene
 from demur.site.folder import Site, create_site
-from demur.site.playing import Scene
 from demur.site.schema import Delivery, Report, Study
 from demur.site.service import running
 from demur.workflows.prediction import predict

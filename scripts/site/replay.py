@@ -19,13 +19,13 @@ from sqlalchemy import select
 
 from demur.bundle.folder import Bundle
 from demur.data.duplicates import find_near_duplicates
-from demur.evaluation.shares import exact_interval
+from demur.evaluation.intervals import exact_interval
 from demur.imaging import read_image
 from demur.imaging.picture import signature
-from demur.report.markdown import markdown
+from demur.report.names import markdown
 from demur.site.commissioning import commission
+from demur.site.demo import Player, Scene
 from demur.site.folder import create_site
-from demur.site.playing import Player, Scene
 from demur.site.schema import Report, Study
 from demur.site.service import running
 from demur.site.status import status_of

@@ -4,7 +4,7 @@ import argparse
 
 import numpy as np
 
-from demur.report.markdown import markdown
+from demur.report.names import markdown
 from demur.uncertainty.monitor import Cusum
 
 LONGEST = 20_000

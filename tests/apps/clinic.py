@@ -104,7 +104,7 @@ def wait_for(condition, seconds=240):
 @contextmanager
 def served(app):
     """The address of a real server for `app` in this process, which saves importing torch again."""
-    from demur.apps.serving import listen, server_for
+    from demur.pages.server import listen, server_for
 
     server = server_for(app)
     with listen(0) as listener:

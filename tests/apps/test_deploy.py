@@ -16,7 +16,7 @@ from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, sav
 from demur.anatomy.suitability import Suitability
 from demur.apps.deploy.results import read_selection, write_folder_results
 from demur.bundle.folder import Bundle
-from demur.pacs.selection import select
+from demur.pacs.sources import select
 from demur.system.console import NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from demur.apps.label.comparison import compare
+from demur.apps.label.learning import compare
 from demur.targets import Target
 
 FRACTURE = Target("fracture")

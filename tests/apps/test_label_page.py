@@ -20,7 +20,7 @@ from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
-from demur.uncertainty.storage import load_calibration
+from demur.uncertainty.calibration import load_calibration
 from looking import drag, extent_of, fits_its_width, press, settle
 from samples import STORED, knee, save_png
 
@@ -298,7 +298,7 @@ def test_two_annotators_wait_for_a_held_case_and_never_overwrite_each_other_unse
         f"Anna has {image}. It comes here if they leave it for 15 more minutes"
     )
 
-    monkeypatch.setattr("demur.apps.label.holds.time", SimpleNamespace(time=lambda: time.time() + 16 * 60))
+    monkeypatch.setattr("demur.apps.label.worklist.time", SimpleNamespace(time=lambda: time.time() + 16 * 60))
     expect(ben.locator("#image")).to_have_text(image)
     expect(anna.locator(".held")).to_have_text("Ben has this image open too.")
     settle(ben)

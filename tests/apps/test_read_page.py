@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 
 import demur
 from clinic import save_sample, save_study_image, served
-from demur.apps.display import shown_studies
 from demur.apps.web import offered_bundles, web_app
+from demur.pages.display import shown_studies
 from demur.synthetic.bones import draw_bone
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError

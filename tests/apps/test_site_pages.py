@@ -7,10 +7,10 @@ import pytest
 import requests
 
 from clinic import program
-from demur.apps.site.serving import serving
 from demur.site.accounts import remove_account, set_password
+from demur.site.folder import change_state, latest_change
 from demur.site.schema import AuditedDevice
-from demur.site.states import change_state, latest_change
+from demur.site.serving import serving
 from ward import HEALTHY, ILL, UNSURE, Ward, free_port, image, new_site, write_bundle
 
 PASSWORD = "correct horse battery"

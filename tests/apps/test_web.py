@@ -9,8 +9,7 @@ import pytest
 import requests
 
 from clinic import BORN, command_server, save_sample, served, wait_for
-from demur.apps.guard import Guard
-from demur.apps.serving import app_with_page
+from demur.pages.server import Guard, app_with_page
 from demur.system.console import NOTICE
 from samples import STORED, knee, run_cli, save_png
 

@@ -20,16 +20,15 @@ from demur.data.cases import Case
 from demur.inference.calibrating import fit_outputs, tied_to
 from demur.inference.loading import load_predictor
 from demur.site.audits import review
+from demur.site.demo import Scene
 from demur.site.folder import create_site
-from demur.site.playing import Scene
-from demur.site.reads import asked, question_of, reads_of
 from demur.site.reporter import Reporter
 from demur.site.schema import Report
 from demur.site.spool import Spool
 from demur.site.status import status_of
-from demur.site.worklist import save_read
+from demur.site.worklist import asked, question_of, reads_of, save_read
 from demur.uncertainty import Promises
-from demur.uncertainty.storage import save_calibration
+from demur.uncertainty.calibration import save_calibration
 from samples import STORED, save_png
 
 HEALTHY, UNSURE, ILL = 0.2, 0.49, 0.8

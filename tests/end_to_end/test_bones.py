@@ -5,8 +5,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import demur
+from demur.evaluation.detection import Located
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.located import Located
 from demur.imaging.geometry import overlaps
 from demur.results.any_model import read_results
 from demur.synthetic.bones import FINDINGS, draw_bone

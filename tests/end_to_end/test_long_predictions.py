@@ -9,7 +9,7 @@ import pytest
 from demur.imaging import read_image
 from demur.inference import predictor
 from demur.synthetic.bones import FINDINGS, draw_bone
-from demur.workflows import parts
+from demur.workflows import prediction
 from samples import STORED, run_cli, save_dicom, save_png
 
 BUNDLE = STORED / "bone_exported_3"
@@ -18,7 +18,7 @@ BUNDLE = STORED / "bone_exported_3"
 @pytest.fixture
 def images(tmp_path, monkeypatch):
     """Four parts, of which the first has only refusals, with text that a table could spoil."""
-    monkeypatch.setattr(parts, "FILES_IN_A_PART", 3)
+    monkeypatch.setattr(prediction, "FILES_IN_A_PART", 3)
     rng, names = np.random.default_rng(0), [*(f"gone{n}.png" for n in range(3)), *(f'={n}, "a".png' for n in range(8))]
     for name in names[3:]:
         save_png(tmp_path / "in" / name, draw_bone(FINDINGS, rng)[0])
@@ -32,7 +32,7 @@ def images(tmp_path, monkeypatch):
 
 def interrupted(monkeypatch, *command):
     """Run the command, with Ctrl+C as its third part is about to be saved."""
-    save = parts.Part.save
+    save = prediction.Part.save
 
     def save_two(part, rows):
         if part.folder.name.startswith("00003"):
@@ -40,7 +40,7 @@ def interrupted(monkeypatch, *command):
         save(part, rows)
 
     with monkeypatch.context() as patch:
-        patch.setattr(parts.Part, "save", save_two)
+        patch.setattr(prediction.Part, "save", save_two)
         assert run_cli(*command) == 130
 
 
@@ -131,7 +131,7 @@ def test_parts_of_another_bundle_are_not_used(images, tmp_path, monkeypatch):
 
 def test_each_image_is_filed_once_and_overlays_inside_the_input_are_not_read(tmp_path, monkeypatch):
     pytest.importorskip("highdicom")
-    monkeypatch.setattr(parts, "FILES_IN_A_PART", 1)
+    monkeypatch.setattr(prediction, "FILES_IN_A_PART", 1)
     study = {"StudyInstanceUID": "2.25.1", "SeriesInstanceUID": "2.25.2", "Modality": "CR"}
     for n in range(4):
         save_dicom(tmp_path / f"{n}.dcm", draw_bone([], np.random.default_rng(n))[0], **study)

@@ -19,8 +19,8 @@ from demur.uncertainty import Promises
 from demur.uncertainty.acceptance import AcceptanceRule, open_rules
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import ClearRule
-from demur.uncertainty.scaling import LogitScaling
-from demur.workflows.summary import closing_lines
+from demur.uncertainty.predictions import LogitScaling
+from demur.workflows.reporting import closing_lines
 from samples import KL
 
 DR, AMD = Target("dr"), Target("amd")

@@ -7,7 +7,7 @@ from pycocotools.cocoeval import COCOeval
 
 from demur.evaluation.detection import Matches
 from demur.imaging.geometry import overlaps
-from demur.inference.findings import LEAST_SCORE, suppress
+from demur.inference.answers import LEAST_SCORE, suppress
 from demur.results.studies import by_study
 from demur.results.table import tidy
 

@@ -9,9 +9,8 @@ from PIL import Image
 
 from demur.evaluation.labelled import LabelledRows
 from demur.inference import overlay
-from demur.report import attention, behaviour
-from demur.report.page import write_page
-from demur.report.parts import Section
+from demur.report import behaviour
+from demur.report.page import Section, write_page
 from demur.results.table import tidy
 from demur.uncertainty import Promises
 from samples import KL, simulated_table
@@ -31,7 +30,7 @@ def test_a_legend_covers_no_part_of_its_axes():
 def test_each_branch_has_the_colour_in_the_chart_that_it_has_on_the_overlays(monkeypatch):
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
-    attention.branches(knees(attention_medial_peak=0.2, attention_lateral_peak=0.1))
+    behaviour.branches(knees(attention_medial_peak=0.2, attention_lateral_peak=0.1))
     colours = {bars.get_label(): 255 * np.array(to_rgb(bars[0].get_color())) for bars in figures[0].axes[0].containers}
     np.testing.assert_allclose([colours["medial branch"], colours["lateral branch"]], [overlay._ORANGE, overlay._SKY])
 

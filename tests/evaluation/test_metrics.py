@@ -7,22 +7,27 @@ from scipy import stats
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
-from demur.evaluation.bootstrap import bootstrap
 from demur.evaluation.comparison import mcnemar, paired_differences
+from demur.evaluation.intervals import bootstrap
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.metrics import all_metrics, likeliest_finding, quality_statistic, selection_statistic
-from demur.evaluation.ranking import Ranking
-from demur.evaluation.scores import by_rater_agreement, compare_scores
+from demur.evaluation.metrics import Ranking, all_metrics, likeliest_finding, quality_statistic, selection_statistic
+from demur.evaluation.referral import (
+    Costs,
+    by_rater_agreement,
+    compare_scores,
+    cost_curve,
+    coverage_sweep,
+    decision_curve,
+    risk_sweep,
+)
 from demur.evaluation.subgroups import to_levels
-from demur.evaluation.sweeps import coverage_sweep, risk_sweep
-from demur.evaluation.utility import Costs, cost_curve, decision_curve
 from demur.report.names import metric_name
 from demur.results.table import tidy
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.acceptance import AcceptanceRule
 from demur.uncertainty.calibration import CoveragePoint, RiskPoint, TargetCalibration
-from demur.uncertainty.scaling import LogitScaling
+from demur.uncertainty.predictions import LogitScaling
 from samples import KL, simulated_table
 
 

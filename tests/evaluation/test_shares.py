@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from demur.evaluation.shares import patient_weights, share
+from demur.evaluation.intervals import patient_weights, share
 
 DRAWS = 600
 MOST_MISSES_ON_A_SIDE = stats.binom.ppf(0.995, DRAWS, 0.025)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from demur.evaluation.shares import patient_weights, share
+from demur.evaluation.intervals import patient_weights, share
 from demur.evaluation.verdicts import coverage_band, judge_coverage, judge_error
-from demur.uncertainty.conformal import conformal_threshold
+from demur.uncertainty.predictions import conformal_threshold
 
 DRAWS = 300
 MOST_WRONG = stats.binom.ppf(0.995, DRAWS, 0.025)

@@ -21,7 +21,7 @@ from demur.data.sources import load_inputs
 from demur.synthetic.bones import draw_bone
 from demur.system import console
 from demur.system.errors import DemurError
-from demur.uncertainty.storage import load_calibration
+from demur.uncertainty.calibration import load_calibration
 from samples import STORED, knee, run_cli, save_dicom, save_png
 
 BUNDLE = STORED / "bone_exported_3"

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from demur.inference.findings import suppress
+from demur.inference.answers import suppress
 from demur.networks import averaged
 from demur.networks.averaging import ensemble_weights
 from demur.networks.heads import cell_centres, outlines

@@ -8,7 +8,7 @@ from demur.engines import Augmentation
 from demur.networks import FrozenEncoder, Screener, dinov2
 from demur.system.errors import DemurError
 from demur.targets import Target
-from demur.uncertainty.scores import spread_scores
+from demur.uncertainty.predictions import spread_scores
 
 DISEASES = [Target(name) for name in ("glaucoma", "dr", "amd")]
 IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))

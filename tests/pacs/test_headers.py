@@ -2,7 +2,7 @@ import numpy as np
 import pydicom
 import pytest
 
-from demur.pacs.headers import file_under, read_header
+from demur.pacs.sources import file_under, read_header
 from samples import dicom, save_dicom
 
 

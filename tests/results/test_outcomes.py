@@ -17,7 +17,7 @@ from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.clearing import ClearRule
 from demur.uncertainty.decision import ANOTHER_SITE, NEW_DEVICE
 from demur.uncertainty.out_of_distribution import OodDetector
-from demur.uncertainty.scaling import LogitScaling
+from demur.uncertainty.predictions import LogitScaling
 from demur.uncertainty.target_fitting import referring_all
 from samples import KL
 

@@ -10,11 +10,11 @@ from sqlalchemy import select
 
 import demur
 from demur.site.commissioning import commission
+from demur.site.folder import enter_new_bundles
 from demur.site.schema import Change, Delivery, Report
-from demur.site.states import enter_new_bundles
 from demur.site.worklist import Filters, listed
 from demur.system.errors import DemurError
-from demur.uncertainty.storage import load_calibration, save_calibration
+from demur.uncertainty.calibration import load_calibration, save_calibration
 from samples import run_cli
 from ward import HEALTHY, ILL, Ward, image, values
 

@@ -12,13 +12,13 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import select
 
-from demur.apps.site.showing import opened_study
 from demur.bundle.folder import Bundle
 from demur.site import ledger as ledger_module
 from demur.site.accounts import set_password, sign_in
+from demur.site.commissioning import blind_reads, labelled_outputs
 from demur.site.folder import Site
 from demur.site.ledger import MIGRATIONS, SCHEMA_VERSION, Ledger
-from demur.site.readiness import blind_reads, labelled_outputs
+from demur.site.pages import opened_study
 from demur.site.schema import Base, Change, Report
 from demur.site.service import refuse_open_doors
 from demur.site.settings import load_settings

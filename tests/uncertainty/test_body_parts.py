@@ -5,8 +5,8 @@ import numpy as np
 
 from demur.targets import Target
 from demur.uncertainty import Sample, fit
+from demur.uncertainty.calibration import from_json, to_json
 from demur.uncertainty.decision import decide
-from demur.uncertainty.storage import from_json, to_json
 
 
 def limbs(seed, ill_hips):

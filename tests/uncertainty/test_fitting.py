@@ -11,9 +11,9 @@ from demur import uncertainty
 from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises, Sample, clearing, decide, fit, risk, target_fitting
+from demur.uncertainty.calibration import load_calibration, save_calibration
 from demur.uncertainty.clearing import study_score
 from demur.uncertainty.statement import APPROXIMATE, NO_BOUND_ON_MISSED, statement
-from demur.uncertainty.storage import load_calibration, save_calibration
 from samples import KL, STORED
 
 DISEASES = [Target("glaucoma"), Target("dr"), Target("amd")]

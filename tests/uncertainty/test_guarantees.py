@@ -11,11 +11,10 @@ from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises, decide
 from demur.uncertainty.acceptance import accepted_by
-from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.calibration import Calibration, load_calibration, save_calibration
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.sample import TargetSample
 from demur.uncertainty.statement import statement
-from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.uncertainty.target_fitting import fit_target
 from samples import KL, STORED
 

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from demur.evaluation.drift import drift_of
-from demur.evaluation.watches import watches_of
+from demur.evaluation.monitoring import drift_of, watches_of
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.monitor import Cusum, is_shown_within

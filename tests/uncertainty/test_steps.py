@@ -9,14 +9,18 @@ from sklearn.linear_model import LogisticRegression
 from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
-from demur.uncertainty.conformal import class_scores, conformal_threshold
 from demur.uncertainty.out_of_distribution import OodDetector
-from demur.uncertainty.predictions import Predictions
-from demur.uncertainty.risk import Bound, Cases, certify, fewest_cases, plain_threshold
-from demur.uncertainty.risk_coverage import RiskCoverage, area_under
+from demur.uncertainty.predictions import (
+    CutPoints,
+    LogitScaling,
+    Predictions,
+    class_scores,
+    conformal_threshold,
+    nig_variances,
+    plain_scores,
+)
+from demur.uncertainty.risk import Bound, Cases, RiskCoverage, area_under, certify, fewest_cases, plain_threshold
 from demur.uncertainty.sample import one_per_patient
-from demur.uncertainty.scaling import CutPoints, LogitScaling
-from demur.uncertainty.scores import nig_variances, plain_scores
 from demur.uncertainty.target_fitting import best_score
 from samples import KL
 

@@ -20,8 +20,8 @@ def serve(
 ) -> None:
     """Serve a page on this machine: drop in images, and see the answers."""
     require("web", "demur serve")
-    from demur.apps.serving import listen, run
     from demur.apps.web import offered_bundles, web_app
+    from demur.pages.server import listen, run
 
     offered = offered_bundles(bundles or [])
     with listen(port) as listener:
@@ -41,7 +41,7 @@ def label(
     found = Bundle.find(bundle)
     require_label()
     from demur.apps.label.server import label_app
-    from demur.apps.serving import listen, run
+    from demur.pages.server import listen, run
 
     with listen(port) as listener, label_app(found, studies, out, device) as server:
         run(server, listener)

@@ -31,7 +31,7 @@ def predict(
     if (Path(bundle) / "calibration.json").is_file():
         if dicom:
             raise DemurError(f"{bundle} holds thresholds for a table, which has no images; leave --dicom out")
-        from demur.workflows.thresholds import apply_thresholds
+        from demur.workflows.calibration import apply_thresholds
 
         table = apply_thresholds(Path(bundle), paths, out, overwrite)
     else:

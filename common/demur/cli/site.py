@@ -86,7 +86,7 @@ def init(
 def run(folder: Folder) -> None:
     """Receive studies, report them, and serve the worklist, until stopped."""
     site = _open(folder)
-    from demur.apps.site.serving import serve
+    from demur.site.serving import serve
 
     serve(site)
 
@@ -194,8 +194,8 @@ def demo(
     """Play synthetic knees into a new site: shadow, commissioning, an alarm, and a worklist to try."""
     require("site", "a site")
     found = Bundle.find(bundle)
-    from demur.apps.site.serving import serve
     from demur.site.demo import demo_site, play_demo
+    from demur.site.serving import serve
 
     serve(demo_site(folder, found, given(port=port)), play_demo, stay)
 

@@ -9,10 +9,9 @@ import torch
 from ignite.metrics import Metric, MetricsLambda
 from torch import Tensor
 
-from demur.evaluation.agreement import quadratic_kappa
 from demur.evaluation.detection import Matches
-from demur.evaluation.ranking import Ranking
-from demur.inference.findings import suppress
+from demur.evaluation.metrics import Ranking, quadratic_kappa
+from demur.inference.answers import suppress
 from demur.network_outputs import NetworkOutputs
 from demur.system import processes
 from demur.targets import UNKNOWN, Target

@@ -1,5 +1,5 @@
 """Metrics and analyses of a results table, from any model. Nothing here imports torch."""
 
-from demur.evaluation.utility import Costs
+from demur.evaluation.referral import Costs
 
 __all__ = ["Costs"]

@@ -5,15 +5,12 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from demur.evaluation.bootstrap import Estimate
-from demur.evaluation.checks import Check, check_clear, check_promises
-from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.intervals import Estimate, Share
+from demur.evaluation.labelled import MISSED, LabelledRows, patient_rates
 from demur.evaluation.metrics import all_metrics
 from demur.evaluation.outcomes import OutcomeRates, covered_targets, outcome_rates, with_outcomes
-from demur.evaluation.shares import Share
 from demur.evaluation.subgroups import group_metrics, site_levels
-from demur.evaluation.triage import MISSED, patient_rates
-from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, judge_error
+from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, Check, check_clear, check_promises, judge_error
 from demur.results.context import Context
 from demur.system.errors import DemurError
 from demur.targets import Target

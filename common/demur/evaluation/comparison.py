@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from demur.evaluation.bootstrap import Estimate, interval, resample
+from demur.evaluation.intervals import Estimate, interval, resample
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, selection_statistic
 from demur.uncertainty.sample import one_per_patient

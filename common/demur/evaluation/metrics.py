@@ -1,18 +1,104 @@
-"""Every number of `metrics.json`, with its interval. `docs/report.md` defines them."""
+"""Every number of `metrics.json`, with its interval. NaN stands for undefined.
+
+A confusion matrix is (K, K), and its rows are the true classes.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from demur.evaluation import agreement
-from demur.evaluation.agreement import ratio
-from demur.evaluation.bootstrap import Estimate, Statistic, bootstrap
-from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.ranking import Ranking, Reliability
-from demur.evaluation.shares import Share, share
-from demur.evaluation.triage import Triage, patient_rates
-from demur.uncertainty.risk_coverage import RiskCoverage, area_under, risk_at
+from demur.evaluation.intervals import Estimate, Share, Statistic, bootstrap, share
+from demur.evaluation.labelled import LabelledRows, Triage, patient_rates
+from demur.uncertainty.risk import RiskCoverage, area_under, risk_at
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    return float(numerator / denominator) if denominator > 0 else float("nan")
+
+
+def quadratic_kappa(confusion: np.ndarray) -> float:
+    """``1 - sum(w O) / sum(w E)`` with ``w = (i - j)^2``, and E the counts expected by chance (Cohen, 1968)."""
+    grades = np.arange(len(confusion))
+    return _kappa(confusion, (grades[:, None] - grades) ** 2)
+
+
+def kappa(confusion: np.ndarray) -> float:
+    return _kappa(confusion, 1 - np.eye(len(confusion)))
+
+
+def macro_f1(confusion: np.ndarray) -> float:
+    """The mean F1 of the classes that occur, as truth or as prediction."""
+    sizes = confusion.sum(0) + confusion.sum(1)
+    return ratio((2 * np.diag(confusion)[sizes > 0] / sizes[sizes > 0]).sum(), (sizes > 0).sum())
+
+
+def macro_recall(confusion: np.ndarray) -> float:
+    """The mean recall of the classes that truly occur."""
+    sizes = confusion.sum(1)
+    return ratio((np.diag(confusion)[sizes > 0] / sizes[sizes > 0]).sum(), (sizes > 0).sum())
+
+
+def _kappa(confusion: np.ndarray, weights: np.ndarray) -> float:
+    by_chance = np.outer(confusion.sum(1), confusion.sum(0))
+    return 1 - ratio((weights * confusion).sum() * confusion.sum(), (weights * by_chance).sum())
+
+
+CALIBRATION_BINS = 15
+
+
+class Ranking:
+    """ROC and precision-recall, for any weights of the rows. Equal scores form one step."""
+
+    def __init__(self, score: np.ndarray, ill: np.ndarray) -> None:
+        thresholds, self.levels = np.unique(-score, return_inverse=True)
+        self.thresholds = -thresholds
+        self.ill = ill
+
+    def flagged(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ill and the healthy whose score is at least each threshold, from none at all to everyone."""
+        ill, healthy = (np.bincount(self.levels, weights * group) for group in (self.ill, ~self.ill))
+        return np.cumsum(np.append(0, ill)), np.cumsum(np.append(0, healthy))
+
+    def areas(self, weights: np.ndarray) -> dict[str, float]:
+        """AUROC by trapezoids, and AUPRC as average precision."""
+        true, false = self.flagged(weights)
+        precision = true[1:] / np.maximum(true[1:] + false[1:], 1e-12)
+        return {
+            "auroc": ratio(float(np.trapezoid(true, false)), true[-1] * false[-1]),
+            "auprc": ratio(np.diff(true) @ precision, true[-1]),
+        }
+
+    def curves(self, weights: np.ndarray, grid: np.ndarray) -> dict[str, np.ndarray]:
+        """Sensitivity at each false-positive rate of `grid`, and precision at each recall."""
+        true, false = self.flagged(weights)
+        if not (true[-1] and false[-1]):
+            return dict.fromkeys(("roc", "precision"), np.full(len(grid), np.nan))
+        reached = np.searchsorted(true, np.maximum(grid * true[-1], 1e-9))
+        return {
+            "roc": np.interp(grid, false / false[-1], true / true[-1]),
+            "precision": true[reached] / (true + false)[reached],
+        }
+
+
+class Reliability:
+    """Stated against observed frequency, in 15 bins of equal width."""
+
+    def __init__(self, stated: np.ndarray, happened: np.ndarray) -> None:
+        self.bins = np.minimum((stated * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+        self.stated = stated
+        self.happened = happened
+
+    def totals(self, weights: np.ndarray) -> list[np.ndarray]:
+        """For each bin: its cases, their summed probability, and how many happened."""
+        return [
+            np.bincount(self.bins, weights * values, CALIBRATION_BINS) for values in (1, self.stated, self.happened)
+        ]
+
+    def ece(self, weights: np.ndarray) -> float:
+        """``sum over bins of (n_b / n) |observed_b - stated_b|`` (Naeini and others, 2015)."""
+        cases, stated, happened = self.totals(weights)
+        return ratio(np.abs(happened - stated).sum(), cases.sum())
 
 
 def all_metrics(labelled: LabelledRows) -> dict[str, Estimate]:
@@ -52,11 +138,11 @@ def quality_statistic(labelled: LabelledRows) -> Statistic:
         confusion = confusion_matrix(labelled, weights)
         return {
             "accuracy": ratio(np.trace(confusion), confusion.sum()),
-            **({"qwk": agreement.quadratic_kappa(confusion)} if target.graded else {}),
-            "kappa": agreement.kappa(confusion),
+            **({"qwk": quadratic_kappa(confusion)} if target.graded else {}),
+            "kappa": kappa(confusion),
             **({"f1": ratio(2 * confusion[1, 1], confusion[1].sum() + confusion[:, 1].sum())} if target.binary else {}),
-            "macro_f1": agreement.macro_f1(confusion),
-            "macro_recall": agreement.macro_recall(confusion),
+            "macro_f1": macro_f1(confusion),
+            "macro_recall": macro_recall(confusion),
             **(ranking.areas(weights) if ranking else {}),
             "ece": calibration.ece(weights),
             **{name: ratio(weights @ loss, weights.sum()) for name, loss in losses.items()},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from demur.evaluation.shares import Share, patient_weights, share
+from demur.evaluation.intervals import Share, patient_weights, share
 from demur.results.outcomes import outcomes_of, study_numbers
 from demur.results.table import people
 from demur.uncertainty.calibration import Calibration

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from demur.data.subgroups import as_numbers
-from demur.evaluation.bootstrap import Estimate, bootstrap
+from demur.evaluation.intervals import Estimate, bootstrap
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, rates
 from demur.results.table import is_own_column

@@ -12,7 +12,7 @@ from demur.networks.clinnet import MemoryBank
 from demur.system import processes
 from demur.system.console import progress
 from demur.system.errors import DemurError
-from demur.uncertainty.scores import nig_variances
+from demur.uncertainty.predictions import nig_variances
 
 
 class SeedHandler:

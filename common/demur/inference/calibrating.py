@@ -9,8 +9,8 @@ from demur.data.cases import Case
 from demur.data.duplicates import find_near_duplicates
 from demur.data.seen import keys_of
 from demur.data.splits import group_cases
+from demur.inference.answers import stacked
 from demur.inference.predictor import Predictor, RawOutput, Refusal
-from demur.inference.rows import stacked
 from demur.system.console import count, warn
 from demur.system.errors import DemurError
 from demur.targets import UNKNOWN, Target

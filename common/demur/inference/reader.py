@@ -18,9 +18,9 @@ from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
 from demur.data.given import given_inputs
 from demur.data.sources import load_inputs
+from demur.inference.answers import box_rows, results_table
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
-from demur.inference.rows import box_rows, results_table
 from demur.results.context import Context
 from demur.results.naming import result_names
 from demur.results.outcomes import outcome_tally, outcomes_of
@@ -28,7 +28,7 @@ from demur.results.rows import with_validity
 from demur.results.table import tidy
 from demur.system.console import SYNTHETIC_NOTICE, count, warn
 from demur.system.errors import DemurError
-from demur.uncertainty.storage import load_calibration
+from demur.uncertainty.calibration import load_calibration
 
 _ONLY_IF_KNOWN = ("patient", "study", "age", "sex")
 

@@ -4,6 +4,8 @@ highdicom has classes for these, and the tests read every report with it. But it
 several times for each report, which takes about as long as the network does.
 """
 
+import json
+import uuid
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -89,3 +91,11 @@ def _heading(kind: str, value: str, scheme: str, meaning: str, relation: str) ->
 def _code_item(value: str, scheme: str, meaning: str) -> Dataset:
     keyword = "CodeValue" if len(value) <= _LONGEST_CODE_VALUE else "LongCodeValue"
     return dataset(**{keyword: value}, CodingSchemeDesignator=scheme, CodeMeaning=meaning[:_LONGEST_MEANING])
+
+
+_NAMESPACE = uuid.UUID("7e77d6e5-3c0b-4c5e-9a57-0f6f2f0c1d52")
+
+
+def derived_uid(*facts: object) -> str:
+    """A name-based UUID in DICOM's form (PS3.5, B.2). The facts must be JSON."""
+    return f"2.25.{uuid.uuid5(_NAMESPACE, json.dumps(facts)).int}"

@@ -18,10 +18,9 @@ from demur import __version__
 from demur.imaging.dicom_header import discreetly
 from demur.imaging.picture import MANUFACTURER
 from demur.inference.reader import Reader
-from demur.pacs.content_items import dataset, reference
-from demur.pacs.headers import file_under
+from demur.pacs.content_items import dataset, derived_uid, reference
+from demur.pacs.sources import file_under
 from demur.pacs.structured_report import SCHEME, Provenance, Source, image_content, study_content
-from demur.pacs.uids import derived_uid
 from demur.results.wording import VALIDATION, ImageAnswers, StudyAnswers
 from demur.uncertainty.decision import ELSEWHERE, VOID
 

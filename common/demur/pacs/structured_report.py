@@ -9,9 +9,8 @@ from pydicom.sr.coding import Code
 
 from demur import __version__
 from demur.pacs import content_items as items
-from demur.pacs.anatomy import SIDES
-from demur.pacs.content_items import CONTEXT, MODIFIER, SELECTED_FROM
-from demur.pacs.uids import derived_uid
+from demur.pacs.content_items import CONTEXT, MODIFIER, SELECTED_FROM, derived_uid
+from demur.pacs.sources import SIDES
 from demur.results.wording import VALIDATION, Answer, FoundBox, ImageAnswers, StudyAnswers
 from demur.system.console import NOTICE
 from demur.targets import Target

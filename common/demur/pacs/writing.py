@@ -10,9 +10,8 @@ from pydicom import Dataset
 
 from demur.data.cases import Case
 from demur.inference.reader import Reader, Results
-from demur.pacs.anatomy import body_part
-from demur.pacs.headers import NotAnImage, read_header
 from demur.pacs.objects import DicomObject, ResultObjects
+from demur.pacs.sources import NotAnImage, body_part, read_header
 from demur.pacs.structured_report import Source
 from demur.results.wording import ImageAnswers, StudyAnswers, by_image, by_study
 from demur.system.console import track

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.evaluation.bootstrap import Estimate
 from demur.evaluation.comparison import mcnemar, paired_differences
+from demur.evaluation.intervals import Estimate
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
 from demur.evaluation.subgroups import group_metrics, site_levels
 from demur.report.names import VALIDATED, metric_name, metric_text
-from demur.report.page import write_page
-from demur.report.parts import Section, Table, p_text
+from demur.report.page import Section, Table, p_text, write_page
 from demur.system.console import count
 from demur.system.files import write_json
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.evaluation.assessment import NOT_SUPPORTED, SUPPORTED, Assessment, TargetEvidence
-from demur.evaluation.checks import Check
+from demur.evaluation.intervals import Share
 from demur.evaluation.metrics import mean_of
-from demur.evaluation.shares import Share
-from demur.evaluation.verdicts import BROKEN, UNDECIDED, judge_error
+from demur.evaluation.verdicts import BROKEN, UNDECIDED, Check, judge_error
 from demur.system.console import count
 from demur.uncertainty.decision import ACCEPTED, HERE, REFERRED
 from demur.uncertainty.statement import percent

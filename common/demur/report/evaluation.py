@@ -6,16 +6,15 @@ from pathlib import Path
 import pandas as pd
 
 from demur.evaluation.assessment import Assessment, assess
-from demur.evaluation.bootstrap import Estimate
+from demur.evaluation.detection import Located
+from demur.evaluation.intervals import Estimate
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.located import Located
 from demur.evaluation.metrics import all_metrics, likeliest_finding
-from demur.evaluation.utility import Costs
-from demur.report import attention, behaviour, findings, performance, referral, tables
+from demur.evaluation.referral import Costs
+from demur.report import behaviour, performance, referral, tables
 from demur.report.first_page import by_group, first_page
 from demur.report.names import site_key
-from demur.report.page import write_page
-from demur.report.parts import Section
+from demur.report.page import Section, write_page
 from demur.report.summary import write_summary
 from demur.results.context import Context
 from demur.results.studies import by_study
@@ -49,12 +48,12 @@ def write_report(
         sites, fitted = {each.site: each.labelled for each in evidence if each.site}, evidence[0].fitted
         measured = all_metrics(labelled) if sites else dict(evidence[0].metrics)
         measured |= outcomes.metrics(name) if outcomes else {}
-        extra = [findings.likeliest(likeliest[name])] if likeliest else []
+        extra = [performance.likeliest(likeliest[name])] if likeliest else []
         if located and (matched := located.matches(labelled)):
-            extra.append(findings.boxes(*matched))
+            extra.append(performance.boxes(*matched))
         if studies is not None:
             whole = LabelledRows.of(studies.assign(image=studies.study), labelled.target, labelled.promises)
-            extra += [findings.studies(whole)] if len(whole) else []
+            extra += [performance.studies(whole)] if len(whole) else []
         for _, more in extra:
             measured |= more
         sections = [
@@ -66,7 +65,7 @@ def write_report(
             referral.scores(labelled, fitted),
             referral.thresholds(labelled, fitted),
             behaviour.robustness(labelled, robustness) if robustness else None,
-            attention.branches(labelled),
+            behaviour.branches(labelled),
             tables.by_subgroup(labelled),
             behaviour.worst_cases(labelled, overlay),
             tables.all_numbers(measured),

@@ -7,16 +7,13 @@ import numpy as np
 import pandas as pd
 
 from demur.evaluation.assessment import SUPPORTED, Assessment, calibration_of
-from demur.evaluation.bootstrap import Estimate
-from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.shares import Share
+from demur.evaluation.intervals import Estimate, Share
+from demur.evaluation.labelled import BY_PATIENT, LabelledRows, Triage
 from demur.evaluation.subgroups import FROM_HEADERS, to_levels
-from demur.evaluation.triage import BY_PATIENT, Triage
 from demur.evaluation.verdicts import BROKEN, worst
 from demur.report.conclusion import caveats, conclude
 from demur.report.names import VALIDATED
-from demur.report.page import write_page
-from demur.report.parts import FirstPage, Section, Table
+from demur.report.page import FirstPage, Section, Table, write_page
 from demur.report.tables import promise_table, share_text
 from demur.results.naming import class_names
 from demur.results.table import people

@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from demur.evaluation.monitoring import Monitoring, Tally
-from demur.evaluation.shares import Share
-from demur.evaluation.watches import Watch
-from demur.report.parts import GREY, VERMILION, Section, Table
+from demur.evaluation.intervals import Share
+from demur.evaluation.monitoring import Monitoring, Tally, Watch
+from demur.report.page import GREY, VERMILION, Section, Table
 from demur.system.console import count
 from demur.uncertainty.statement import percent
 

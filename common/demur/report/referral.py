@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from demur.evaluation.bootstrap import bootstrap
+from demur.evaluation.intervals import bootstrap
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.scores import by_rater_agreement, compare_scores
-from demur.evaluation.sweeps import coverage_sweep, risk_sweep
+from demur.evaluation.referral import by_rater_agreement, compare_scores, coverage_sweep, risk_sweep
 from demur.report.names import score_name
-from demur.report.parts import Section, Table, band, diagonal, p_text, violins, whiskers
+from demur.report.page import Section, Table, band, diagonal, p_text, violins, whiskers
 from demur.uncertainty.calibration import TargetCalibration
-from demur.uncertainty.risk_coverage import RiskCoverage, risk_at
+from demur.uncertainty.risk import RiskCoverage, risk_at
 
 _COVERAGES = np.linspace(0.02, 1, 99)
 

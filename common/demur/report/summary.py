@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from demur.evaluation.assessment import Assessment, calibration_of
-from demur.evaluation.checks import Check
-from demur.evaluation.triage import BY_PATIENT
+from demur.evaluation.labelled import BY_PATIENT
+from demur.evaluation.verdicts import Check
 from demur.report.conclusion import caveats, conclude
 from demur.results.table import people
 from demur.system.files import write_json

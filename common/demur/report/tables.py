@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from demur.evaluation.assessment import Assessment, TargetEvidence
-from demur.evaluation.bootstrap import Estimate
-from demur.evaluation.checks import Check
+from demur.evaluation.intervals import Estimate, Share
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.outcomes import covered_targets
-from demur.evaluation.shares import Share
 from demur.evaluation.subgroups import Subgroup, subgroups
-from demur.evaluation.verdicts import UNDECIDED, judge_error
+from demur.evaluation.verdicts import UNDECIDED, Check, judge_error
 from demur.report.names import metric_name, metric_text
-from demur.report.parts import Section, Table
+from demur.report.page import Section, Table
 from demur.system.console import count
 from demur.uncertainty.statement import percent
 

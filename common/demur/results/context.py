@@ -10,8 +10,7 @@ from demur.results.table import answered
 from demur.system.errors import DemurError
 from demur.system.files import read_json, write_json
 from demur.targets import Target
-from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.storage import from_json, to_json
+from demur.uncertainty.calibration import Calibration, from_json, to_json
 
 FORMAT_VERSION = 1
 _OF_ONE_RUN = ("bundle", "data", "date", "seen")  # the first release wrote none of these

@@ -8,12 +8,20 @@ import pandas as pd
 from sqlalchemy import ColumnElement, case, select, update
 from sqlalchemy.orm import Session
 
-from demur.evaluation.drift import BASELINE, WINDOW, Drift, drift_of
-from demur.evaluation.monitoring import Monitoring, monitoring_of
-from demur.evaluation.watches import STUDY_OUTCOME, Watch, first_alarm, watches_of
-from demur.site.folder import Site
+from demur.evaluation.monitoring import (
+    BASELINE,
+    STUDY_OUTCOME,
+    WINDOW,
+    Drift,
+    Monitoring,
+    Watch,
+    drift_of,
+    first_alarm,
+    monitoring_of,
+    watches_of,
+)
+from demur.site.folder import Site, calibration_of, change_state, changes_of_calibration, latest_change
 from demur.site.schema import Answer, AuditedDevice, Change, Report, Study
-from demur.site.states import calibration_of, change_state, changes_of_calibration, latest_change
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
 from demur.targets import Target

@@ -9,13 +9,12 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from demur.bundle.folder import Bundle
-from demur.evaluation.located import Located
+from demur.evaluation.detection import Located
 from demur.results.context import Context
 from demur.results.table import probability_columns, tidy
 from demur.site.audits import audit_table
-from demur.site.folder import Site
+from demur.site.folder import Site, calibration_of, changes_of_calibration, day_and_time
 from demur.site.schema import Answer, Change, Read, Report, Study
-from demur.site.states import calibration_of, changes_of_calibration, day_and_time
 from demur.system.errors import DemurError
 from demur.system.files import new_folder, write_table
 from demur.system.locks import job

@@ -12,10 +12,9 @@ from demur.data.formats.label_table import parse_label
 from demur.data.formats.spreadsheet import read_sheet, tidy_name
 from demur.site.accounts import checked_name
 from demur.site.audits import review
-from demur.site.folder import Site
-from demur.site.reads import Question, asked, question_of, record_read
+from demur.site.folder import Site, calibration_of, latest_change
 from demur.site.schema import Report, Study
-from demur.site.states import calibration_of, latest_change
+from demur.site.worklist import Question, asked, question_of, record_read
 from demur.system.errors import DemurError
 from demur.targets import Target
 

@@ -14,7 +14,7 @@ from demur.system.console import say
 from demur.system.errors import DemurError
 
 SCHEMA_VERSION = "0001"
-MIGRATIONS = Path(__file__).with_name("migrations")
+MIGRATIONS = Path(__file__).parents[1] / "migrations" / "ledger"
 _SECONDS_TO_WAIT_FOR_A_WRITER = 60
 
 

@@ -5,21 +5,66 @@ import traceback
 from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, func, select, update
-from sqlalchemy.orm import selectinload
+from sqlalchemy.orm import Session, selectinload
 
-from demur.evaluation.drift import Drift
+from demur.evaluation.monitoring import Drift
 from demur.inference import Reader, load_reader
 from demur.site.audits import present_drift, review
-from demur.site.drafting import Draft, Drafter
-from demur.site.filing import current_report, file_report
-from demur.site.folder import Site
-from demur.site.intake import Intake, routes
+from demur.site.drafting import Draft, Drafter, Intake, routes
+from demur.site.folder import Site, calibration_of, latest_change
 from demur.site.ledger import LedgerError
-from demur.site.schema import Change, Read, Study
+from demur.site.schema import Change, Delivery, Outputs, Read, Report, Study
 from demur.site.standing import Standings
-from demur.site.states import calibration_of, latest_change
+from demur.site.worklist import BLIND, asked, place, question_of, reads_of, study_label
 from demur.system.console import say, warn
 from demur.system.errors import DemurError
+from demur.uncertainty.calibration import Calibration
+
+
+def current_report(session: Session, study_id: int, bundle: str) -> Report | None:
+    return session.scalar(select(Report).where(Report.study_id == study_id, Report.bundle == bundle, Report.current))
+
+
+def file_report(session: Session, draft: Draft, calibration: Calibration) -> bool:
+    """Return False if the study's current report already says the same of the same images."""
+    report = draft.report
+    earlier = current_report(session, report.study_id, report.bundle)
+    if earlier is not None and earlier.digest == report.digest:
+        return False
+    if earlier is not None and asked(earlier):
+        _continue(session, earlier, draft, calibration)
+    else:
+        report.drawn = bool(asked(report)) and draft.intake.study.draw < report.audit_chance
+        report.to_read = report.drawn or draft.needs_reader
+        place(report, hidden=report.drawn)
+    if earlier is not None:
+        earlier.current = earlier.to_read = False
+    session.add(report)
+    session.flush()
+    if report.drawn and draft.outputs:
+        session.add(Outputs(report_id=report.id, npz=draft.outputs))
+    queued = select(Delivery.uid).join(Report).where(Report.study_id == report.study_id)
+    known = set(session.scalars(queued)) if earlier else set()  # the overlays of the images that came before
+    for each in (each for each in draft.objects if each.uid not in known):
+        session.add(Delivery(report_id=report.id, uid=each.uid, content=each.content, due=time.time()))
+    return True
+
+
+def _continue(session: Session, earlier: Report, draft: Draft, calibration: Calibration) -> None:
+    """After a late image, the draw stays as it was on arrival, and what was read stays read."""
+    report, before = draft.report, {question_of(answer): answer for answer in asked(earlier)}
+    report.drawn, report.audit_chance, report.audited = earlier.drawn, earlier.audit_chance, earlier.audited
+    for answer in report.answers:
+        if known := before.get(question_of(answer)):
+            answer.label, answer.audit_label = known.label, known.audit_label
+    report.audit_label = study_label(report, calibration) if report.audited else None
+    report.recalled = earlier.recalled
+
+    was_read = bool(reads_of(session, report.study_id, report.bundle))
+    has_news = any(question_of(answer) not in before for answer in asked(report)) or report.reason != earlier.reason
+    report.to_read = earlier.to_read or (has_news if was_read else draft.needs_reader)
+    place(report, hidden=earlier.shown_as == BLIND)
+
 
 _STUDIES_AT_ONCE = 16
 _MOST_ATTEMPTS = 5

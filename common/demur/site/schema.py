@@ -1,4 +1,4 @@
-"""The ledger's tables. Times are seconds since 1970. A change here needs a migration in `migrations/versions`."""
+"""The ledger's tables. Times are seconds since 1970. A change here needs a migration in `demur/migrations/ledger`."""
 
 from typing import Any, ClassVar, Literal
 

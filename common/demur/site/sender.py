@@ -14,9 +14,9 @@ from sqlalchemy.orm import aliased
 from demur.imaging.dicom_header import discreetly
 from demur.site.folder import Site
 from demur.site.node import new_entity, send_without_delay
-from demur.site.reads import BLIND
 from demur.site.schema import Delivery, Report
 from demur.site.settings import Destination
+from demur.site.worklist import BLIND
 from demur.system.console import say, warn
 
 _OBJECTS_IN_AN_ASSOCIATION = 100

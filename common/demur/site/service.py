@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from filelock import FileLock, Timeout
 
 from demur.site.accounts import account_names
-from demur.site.folder import SETTINGS, Site
+from demur.site.folder import SETTINGS, Site, enter_new_bundles
 from demur.site.node import Receiver
 from demur.site.reporter import Reporter, discreet_account
 from demur.site.sender import Sender
 from demur.site.settings import is_loopback
 from demur.site.spool import Spool
-from demur.site.states import enter_new_bundles
 from demur.system.console import warn
 from demur.system.errors import DemurError
 

@@ -7,7 +7,7 @@ import numpy as np
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from demur.evaluation.drift import WINDOW, Drift
+from demur.evaluation.monitoring import WINDOW, Drift
 from demur.site.schema import AuditedDevice, Change, Report, Study
 from demur.site.settings import Audit
 from demur.uncertainty.calibration import Calibration

@@ -7,13 +7,12 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from demur.site.audits import present_drift, present_watches
-from demur.site.folder import Site
-from demur.site.readiness import Readiness, readiness
-from demur.site.reads import BLIND
+from demur.site.commissioning import Readiness, readiness
+from demur.site.folder import Site, calibration_of, changes_of_calibration, day_and_time
 from demur.site.schema import Change, Delivery, Report, Study
 from demur.site.spool import MEGABYTE
 from demur.site.standing import Standings
-from demur.site.states import calibration_of, changes_of_calibration, day_and_time
+from demur.site.worklist import BLIND
 from demur.system.console import count
 
 FORMAT_VERSION = 1

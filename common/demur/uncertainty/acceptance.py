@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demur.targets import Target
-from demur.uncertainty.planning import Shortfall, plan
 from demur.uncertainty.predictions import Predictions
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.risk import Bound, Cases, certify, plain_threshold
+from demur.uncertainty.risk import Bound, Cases, Shortfall, certify, plain_threshold, plan
 from demur.uncertainty.sample import TargetSample
 
 HEALTHY, ILL = 0, 1

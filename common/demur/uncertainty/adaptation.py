@@ -15,8 +15,8 @@ import scipy
 from scipy import special
 
 from demur.targets import Target
+from demur.uncertainty.predictions import CutPoints
 from demur.uncertainty.sample import TargetSample
-from demur.uncertainty.scaling import CutPoints
 
 FOLDS = 5
 _MOST_ANCHORS = 400

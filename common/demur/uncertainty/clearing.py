@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demur.targets import UNKNOWN, Target
-from demur.uncertainty.planning import Shortfall, plan
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.risk import Bound, Cases, certify, fewest_cases
+from demur.uncertainty.risk import Bound, Cases, Shortfall, certify, fewest_cases, plan
 from demur.uncertainty.sample import one_per_patient
 
 

@@ -17,9 +17,8 @@ from demur.uncertainty.adaptation import kernel_inputs
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import study_score
 from demur.uncertainty.out_of_distribution import FEWEST_FOR_SHIFT
-from demur.uncertainty.predictions import Predictions
+from demur.uncertainty.predictions import Predictions, nig_variances
 from demur.uncertainty.sample import one_per_patient
-from demur.uncertainty.scores import nig_variances
 
 ACCEPTED, REFERRED, REFUSED = STATUSES = ("accepted", "referred", "refused")
 HERE, ELSEWHERE, VOID = "here", "elsewhere", "void"

@@ -10,13 +10,12 @@ from demur.data.splits import deal
 from demur.system.errors import DemurError
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty.adaptation import FOLDS, Adaptation, Kernel, cross_fit, kernel_inputs
-from demur.uncertainty.body_parts import BodyPartCheck
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import ClearRule, StudyRows, fit_clear_rule
-from demur.uncertainty.out_of_distribution import OodDetector
+from demur.uncertainty.out_of_distribution import BodyPartCheck, OodDetector
+from demur.uncertainty.predictions import SCALINGS, Scaling
 from demur.uncertainty.promises import Promises
 from demur.uncertainty.sample import CALIBRATION, TRAINING, TUNING, Sample, TargetSample, one_per_patient
-from demur.uncertainty.scaling import SCALINGS, Scaling
 from demur.uncertainty.target_fitting import fit_target, referring_all, trust_in_labels
 
 TUNING_SHARE = 0.3  # most patients are kept for the thresholds, which need more

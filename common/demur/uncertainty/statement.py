@@ -6,8 +6,8 @@ from demur.system.console import count
 from demur.uncertainty.acceptance import HEALTHY, AcceptanceRule
 from demur.uncertainty.calibration import Calibration, TargetCalibration
 from demur.uncertainty.clearing import ClearRule
-from demur.uncertainty.planning import Shortfall
 from demur.uncertainty.promises import Promises
+from demur.uncertainty.risk import Shortfall
 
 NO_BOUND_ON_MISSED = "This calibration has no bound on the ill who are accepted as healthy; calibrate again to get one."
 APPROXIMATE = "The thresholds were cross-fitted, so these rates are approximate. Check them on later cases."

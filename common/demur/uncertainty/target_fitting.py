@@ -16,12 +16,10 @@ from demur.uncertainty.acceptance import (
     shortfall_of,
 )
 from demur.uncertainty.calibration import SWEPT_COVERAGES, SWEPT_RISKS, CoveragePoint, RiskPoint, TargetCalibration
-from demur.uncertainty.conformal import class_scores, conformal_threshold
-from demur.uncertainty.predictions import SET_SIZE, Predictions
+from demur.uncertainty.predictions import SCALINGS, SET_SIZE, Predictions, Scaling, class_scores, conformal_threshold
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.risk_coverage import RiskCoverage, area_under
+from demur.uncertainty.risk import RiskCoverage, area_under
 from demur.uncertainty.sample import TargetSample
-from demur.uncertainty.scaling import SCALINGS, Scaling
 
 
 def fit_target(

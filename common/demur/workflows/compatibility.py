@@ -18,8 +18,7 @@ from demur.networks import FrozenEncoder, Screener
 from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
-from demur.uncertainty.predictions import SET_SIZE, Predictions
-from demur.uncertainty.scaling import SCALINGS
+from demur.uncertainty.predictions import SCALINGS, SET_SIZE, Predictions
 from demur.workflows.network_format import blank_outputs
 
 Outputs = NetworkOutputs[np.ndarray]

@@ -17,11 +17,10 @@ from demur.inference.calibrating import fit_outputs, sample_of, tied_to, usable
 from demur.inference.predictor import RawOutput
 from demur.system.errors import DemurError
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.calibration import Calibration, load_calibration
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.sample import TRAINING, TUNING, one_per_patient
-from demur.uncertainty.storage import load_calibration
-from demur.workflows.sharing import shared_outputs
+from demur.workflows.prediction import shared_outputs
 
 _MOST_TRAINING_IMAGES = 1500  # ample for the mean and the main axes of their features
 

@@ -16,7 +16,7 @@ from demur.data.audit import audit, require_sound
 from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source
 from demur.data.splits import write_label_table
-from demur.evaluation.located import Located
+from demur.evaluation.detection import Located
 from demur.evaluation.subgroups import to_levels
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
@@ -29,8 +29,8 @@ from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.workflows.cross_fitting import draw_folds
 from demur.workflows.outputs import RESULT_FILES, output_folder
+from demur.workflows.reporting import closing_lines, log_evaluation
 from demur.workflows.run_folder import RunFolder
-from demur.workflows.summary import closing_lines, log_evaluation
 from demur.workflows.training import train_or_resume
 
 

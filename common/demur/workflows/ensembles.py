@@ -18,16 +18,15 @@ from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
 from demur.system.files import new_folder, read_json, write_json, write_text
 from demur.system.locks import job
-from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.calibration import Calibration, load_calibration, save_calibration
 from demur.uncertainty.statement import statement
-from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.bundle_writing import data_licenses
+from demur.workflows.calibration import fair_cases, log_calibration
 from demur.workflows.cross_fitting import out_of_fold_outputs
 from demur.workflows.crossvalidation import finished_folds
 from demur.workflows.graphs import add_graphs
 from demur.workflows.network_format import network_data_format
 from demur.workflows.outputs import empty_folder
-from demur.workflows.recalibration import fair_cases, log_calibration
 from demur.workflows.run_folder import RunFolder
 
 

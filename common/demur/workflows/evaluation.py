@@ -12,7 +12,7 @@ from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.seen import image_key, of_seen_patients
 from demur.data.sources import load_labelled
 from demur.evaluation import Costs
-from demur.evaluation.located import Located
+from demur.evaluation.detection import Located
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.inference.robustness import robustness_study
@@ -24,9 +24,8 @@ from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import RESULT_FILES, output_folder
-from demur.workflows.prediction import write_results
-from demur.workflows.sharing import shared_results
-from demur.workflows.summary import closing_lines, log_evaluation
+from demur.workflows.prediction import shared_results, write_results
+from demur.workflows.reporting import closing_lines, log_evaluation
 
 
 @job

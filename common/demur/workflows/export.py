@@ -16,7 +16,7 @@ from demur.system.console import say
 from demur.system.errors import DemurError
 from demur.system.files import new_folder, read_json, write_bytes, write_json
 from demur.system.locks import job
-from demur.uncertainty.storage import save_calibration
+from demur.uncertainty.calibration import save_calibration
 from demur.workflows.graphs import write_graph
 from demur.workflows.model_card import write_exported_card
 from demur.workflows.outputs import empty_folder

@@ -9,7 +9,7 @@ from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.files import write_text
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.statement import statement
-from demur.workflows.summary import Metrics, headline_keys
+from demur.workflows.reporting import Metrics, headline_keys
 
 _ORIGINAL = "\n## The card of the original bundle\n\n"
 _EXPORTED = "This copy is exported to ONNX, and only predicts. Grad-CAM and fine-tuning need the original.\n"

@@ -8,8 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from demur.evaluation.monitoring import Monitoring, Tally, monitoring_of
-from demur.evaluation.watches import Watch
+from demur.evaluation.monitoring import Monitoring, Tally, Watch, monitoring_of
 from demur.report.monitor import cautions, headline, sections
 from demur.report.page import write_page
 from demur.results.any_model import guess_targets, read_results

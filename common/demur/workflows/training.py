@@ -34,9 +34,9 @@ from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.tracking.runs import Tracker, code_version
 from demur.uncertainty import Promises
+from demur.uncertainty.calibration import load_calibration, save_calibration
 from demur.uncertainty.decision import HERE
 from demur.uncertainty.statement import statement
-from demur.uncertainty.storage import load_calibration, save_calibration
 from demur.workflows.bundle_writing import write_configs, write_metadata
 from demur.workflows.checking import advice_before_fine_tuning, too_few
 from demur.workflows.configs import run_config
@@ -44,9 +44,9 @@ from demur.workflows.cross_fitting import calibrate_cross_fitted, draw_folds, ou
 from demur.workflows.evaluation import score
 from demur.workflows.graphs import add_graphs
 from demur.workflows.model_card import write_trained_card
+from demur.workflows.prediction import shared_outputs
+from demur.workflows.reporting import Metrics, log_report
 from demur.workflows.run_folder import RunFolder
-from demur.workflows.sharing import shared_outputs
-from demur.workflows.summary import Metrics, log_report
 
 
 def train_or_resume(bundle: Bundle, data: Path, out: Path, settings: Mapping[str, Any]) -> RunFolder:

@@ -16,7 +16,7 @@ import demur
 from demur.anatomy.suitability import Suitability
 from demur.apps.deploy.results import RESULTS, read_selection, write_folder_results
 from demur.inference import Reader
-from demur.pacs.selection import select
+from demur.pacs.sources import select
 from demur.system.console import count
 from demur.system.errors import DemurError
 from demur.system.locks import job

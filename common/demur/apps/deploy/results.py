@@ -8,9 +8,7 @@ from typing import Any
 from demur.data.cases import Case
 from demur.inference.overlay import Overlays
 from demur.inference.reader import Reader, Results
-from demur.pacs.headers import NotAnImage, read_header
-from demur.pacs.selection import Selection
-from demur.pacs.unsuitable import unsuitable_entry
+from demur.pacs.sources import NotAnImage, Selection, read_header, unsuitable_entry
 from demur.pacs.writing import DicomWriter
 from demur.results.wording import StudyAnswers
 from demur.system.console import NOTICE, count, say, warn

@@ -11,18 +11,15 @@ from monailabel.interfaces.tasks.train import TrainTask
 from monailabel.utils.async_tasks.utils import tasks
 
 from demur import __version__
-from demur.apps.display import questions
-from demur.apps.label.datastore import StudiesDatastore
-from demur.apps.label.export import labelled_cases
-from demur.apps.label.holds import Holds
+from demur.apps.label.datastore import StudiesDatastore, labelled_cases
 from demur.apps.label.labels import LabelStore
 from demur.apps.label.learning import FINETUNE, Learner
-from demur.apps.label.ranking import Ranking
 from demur.apps.label.rounds import Rounds, calibration_of
 from demur.apps.label.studies import Studies
 from demur.apps.label.suggestions import Suggester
-from demur.apps.label.worklist import STRATEGIES, Worklist
+from demur.apps.label.worklist import STRATEGIES, Holds, Ranking, Worklist
 from demur.bundle.folder import Bundle
+from demur.pages.display import questions
 from demur.results.wording import VALIDATION
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError

@@ -8,7 +8,7 @@ from typing import Any
 from demur.bundle.folder import Bundle
 from demur.system.errors import DemurError
 from demur.system.files import read_json, sha256, write_json
-from demur.uncertainty.storage import load_calibration
+from demur.uncertainty.calibration import load_calibration
 
 _OUTCOME = "round.json"
 

@@ -1,9 +1,13 @@
 """The routes of `demur serve`: one for scripts, and those with which the page builds up a batch."""
 
 import base64
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from anyio import from_thread
@@ -11,22 +15,38 @@ from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
-from demur.apps.display import heat_maps, pixels_response, png_url, shown_studies
-from demur.apps.guard import MEGABYTE, Guard
-from demur.apps.serving import app_with_page
-from demur.apps.web.batches import Batches, UnknownBatch
 from demur.apps.web.examples import EXAMPLES, example_files
-from demur.apps.web.tasks import Suggestion, Tasks
-from demur.apps.web.uploads import as_cases
+from demur.apps.web.tasks import Batches, Suggestion, Tasks, UnknownBatch
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
+from demur.data.sources import named_case
 from demur.imaging import UnreadableImage, find_images, read_image
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
+from demur.pages.display import heat_maps, pixels_response, png_url, shown_studies
+from demur.pages.server import MEGABYTE, Guard, app_with_page
 from demur.results.wording import by_image
-from demur.system.console import NOTICE
+from demur.system.console import NOTICE, printable
 from demur.system.errors import DemurError
 from demur.system.files import csv_text
+
+
+@contextmanager
+def as_cases(files: Sequence[UploadFile]) -> Iterator[list[Case]]:
+    """Each upload in a private folder of its own, under a harmless form of its name. Two of one name are told apart."""
+    cases: dict[str, Case] = {}
+    with tempfile.TemporaryDirectory(prefix="demur-upload-") as folder:
+        for number, upload in enumerate(files, start=1):
+            given = printable(re.split(r"[/\\]", upload.filename or "")[-1]) or "unnamed"
+            path = Path(folder, str(number), re.sub(r"[^\w .()-]", "_", given)[-60:].strip(". ") or "unnamed")
+            path.parent.mkdir()
+            with path.open("wb") as file:
+                shutil.copyfileobj(upload.file, file)
+            while given in cases:
+                given = f"{given} ({number})"
+            cases[given] = replace(named_case(path, given), uploaded=True)
+        yield list(cases.values())
+
 
 MOST_FILES = 500
 MOST_OVERLAYS = 8

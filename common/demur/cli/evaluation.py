@@ -1,4 +1,4 @@
-"""The commands for scoring a bundle on local cases, and calibrating it to them."""
+"""The commands for scoring a model on local cases, and calibrating it to them."""
 
 from pathlib import Path
 from typing import Annotated
@@ -71,7 +71,7 @@ def calibrate(
             raise DemurError(f"{source} is a table of predictions, which brings its own labels; leave --data out")
         if adapt:
             raise DemurError(f"{source} is a table, which has no features to adapt with; adapt a bundle instead")
-        from demur.workflows.thresholds import calibrate_table
+        from demur.workflows.calibration import calibrate_table
 
         calibration = calibrate_table(Path(source), out, changes, seed, ill_from, unordered)
         next_step = f"Apply the thresholds with: demur predict {out} NEW_PREDICTIONS.csv"
@@ -79,7 +79,7 @@ def calibrate(
         found = Bundle.find(source)
         if data is None or ill_from is not None or unordered:
             raise DemurError("a bundle is calibrated on labelled images (--data), and knows its own classes")
-        from demur.workflows.recalibration import recalibrate
+        from demur.workflows.calibration import recalibrate
 
         processes.join(found, data, out, changes)
         calibration, refused = recalibrate(found, data, out, changes, seed, device, adapt)
@@ -90,7 +90,34 @@ def calibrate(
     exit_with(refused > 0)
 
 
+def report(
+    predictions: Annotated[Path, Argument(help="A table with label, p0, p1, ... from any model.")],
+    out: Out = None,
+    cost: Prices = None,
+    ill_from: IllFrom = None,
+    unordered: Unordered = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write report.html, metrics.json and summary.json for a table of predictions."""
+    from demur.workflows import reporting
+
+    reporting.report(predictions, out, costs_from(cost), ill_from, unordered, overwrite)
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(help="Runs, folders of results, or tables. The first is the reference.")],
+    out: Out = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Set results side by side, with a radar chart and paired tests."""
+    from demur.workflows import comparison
+
+    comparison.compare(runs, out, overwrite)
+
+
 COMMANDS = (
     evaluate,
     calibrate,
+    report,
+    compare,
 )

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from demur.apps.serving import listen, server_for
-from demur.apps.site.pages import site_app
+from demur.pages.server import listen, server_for
 from demur.site.folder import Site
+from demur.site.pages import site_app
 from demur.site.service import Service, refuse_open_doors, running
 from demur.system.console import NOTICE, say
 from demur.system.errors import DemurError

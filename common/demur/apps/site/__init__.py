@@ -1,1 +1,0 @@
-"""The site's pages: the worklist, the status and the monitor. The service behind them is `demur.site`."""

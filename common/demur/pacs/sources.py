@@ -1,0 +1,131 @@
+"""The images that a PACS sends: their headers, which of them suit a bundle, and what a result takes from them."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pydicom import DataElement, Dataset, dcmread
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+
+from demur.anatomy.suitability import BODY_PARTS, Suitability
+from demur.data.cases import Case, with_header
+from demur.imaging.dicom_header import discreetly, header_of, text
+from demur.inference.predictor import Refusal
+from demur.system.console import printable
+
+_UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
+_ALWAYS = (  # type 2 in the Patient and General Study modules: present, though perhaps empty
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex"),
+    *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
+)
+_IF_PRESENT = (
+    *("IssuerOfPatientID", "StudyDescription", "PatientAge"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+)
+_DESCRIBING = ("Rows", "BurnedInAnnotation")
+
+
+class NotAnImage(Exception):
+    """A file that no object can be filed beside. The message says why."""
+
+
+def read_header(path: Path) -> Dataset:
+    """The header of a DICOM image that belongs to a study. What this package reads of it is parsed."""
+    try:
+        with discreetly():
+            header = dcmread(path, force=True, stop_before_pixels=True)
+            for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING):
+                if keyword in header:
+                    _decoded(header[keyword])  # an element is parsed when it is first used
+    except Exception as error:  # a parser raises every kind of error on a damaged file
+        raise NotAnImage("it is damaged, or not a DICOM file") from error
+    missing = [keyword for keyword in _UIDS if not (header.get(keyword) and header[keyword].VM == 1)]
+    if len(missing) == len(_UIDS) and not header.file_meta:
+        raise NotAnImage("it is not a DICOM file")
+    if not header.get("Rows"):
+        raise NotAnImage("it is a DICOM file with no image")
+    if missing:
+        raise NotAnImage(f"it has no {missing[0]}, so nothing can be filed beside it")
+    return header
+
+
+def file_under(header: Dataset, result: Dataset) -> None:
+    """Give `result` the source's patient and study exactly as they are, since a PACS matches on them."""
+    result.SpecificCharacterSet = "ISO_IR 192"
+    for keyword in (*_ALWAYS, *_IF_PRESENT):
+        if keyword in header:
+            result[keyword] = _decoded(header[keyword])
+
+
+def _decoded(element: DataElement) -> DataElement:
+    """The element as text. A name, and whatever lies in a sequence, would otherwise keep the bytes that were read."""
+    if element.VR == "PN":
+        names = element.value if element.VM > 1 else [element.value or ""]
+        return DataElement(element.tag, "PN", "\\".join(map(str, names)))
+    if element.VR != "SQ":
+        return element
+    items = [
+        Dataset({inner.tag: _decoded(inner) for inner in item if inner.keyword != "SpecificCharacterSet"})
+        for item in element.value
+    ]
+    return DataElement(element.tag, "SQ", items)
+
+
+SIDES = {"L": codes.SCT.Left, "R": codes.SCT.Right}
+_PARTS = {
+    **{term: term.capitalize() for term in ("KNEE", "HIP", "SHOULDER", "HAND", "FINGER", "FOREARM", "HUMERUS")},
+    **{term: term.capitalize() for term in ("FEMUR", "THIGH", "FOOT", "TOE", "CLAVICLE", "PELVIS", "CHEST", "EYE")},
+    **{term: f"{term.capitalize()}Joint" for term in ("WRIST", "ELBOW", "ANKLE")},
+    **{"LEG": "LowerLeg", "LOWERLEG": "LowerLeg", "UPPERARM": "UpperArm", "EXTREMITY": "Extremity"},
+    **{"UPPERLIMB": "UpperLimb", "LOWERLIMB": "LowerLimb"},
+}
+
+
+def body_part(header: Dataset, found: str = "") -> Code:
+    """That which the model `found` on the image, such as "knee", or else that which the header names."""
+    regions = [text(item, "CodeMeaning") for item in header.get("AnatomicRegionSequence") or ()]
+    photographed = "EYE" if text(header, "Modality") == "OP" else ""
+    for name in (found, text(header, "BodyPartExamined"), *regions, photographed):
+        if known := [term for term in BODY_PARTS.terms_in(name) if term in _PARTS]:
+            return getattr(codes.SCT, _PARTS[known[0]])
+    return codes.SCT.AnatomicalStructure
+
+
+def unsuitable_entry(case: Case, dataset: Dataset, suitability: Suitability) -> Refusal | None:
+    """None if the image suits. Otherwise its study still needs to know of it: it may be the only view of one side."""
+    with discreetly():
+        header = header_of(dataset, also=suitability.values)
+        objection = suitability.objection(header)
+    if not objection:
+        return None
+    return Refusal(replace(with_header(case, header), side=header.side), objection, header, suits=False)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The images to read, and for each other file the reason why not. Both go by their path in the study's folder."""
+
+    cases: list[Case] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)
+
+
+def select(folder: Path, suitability: Suitability) -> Selection:
+    """Every file under `folder` is either selected or passed over. Each image is judged alone, whatever its series."""
+    selection = Selection()
+    first: dict[str, str] = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        name = printable(path.relative_to(folder).as_posix())
+        try:
+            header = read_header(path)
+        except NotAnImage as error:
+            selection.passed_over[name] = str(error)
+            continue
+        with discreetly():
+            objection = suitability.objection(header_of(header, also=suitability.values))
+        if objection:
+            selection.passed_over[name] = objection
+        elif (original := first.setdefault(header.SOPInstanceUID, name)) != name:
+            selection.passed_over[name] = f"it has the same SOP Instance UID as {original}"
+        else:
+            selection.cases.append(Case(name, path))
+    return selection
