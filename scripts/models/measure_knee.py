@@ -14,8 +14,7 @@ import pandas as pd
 
 import demur
 from demur.data.cases import Case
-from demur.data.duplicates import find_near_duplicates
-from demur.data.seen import keys_of
+from demur.data.seen import among, find_near_duplicates, keys_of
 from demur.data.sources import load_inputs, load_labelled
 from demur.data.splits import group_cases
 from demur.evaluation.intervals import share
@@ -52,7 +51,7 @@ def unseen_indian(reader: Reader, data: Path) -> LabelledRows:
     cases = [output.case for output in outputs]
     groups = group_cases(cases, find_near_duplicates(np.stack([output.image.signature for output in outputs])))
     seen = {key for keys in reader.calibration.seen.values() for key in keys}
-    seen_groups = {group for case, group in zip(cases, groups, strict=True) if seen & set(keys_of([case]))}
+    seen_groups = {group for case, group in zip(cases, groups, strict=True) if any(among(keys_of([case]), seen))}
     pairs = zip(cases, groups, strict=True)
     return labelled(reader, [replace(case, patient=str(group)) for case, group in pairs if group not in seen_groups])
 

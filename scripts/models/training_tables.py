@@ -12,7 +12,7 @@ import numpy as np
 from demur.bundle.folder import Bundle
 from demur.data.audit import audit, summarise_image
 from demur.data.cases import Case
-from demur.data.duplicates import find_unmirrored_copies
+from demur.data.seen import find_unmirrored_copies
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, draw_splits, group_cases, worst_labels
 

@@ -18,7 +18,7 @@ from PIL import Image
 from sqlalchemy import select
 
 from demur.bundle.folder import Bundle
-from demur.data.duplicates import find_near_duplicates
+from demur.data.seen import find_near_duplicates
 from demur.evaluation.intervals import exact_interval
 from demur.imaging import read_image
 from demur.imaging.picture import signature

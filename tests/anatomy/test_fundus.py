@@ -56,3 +56,13 @@ def test_a_box_carried_through_the_window_lands_on_its_pixels(shape):
     rows, columns = np.nonzero(framing(Picture(pixels), Box.whole(pixels))[0] > 0.5)
     expected = carry(spot, framing.window(Box.whole(pixels)), Box(0, 0, 48, 64))[0]
     np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], expected, atol=0.6)
+
+
+@pytest.mark.parametrize(("gap", "axis", "step"), [(0, 1, 1), (30, 1, 1), (10, 0, 1), (10, 1, 3)])
+def test_two_photographs_in_one_picture_are_never_read_as_one(gap, axis, step):
+    second = np.zeros_like(RETINA)
+    small = RETINA[::step, ::step]
+    second[: len(small), : len(small)] = small
+    between = np.zeros((gap, 200, 3), np.float32).swapaxes(0, axis)
+    (region,) = find_retina(Picture(np.concatenate([RETINA, between, second], axis)))
+    assert not region.gradable

@@ -5,8 +5,7 @@ import pytest
 
 from demur.anatomy.regions import Region
 from demur.data import FrameCache, KneeFraming, whole_picture
-from demur.data.cases import Case
-from demur.data.matching import match_cases
+from demur.data.cases import Case, match_cases
 from demur.imaging import Header, Picture
 from demur.imaging.geometry import Box
 from samples import film, knee, save_png
@@ -64,7 +63,8 @@ def test_a_margin_changes_nothing_inside_it():
     ("rows", "found", "expected"),
     [
         ({"L": 1, "R": 3}, "RL", [("R", 3), ("L", 1)]),
-        ({"": 2}, "RL", [("R", 2), ("L", 2)]),
+        ({"": 2}, "RL", [("R", None), ("L", None)]),
+        ({"": 2, "L": 1}, "RL", [("R", 2), ("L", 1)]),
         ({"L": 1}, "RL", [("R", None), ("L", 1)]),
         ({"L": 1}, [""], [("L", 1)]),
         ({"L": 1, "R": 3}, [""], [("L", 1), ("R", 3)]),
@@ -78,7 +78,7 @@ def test_a_label_goes_only_to_the_knee_that_it_is_about(rows, found, expected):
 
 
 def test_a_headers_side_counts_only_for_a_single_knee():
-    cases = [Case("film", Path("film"), {"kl": 2})]
+    cases = [Case("film", Path("film"), {"kl": 2}, both_sides=True)]
     assert [case.side for case, _ in match_cases(cases, [Region(WHOLE)], "R")] == ["R"]
     both = match_cases(cases, [Region(WHOLE, side=side) for side in "RL"], "R")
     assert [(case.side, case.labels) for case, _ in both] == [("R", {"kl": 2}), ("L", {"kl": 2})]

@@ -6,7 +6,7 @@ import pydicom
 import pytest
 from pydicom import uid
 
-from demur.anatomy.suitability import Suitability
+from demur.anatomy.suitability import Suitability, parts_named
 from demur.bundle.folder import Bundle
 from demur.imaging import Header, read_image
 from demur.imaging.dicom_header import header_of
@@ -44,7 +44,11 @@ def objection(bundle, **tags):
         ({"ViewPosition": "AP OBLIQUE"}, "View Position"),
         ({"ViewCodeSequence": coded("399067008")}, "View Code says LATERAL"),
         ({"ViewCodeSequence": coded("R-10224", "seitl.", "SNM3")}, "View Code says LATERAL"),
-        ({"ViewPosition": "AP", "SeriesDescription": "Mrs Doe knee_lat."}, "Description says LATERAL, but"),
+        ({"SeriesDescription": "Mrs Doe knee_lat."}, "Description says LATERAL, but"),
+        ({"SeriesDescription": "Genou de profil"}, "Description says LATERAL"),
+        ({"SeriesDescription": "Rodilla oblicua"}, "Description says OBLIQUE"),
+        ({"SeriesDescription": "Main droite de face"}, "Description says HAND"),
+        ({"StudyDescription": "Pie izquierdo"}, "Description says FOOT"),
         ({"ViewCodeSequence": coded("1", "antero-posterior oblique", "99X")}, "View Code says OBLIQUE"),
         ({"SeriesDescription": "Knee skyline"}, "says AXIAL"),
         ({"PatientOrientation": ["A", "F"]}, "Patient Orientation says LATERAL"),
@@ -72,6 +76,8 @@ def test_a_header_that_rules_a_knee_out_gives_its_cause(tags, cause):
         *({"BodyPartExamined": part} for part in ("knee", "KNEE_L", "LT KNEE", "KNEES", "KNIE", "LOW_EXM", "UNKNOWN")),
         *({"ViewPosition": view} for view in ("ap", "AP STANDING", "A.P.", "PA_FLEXION", None)),
         *({"SeriesDescription": text} for text in ("Knee AP/LAT", "Bilateral PA Fixed Flexion", "Knees bi-lat")),
+        *({"SeriesDescription": text} for text in ("Genou face + profil", "Face", "Rodilla frente y perfil de pie")),
+        {"ViewPosition": "AP", "SeriesDescription": "Genou profil"},
         {"Modality": "DR"},
         {"BodyPartExamined": "LEG", "AnatomicRegionSequence": coded("30021000")},
         {"AnatomicRegionSequence": coded("72696002", "Genou"), "ViewCodeSequence": coded("399348003")},
@@ -128,3 +134,31 @@ def test_the_header_survives_json_and_holds_no_name_or_birth_date(tmp_path):
     stored = json.dumps(asdict(header))
     assert Header(**json.loads(stored)) == header
     assert not any(secret in stored for secret in ("Doe", "Roe", "19510203", "Elm"))
+
+
+@pytest.mark.parametrize(
+    ("tags", "side"),
+    [
+        *(({"SeriesDescription": text}, "L") for text in ("Knee LT lat", "GENOU G", "Rodilla izq.", "Knie links")),
+        *(({"SeriesDescription": text}, "R") for text in ("R knee AP", "Genou droit", "Rodilla derecha", "KNEE_R")),
+        *(({"SeriesDescription": text}, "") for text in ("Knees R+L", "Both knees, left lat", "Os calcis", "L-spine")),
+        ({"SeriesDescription": "Colour OS", "Modality": "OP"}, "L"),
+        ({"SeriesDescription": "AP", "StudyDescription": "XR knee right"}, "R"),
+        ({"SeriesDescription": "Bilateral AP", "StudyDescription": "XR knee right"}, ""),
+        ({"SeriesDescription": "Left knee", "ImageLaterality": "R"}, "R"),
+        ({"SeriesDescription": "Left knee", "ImageLaterality": "B"}, ""),
+    ],
+)
+def test_a_side_is_read_from_the_description_where_no_code_gives_one(tags, side):
+    assert header_of(dicom(PIXELS, **tags)).side == side
+
+
+def test_a_side_is_read_from_the_regions_modifier():
+    region = coded("72696002")
+    region[0].AnatomicRegionModifierSequence = coded("7771000")
+    assert header_of(dicom(PIXELS, AnatomicRegionSequence=region, SeriesDescription="right")).side == "L"
+
+
+def test_a_clavicle_lies_in_the_shoulder_and_an_extremity_says_nothing():
+    header = header_of(dicom(PIXELS, BodyPartExamined="EXTREMITY", SeriesDescription="Clavicule"))
+    assert parts_named(header) == {"clavicle", "shoulder"}

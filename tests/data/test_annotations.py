@@ -35,6 +35,7 @@ def as_labelme(folder, scale=(1, 1)):
     content = {"imagePath": f"..\\{folder.name}\\a.png", "imageData": None, "shapes": shapes}
     content |= {"imageWidth": 100 * scale[0], "imageHeight": 80 * scale[1]}
     (folder / "other_name.json").write_text(json.dumps(content))
+    (folder / "b.json").write_text('{"shapes": []}')
 
 
 def as_coco(folder, scale=(1, 1), name="a.png"):
@@ -59,12 +60,14 @@ def as_voc(folder, scale=(1, 1)):
     size = f"<size><width>{100 * scale[0]}</width><height>{80 * scale[1]}</height></size>"
     (folder / "Annotations").mkdir()
     (folder / "Annotations/a.xml").write_text(f"<annotation><filename>old.png</filename>{size}{objects}</annotation>")
+    (folder / "Annotations/b.xml").write_text("<annotation></annotation>")
     (folder / "scanner.xml").write_text("<settings>")
 
 
 def as_yolo(folder):
     (folder / "classes.txt").write_text("implant\nfracture\n")
     (folder / "a.txt").write_text("1 0.2 0.5 0.2 0.5\n\n0 0.5 0.1 0.7 0.1 0.6 0.4\n")
+    (folder / "b.txt").touch()
 
 
 @pytest.fixture
@@ -82,6 +85,25 @@ def test_every_layout_gives_the_same_boxes_and_an_image_without_one_is_normal(fo
     np.testing.assert_allclose([box for _, box in ill.boxes], [box for _, box in BOXES["a"]])
     assert (ill.labels, normal.labels) == ({"fracture": 1, "implant": 1}, {"fracture": 0, "implant": 0})
     assert [case.labels for case in load_labelled(folder, ABNORMAL)] == [{"abnormal": 1}, {"abnormal": 0}]
+
+
+@pytest.mark.parametrize("write", [as_labelme, as_coco, as_yolo, as_voc])
+def test_an_image_that_nobody_annotated_is_not_taken_for_normal(folder, write, caplog):
+    write(folder)
+    picture(folder / "c.png", 2)
+    assert [case.image for case in load_labelled(folder, FINDINGS)] == ["a.png", "b.png"]
+    assert "1 image that nobody annotated" in caplog.text
+
+
+def test_names_without_endings_find_their_images_and_their_boxes(folder):
+    as_table(folder)
+    (folder / "labels.csv").write_text("image\na\nc\n")
+    picture(folder / "images/c.png")
+    ill, normal = load_labelled(folder, FINDINGS)
+    assert (ill.path, len(ill.boxes), normal.path) == (folder / "a.png", 2, folder / "images/c.png")
+    picture(folder / "a.jpg")
+    with pytest.raises(DemurError, match=r"could be .*a\.jpg or .*a\.png"):
+        load_labelled(folder, FINDINGS)
 
 
 @pytest.mark.parametrize("scale", [(4, 4), (0.5, 0.5), (6.4, 8)])

@@ -5,7 +5,8 @@ from PIL import Image
 from scipy import ndimage
 
 from demur.data.audit import audit
-from demur.data.duplicates import find_near_duplicates
+from demur.data.cases import Case
+from demur.data.seen import among, find_near_duplicates, image_keys
 from demur.data.sources import load_labelled
 from demur.data.splits import draw_splits
 from demur.imaging import read_image
@@ -122,3 +123,16 @@ def test_two_knees_or_eyes_of_a_real_patient_are_no_copies_but_a_mirrored_one_is
     greys = [read_image(data_folder / name / image).grey for image in images]
     signatures = np.stack([signature(grey) for grey in [*greys, greys[7][:, ::-1]]])
     assert find_near_duplicates(signatures) == [(7, 100)]
+
+
+def test_a_patient_whose_number_lost_its_zeros_is_found_in_two_splits(folder):
+    (fault,) = faults(folder, "a.png,1,0004711,train b.png,2,4711,test c.png,2,47110,test")
+    assert "leading zeros" in fault and "c.png" not in fault
+
+
+def test_a_seen_image_is_known_by_its_picture_or_with_a_short_key_by_its_file(folder):
+    Image.open(folder / "b.png").save(folder / "b.bmp")
+    names = ["a.png", "b.png", "copy_of_a.jpg", "mirror.jpg", "flip.png", "b.bmp", "c.png", "empty.png", "gone.png"]
+    keys = image_keys(Case(name, folder / name) for name in names)
+    assert among(keys, keys[:2]) == [True] * 6 + [False] * 3
+    assert among(keys, [keys[0][:12]]) == [True] + [False] * 8

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demur.data.formats.label_table import FaultyRows, read_label_table
-from demur.data.subgroups import is_subgroup
+from demur.data.formats.further_columns import is_subgroup
+from demur.data.formats.label_table import FaultyRows, parse_label, read_label_table
 from demur.system.errors import DemurError
 from demur.targets import Target
 from samples import KL
@@ -122,7 +122,7 @@ def test_a_grade_column_gives_the_labels_that_are_not_given(tmp_path):
 
 def test_a_grade_off_the_scale_is_a_fault_unless_its_row_has_a_label_without_it(tmp_path, caplog):
     with pytest.raises(FaultyRows, match='row 2: dr_grade is "5", but grades run from 0 to 4') as caught:
-        read(tmp_path, "image,dr,dr_grade\na,,5\nb,1,mild\n", RETINOPATHY)
+        read(tmp_path, "image,dr,dr_grade\na,,5\nb,1,treated\n", RETINOPATHY)
     assert caught.value.cases[0].labels == {"dr": 1} and "the first is row 3" in caplog.text
 
 
@@ -261,3 +261,15 @@ def test_any_table_gives_valid_cases_or_an_error_that_names_it(tmp_path, content
         assert "labels.csv" in str(error)
     else:
         assert cases and all(case.image and case.labels.get("kl", 0) in range(5) for case in cases)
+
+
+@pytest.mark.parametrize(
+    ("target", "labels"),
+    [
+        (KL, {"Normal": 0, "doubtful": 1, "Minimal": 2, "3 - Moderate": 3, "SEVERE": 4, "2 Severe": None, "PDR": None}),
+        (Target("dr_grade", 5, 1), {"No_DR": 0, "Mild NPDR": 1, "Moderate": 2, "Proliferate_DR": 4, "doubtful": None}),
+        (Target("fracture"), {"Positive": 1, "absent": 0, "Moderate": None}),
+    ],
+)
+def test_a_grade_may_be_given_by_its_name_on_its_own_scale(target, labels):
+    assert {text: parse_label(text, target) for text in labels} == labels

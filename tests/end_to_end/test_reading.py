@@ -11,7 +11,7 @@ from PIL import Image
 import demur
 from demur.data import write_drawn_knees
 from demur.data.cases import Case
-from demur.data.seen import image_key, of_seen_patients
+from demur.data.seen import keys_of, of_seen_patients
 from demur.system.files import read_json
 from demur.uncertainty.decision import ANOTHER_SITE
 from samples import film, knee, lossless_forms, run_cli, save_dicom, save_png
@@ -65,7 +65,11 @@ def test_a_file_name_that_is_not_utf8_costs_no_results(trained, tmp_path):
 
 def test_a_seen_patient_is_known_by_the_dicom_header_of_another_film(tmp_path):
     films = [save_dicom(tmp_path / f"{n}.dcm", knee(seed=n, pixels=16), PatientID=who) for n, who in enumerate("AAB")]
-    assert of_seen_patients([Case(path.name, path) for path in films], {image_key(films[0])}) == [True, True, False]
+    assert of_seen_patients([Case(path.name, path) for path in films], keys_of([Case("", films[0])])) == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_results_are_not_overwritten_unasked(trained, tmp_path):

@@ -4,10 +4,11 @@ import sys
 import nibabel
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box, cut
+from demur.imaging.picture import stretch
 from samples import knee, lossless_forms, save_png
 
 PIXELS = knee(pixels=64)[:48]
@@ -76,3 +77,14 @@ def test_a_tiff_whose_zero_is_white_gives_the_same_picture(tmp_path, dtype):
         start + stored.tobytes() + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
     )
     np.testing.assert_allclose(read_image(tmp_path / "a.tif").pixels, EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_tiffs_thumbnail_is_not_a_page(tmp_path, first):
+    pixels = knee()
+    pages = [(Image.fromarray(pixels[::4, ::4]), 1), (Image.fromarray(pixels), 0)]
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "film.tif", new=True) as file:
+        for page, reduced in pages if first else pages[::-1]:
+            page.save(file, "TIFF", tiffinfo={254: reduced})
+            file.newFrame()
+    np.testing.assert_allclose(read_image(tmp_path / "film.tif").pixels, stretch(pixels), atol=1e-6)

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import demur
-from demur.data.given import given_inputs
+from demur.data.sources import given_inputs
 from demur.imaging import read_image
 from demur.synthetic.bones import draw_bone
 from samples import STORED, dicom, knee, lossless_forms, save_dicom, save_png

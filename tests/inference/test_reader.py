@@ -16,7 +16,7 @@ from demur.anatomy.regions import whole_picture
 from demur.data import write_drawn_bones
 from demur.data.cache import FrameCache
 from demur.data.cases import Case
-from demur.data.seen import image_key
+from demur.data.seen import keys_of
 from demur.data.sources import load_inputs
 from demur.synthetic.bones import draw_bone
 from demur.system import console
@@ -121,7 +121,7 @@ def test_a_test_patient_or_a_mirrored_copy_of_a_test_picture_never_sets_a_thresh
     pd.concat([table, test]).to_csv(tmp_path / "leaky.csv", index=False)
     assert run_cli("calibrate", BUNDLE, "--data", tmp_path / "leaky.csv", "--out", tmp_path / "out") == 0
     used = load_calibration(tmp_path / "out/models/calibration.json").seen["calibrated"]
-    assert set(used) == {image_key(image) for image in map(Path, table.image[2:])}
+    assert sorted(used) == keys_of(Case(image, Path(image)) for image in table.image[2:])
     assert "left out 2 rows" in capsys.readouterr().err
 
 

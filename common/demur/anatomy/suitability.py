@@ -1,7 +1,6 @@
 """The many ways in which machines and radiographers write a body part or a view."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +10,11 @@ from pydicom.datadict import dictionary_description, tag_for_keyword
 from pydicom.uid import UID
 
 from demur.bundle.folder import Bundle
+from demur.imaging.dicom_header import words
 from demur.imaging.picture import Header
 from demur.system.errors import DemurError
 
 SAYS_NOTHING = {"UNKNOWN", "UNSPECIFIED", "UNDEFINED", "OTHER", "NONE", "NA", "N/A", "DEFAULT"}
-
-
-def words(text: str) -> str:
-    """In capitals without accents, and with one space for whatever lies between two words."""
-    letters = "".join(sign for sign in unicodedata.normalize("NFKD", text) if not unicodedata.combining(sign))
-    return " ".join(re.findall(r"[^\W\d_]+|\d+", letters.upper()))
 
 
 @dataclass(frozen=True)
@@ -46,12 +40,13 @@ _SIDE = "(?:[LR]T?|LEFT|RIGHT|BOTH)?"
 BODY_PARTS = Vocabulary(
     {
         # Phrases come before the words in them.
-        "UPPERLIMB": r"UP(?:PER|R)? ?(?:LIMB|EXM|EXT\w*)|EXTREMITY UPPER",
-        "LOWERLIMB": r"(?:LOW(?:ER)?|LWR) ?(?:LIMB|EXM|EXT\w*)|EXTREMITY LOWER|(?:LONG|FULL|WHOLE) ?LEG",
-        "THIGH": r"UPPER ?LEG|OBERSCHENKEL",
+        "UPPERLIMB": r"UP(?:PER|R)? ?(?:LIMB|EXM|EXT\w*)|EXTREMITY UPPER|MI?EMBR[EO]S? SUP\w*",
+        "LOWERLIMB": r"(?:LOW(?:ER)?|LWR) ?(?:LIMB|EXM|EXT\w*)|EXTREMITY LOWER|(?:LONG|FULL|WHOLE) ?LEG|"
+        r"MI?EMBR[EO]S? INF\w*",
+        "THIGH": r"UPPER ?LEG|OBERSCHENKEL|CUISSE|MUSLO",
         "LOWERLEG": r"LOWER LEG|CALF|UNTERSCHENKEL",
-        "UPPERARM": r"UPPER ARM|OBERARM",
-        "FOREARM": r"(?:FORE|LOWER) ?ARM|UNTERARM",
+        "UPPERARM": r"UPPER ARM|OBERARM|(?<!AVANT )BRAS|BRAZO",
+        "FOREARM": r"(?:FORE|LOWER) ?ARM|UNTERARM|AVANT BRAS|ANTEBRAZO",
         "TIBIAFIBULA": r"TIB ?FIB",
         "KNEE": rf"{_SIDE}KNEE(?:JOINT)?{_SIDE}|KNIE\w*|GENOUX?|RODILLA|GINOCCHI[OA]|JOELHO",
         "HIP": r"HIPJOINT|FEMORAL (?:HEAD|NECK)|HUE?FTE|HANCHE|CADERA",
@@ -59,20 +54,27 @@ BODY_PARTS = Vocabulary(
         "SHOULDER": r"HUMERAL HEAD|ACROMIOCLAVICULAR|AC ?JOINT|SCHULTER|EPAULE|HOMBRO",
         "WRIST": r"SCAPHOID|CARPUS|HANDGELENK|POIGNET|MUNECA",
         "ANKLE": r"SPRUNGGELENK|CHEVILLE|TOBILLO",
-        "FOOT": r"FEET|(?:FORE|MID|HIND)FOOT|FUSS|PIED",
-        "HAND": r"MANO",
+        "FOOT": r"FEET|(?:FORE|MID|HIND)FOOT|FUSS|PIED|(?<!DE )(?<!EN )PIE",
+        "HAND": r"MANO|MAIN",
         "CALCANEUS": r"CALCANEUM|HEEL|OS CALCIS",
         "EXTREMITY": r"EXTREMITIES|EXTREM|LIMB",
-        "EYE": r"RETINA|FUNDUS|MACULA|FOVEA|CHOROID|OPTIC (?:DIS[CK]|NERVE(?: HEAD)?)|ORBIT|AUGE",
-        "CHEST": r"THORAX|TORAX|LUNG|CXR",
-        "SPINE": r"[CTLS]{1,2}SPINE|CERVICAL|LUMBAR|LUMBOSACRAL",
+        "EYE": r"RETINA|FUNDUS|MACULA|FOVEA|CHOROID|OPTIC (?:DIS[CK]|NERVE(?: HEAD)?)|ORBIT|AUGE|OEIL|YEUX|OJO",
+        "CHEST": r"THORAX|TORAX|LUNG|CXR|POUMON|PULMON(?:ES)?",
+        "SPINE": r"[CTLS]{1,2}SPINE|CERVICAL|LUMBAR|LUMBOSACRAL|RACHIS|COLUMNA",
         "ABDOMEN": r"ABDO?|KUB",
         "BREAST": r"MAMMO\w*",
         "TEETH": r"TOOTH|DENTAL",
-        **dict.fromkeys(("ARM", "CLAVICLE", "FEMUR", "FIBULA", "FINGER", "HUMERUS", "LEG", "PATELLA"), ""),
+        "LEG": r"JAMBE|PIERNA",
+        "PATELLA": r"ROTUL[EA]",
+        "FINGER": r"DOIGT|DEDO",
+        "CLAVICLE": r"CLAVICUL[EA]",
+        "PELVIS": r"BASSIN|BECKEN",
+        "SKULL": r"CRANEO?",
+        "FACIALBONES": r"FACIAL(?: BONE)?",  # "face" is French for a frontal view
+        **dict.fromkeys(("ARM", "FEMUR", "FIBULA", "HUMERUS"), ""),
         **dict.fromkeys(("RADIUS", "RADIUSULNA", "SCAPULA", "THUMB", "TIBIA", "TOE", "ULNA"), ""),
-        **dict.fromkeys(("BRAIN", "COCCYX", "CORNEA", "FACE", "HEAD", "JAW", "MANDIBLE", "NECK", "PELVIS"), ""),
-        **dict.fromkeys(("RIB", "SACRUM", "SKIN", "SKULL", "STERNUM"), ""),
+        **dict.fromkeys(("BRAIN", "COCCYX", "CORNEA", "HEAD", "JAW", "MANDIBLE", "NECK"), ""),
+        **dict.fromkeys(("RIB", "SACRUM", "SKIN", "STERNUM"), ""),
     }
 )
 
@@ -80,10 +82,11 @@ FRONTAL_VIEWS = {"AP", "PA"}
 VIEWS = Vocabulary(
     {
         "BILATERAL": r"BI LAT(?:ERAL)?",  # no view, and above all not a lateral one
-        "OBLIQUE": r"(?:(?:AP|PA|FRONTAL|LATERAL|MEDIAL|(?:ANTERO|POSTERO) \w+) )?(?:OBL|OBLIQUE)|[LR][APL]O|SCHRAE?G",
-        "AXIAL": r"TANGENTIAL|TAN|SKYLINE|SUNRISE|MERCHANT",
-        "AP": r"A P|ANTERO ?POSTERIOR|ANTERIOR POSTERIOR|FRONTAL",
-        "PA": r"P A|POSTERO ?ANTERIOR|POSTERIOR ANTERIOR|ROSENBERG|SCHUSS",
+        "OBLIQUE": r"(?:(?:AP|PA|FRONTAL|LATERAL|MEDIAL|(?:ANTERO|POSTERO) \w+) )?(?:OBL|OBLIQUE)|[LR][APL]O|SCHRAE?G|"
+        r"OBLICU[AO]|TROIS QUART",
+        "AXIAL": r"TANGENTIAL|TAN|SKYLINE|SUNRISE|MERCHANT|AXIALE|DEFILE|FEMORO ?PATELLAIRE",
+        "AP": r"A P|ANTERO ?POSTERI(?:OR|EURE?)|ANTERIOR POSTERIOR|FRONTALE?|FACE|FRENTE|F P",
+        "PA": r"P A|POSTERO ?ANTERI(?:OR|EURE?)|POSTERIOR ANTERIOR|ROSENBERG|SCHUSS",
         "LL": r"LEFT LAT(?:ERAL)?|LLAT|LLD",
         "RL": r"RIGHT LAT(?:ERAL)?|RLAT|RLD",
         "LATERAL": r"X?LAT|ML|LM|MEDIO ?LATERAL|LATERO ?MEDIAL|LATERALE|SAGITTAL|SEITL(?:ICH)?|PROFIL|PERFIL",
@@ -93,6 +96,8 @@ LATERAL_VIEWS = {"LL", "RL", "LATERAL"}
 
 
 _ADULT = 18
+_DESCRIPTIONS = ("SeriesDescription", "ProtocolName", "StudyDescription")
+_REGIONS = {"CLAVICLE": "SHOULDER", "SCAPULA": "SHOULDER", "PELVIS": "HIP"}
 _MODALITY_SPELLINGS = {"DR": "DX", "XR": "DX"}
 _MODALITY_OF_SOP_CLASS = {"CT Image": "CT", "MR Image": "MR", "Ultrasound": "US", "Mammography": "MG"}
 _QUALITY_CONTROL = re.compile(r"\b(PHANTOM|QC|QA|QUALITY (CONTROL|ASSURANCE)|FLAT ?FIELD)\b")
@@ -178,14 +183,14 @@ class Suitability:
                 named.update(parts)
         if named - {"EXTREMITY"}:
             return ""
-        for keyword in ("SeriesDescription", "ProtocolName", "StudyDescription"):
+        for keyword in _DESCRIPTIONS:
             if parts := BODY_PARTS.terms_in(header.text(keyword), suitable):
                 suits = set(parts) & set(suitable)
                 return "" if suits else self._mismatch(keyword, parts[0], "BodyPartExamined", "says")
         return ""
 
     def _other_view(self, header: Header) -> str:
-        """A series called "AP and lateral" holds both, so one suitable view in a text is enough."""
+        """Codes outrank free text. A series called "AP and lateral" holds both, so one suitable view is enough."""
         if (listed := self.values.get("ViewPosition")) is None:
             return ""
         suitable = {*listed, *(view for text in listed for view in VIEWS.terms_in(text))}
@@ -193,7 +198,7 @@ class Suitability:
             suitable.add("LATERAL")
         stated = False
         for keyword in ("ViewPosition", "ViewCodeSequence", "SeriesDescription", "ProtocolName"):
-            if keyword == "ProtocolName" and stated:  # one protocol may serve every view of a study
+            if stated and keyword in ("SeriesDescription", "ProtocolName"):  # these may serve every view of a study
                 break
             text = header.text(keyword)
             views = [view for view in VIEWS.terms_in(text, listed) if view != "BILATERAL"]
@@ -229,6 +234,14 @@ class Suitability:
 def _is_for_adults(metadata: Mapping[str, Any]) -> bool:
     """For metadata with no `minimum_age`: osteoarthritis is graded in adults, and ODIR-5K's patients are adults."""
     return metadata.get("name") == "knee_kl" or str(metadata.get("data_source")).startswith("ODIR-5K")
+
+
+def parts_named(header: Header) -> set[str]:
+    """The body parts that a header's first telling attribute names, and the regions that they lie in, in lower case."""
+    for keyword in ("BodyPartExamined", "AnatomicRegionSequence", *_DESCRIPTIONS):
+        if parts := set(BODY_PARTS.terms_in(header.text(keyword))) - {"EXTREMITY", "UPPERLIMB", "LOWERLIMB"}:
+            return {name.lower() for part in parts for name in (part, _REGIONS.get(part, part))}
+    return set()
 
 
 def _values(text: str) -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.data.cases import SPLITS, Case, with_header
-from demur.data.duplicates import Pairs, find_mirrored_copies, find_unmirrored_copies
+from demur.data.cases import SPLITS, Case, unpadded, with_header
+from demur.data.seen import Pairs, find_mirrored_copies, find_unmirrored_copies
 from demur.data.splits import draw_splits, group_cases
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.picture import ImageSummary
@@ -137,7 +137,14 @@ def _box_faults(case: Case, size: Sequence[int], targets: Sequence[Target]) -> I
 
 def _patient_leaks(cases: Sequence[Case]) -> Iterator[Fault]:
     for same in _in_two_splits(cases):
-        yield Fault(f"one patient is in two splits: {_splits_of(same)}; give them one split", tuple(same))
+        if len({case.person for case in same}) == 1:
+            yield Fault(f"one patient is in two splits: {_splits_of(same)}; give them one split", tuple(same))
+        else:
+            yield Fault(
+                f"patient numbers that differ only by leading zeros, which spreadsheets drop, are in two splits: "
+                f"{_splits_of(same)}; give them one split, or if they are different people, different numbers",
+                tuple(same),
+            )
 
 
 def _presumed_patient_faults(cases: Sequence[Case]) -> Iterator[Fault]:
@@ -161,7 +168,7 @@ def _in_two_splits(cases: Sequence[Case]) -> list[list[Case]]:
     by_person = defaultdict(list)
     for case in cases:
         if case.split:
-            by_person[case.person].append(case)
+            by_person[unpadded(case.person)].append(case)
     return [same for same in by_person.values() if len({case.split for case in same}) > 1]
 
 

@@ -1,12 +1,20 @@
-"""Know an image again, so that what trained a bundle never calibrates or scores it."""
+"""Know a picture again, also after scaling, recompression, inversion or mirroring.
 
+That keeps copies in one split, and keeps what trained a bundle from calibrating or scoring it.
+"""
+
+import base64
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import compress
+from math import isqrt
 from pathlib import Path
 
 import numpy as np
+import scipy
 
-from demur.data.cases import Case, person_of
-from demur.data.duplicates import find_near_duplicates
+from demur.data.cases import Case, person_of, unpadded
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.picture import SIGNATURE_PIXELS, signature
 from demur.system.console import track
@@ -14,25 +22,54 @@ from demur.system.files import sha256
 from demur.system.machine import prefetch
 
 KEY_LENGTH = 12
+_LEAST_CORRELATION = 0.97  # a patient's two eyes, of which one is mirrored, reach 0.94, and two knees 0.80
+_BLOCK = 1024
+_FREQUENCIES = slice(4, 20)  # of the signature's cosine transform: 16 by 16, with a bit for each
+_MOST_BITS_APART = 32  # of those 256, in a copy; other radiographs and photographs differ in about 50 or more
+
+Pairs = list[tuple[int, int]]
 
 
-def image_key(path: Path) -> str:
-    """Enough of a file's hash to know it again, wherever it is and whatever it is called."""
-    try:
-        return sha256(path)[:KEY_LENGTH]
-    except OSError:  # it will be refused, with the reason, when it is read
-        return ""
+def key_of(digest: str, signature: np.ndarray) -> str:
+    """What a calibration keeps of an image: the start of its file's SHA-256, and a perceptual hash of its picture.
+
+    The hash is the signs of the signature's cosine transform. A key that ends before it knows only the very file.
+    """
+    if not signature.any():  # blank or unreadable
+        return digest[:KEY_LENGTH]
+    waves = scipy.fft.dctn(signature.reshape(SIGNATURE_PIXELS, -1).astype(np.float32))[_FREQUENCIES, _FREQUENCIES]
+    return digest[:KEY_LENGTH] + base64.b64encode(np.packbits(waves > 0).tobytes()).decode()
 
 
-def of_seen_patients(cases: Sequence[Case], keys: Collection[str]) -> list[bool]:
-    """For each case, whether its patient has an image among these cases whose `image_key` is one of `keys`."""
-    people = [person_of(case) for case in cases]
-    seen = {person for person, case in zip(people, cases, strict=True) if image_key(case.path) in keys}
-    return [person in seen for person in people]
+def image_keys(cases: Iterable[Case]) -> list[str]:
+    """The key of each case's file, wherever that is and whatever it is called."""
+    return [key_of(*facts) for facts in _digests_and_signatures(list(cases))]
 
 
 def keys_of(cases: Iterable[Case]) -> list[str]:
-    return sorted({image_key(path) for path in {case.path for case in cases}})
+    return sorted(set(image_keys(cases)))
+
+
+def among(keys: Sequence[str], seen: Collection[str]) -> list[bool]:
+    """For each key, whether `seen` has one of the same file or of a copy of its picture."""
+    files = {key[:KEY_LENGTH] for key in seen if key}
+    known = _signs([key for key in seen if key[KEY_LENGTH:]]).T
+    # Mirroring an axis changes the sign of every odd wave along it, and inverting changes every sign.
+    odd = (-1.0) ** np.arange(_FREQUENCIES.start, _FREQUENCIES.stop)
+    mirrorings = np.float32([np.outer(down, across).ravel() for down in (odd, odd**2) for across in (odd, odd**2)])
+
+    def is_copy(key: str) -> bool:
+        agreement = np.abs((_signs([key]) * mirrorings) @ known).max(initial=0)
+        return bool((len(known) - agreement) / 2 <= _MOST_BITS_APART)
+
+    return [key[:KEY_LENGTH] in files or (len(key) > KEY_LENGTH and is_copy(key)) for key in keys]
+
+
+def of_seen_patients(cases: Sequence[Case], keys: Collection[str]) -> list[bool]:
+    """For each case, whether its patient has an image among these cases that is `among` the keys."""
+    people = [unpadded(person_of(case)) for case in cases]
+    seen = set(compress(people, among(image_keys(cases), keys)))
+    return [person in seen for person in people]
 
 
 def apart_from(cases: Sequence[Case], test: Sequence[Case]) -> list[Case]:
@@ -40,15 +77,62 @@ def apart_from(cases: Sequence[Case], test: Sequence[Case]) -> list[Case]:
     if not test:
         return list(cases)
     both = [*test, *cases]
-    people = [person_of(case) for case in both]
-    signatures = np.array(list(track(prefetch(_signature_of, both), "Comparing with the test rows", len(both))))
+    people = [unpadded(person_of(case)) for case in both]
+    signatures = np.array([signature for _, signature in _digests_and_signatures(both)])
     copies = {people[later] for first, later in find_near_duplicates(signatures) if first < len(test)}
     tested = copies.union(people[: len(test)])
     return [case for case, person in zip(cases, people[len(test) :], strict=True) if person not in tested]
 
 
-def _signature_of(case: Case) -> np.ndarray:
-    try:
-        return signature(read_image(case.path).grey)
-    except UnreadableImage:  # it will be refused, with the reason, when it is read
-        return np.zeros(SIGNATURE_PIXELS**2, np.float16)
+def _signs(keys: Sequence[str]) -> np.ndarray:
+    """The perceptual hashes of some keys, (N, 256) of -1 and 1."""
+    packed = np.frombuffer(b"".join(base64.b64decode(key[KEY_LENGTH:]) for key in keys), np.uint8)
+    return np.unpackbits(packed).reshape(-1, 256).astype(np.float32) * 2 - 1
+
+
+def _digests_and_signatures(cases: Sequence[Case]) -> list[tuple[str, np.ndarray]]:
+    return list(track(prefetch(_digest_and_signature, [case.path for case in cases]), "Comparing images", len(cases)))
+
+
+def _digest_and_signature(path: Path) -> tuple[str, np.ndarray]:
+    """A file that cannot be read has no signature. It is refused, with the reason, when its answer is asked for."""
+    digest = ""
+    with suppress(OSError, UnreadableImage):
+        digest = sha256(path)
+        return digest, _signature(path, digest)
+    return digest, np.zeros(SIGNATURE_PIXELS**2, np.float16)
+
+
+@lru_cache(maxsize=20_000)
+def _signature(path: Path, _digest: str) -> np.ndarray:
+    """A job asks several times, and decoding is slow. The digest tells a file that has changed since."""
+    return signature(read_image(path).grey)
+
+
+def find_near_duplicates(signatures: np.ndarray) -> Pairs:
+    """Pairs of rows of `signatures` (N, D) that show the same picture, mirrored or not, as (earlier, later)."""
+    return [*find_unmirrored_copies(signatures), *find_mirrored_copies(signatures)]
+
+
+def find_unmirrored_copies(signatures: np.ndarray) -> Pairs:
+    """Each row that repeats an earlier one, with the first that it repeats."""
+    vectors = signatures.astype(np.float32)
+    return _matches(vectors, vectors)
+
+
+def find_mirrored_copies(signatures: np.ndarray) -> Pairs:
+    """The same for rows that repeat an earlier one with left and right, or top and bottom, exchanged."""
+    vectors = signatures.astype(np.float32)
+    side = isqrt(vectors.shape[1])
+    thumbnails = vectors.reshape(len(vectors), side, side)
+    mirrored = (np.flip(thumbnails, axis).reshape(vectors.shape) for axis in (2, 1))
+    return list(dict.fromkeys(pair for flipped in mirrored for pair in _matches(vectors, flipped)))
+
+
+def _matches(earlier: np.ndarray, later: np.ndarray) -> Pairs:
+    pairs = []
+    for start in range(0, len(later), _BLOCK):
+        correlation = later[start : start + _BLOCK] @ earlier[: start + _BLOCK].T
+        alike = np.tril(np.abs(correlation) > _LEAST_CORRELATION, start - 1)
+        pairs += [(int(alike[row].argmax()), start + int(row)) for row in np.flatnonzero(alike.any(1))]
+    return pairs

@@ -1,21 +1,25 @@
 """What a DATA or PATH argument can be: a table, a folder with one, a folder in a known layout, or just images."""
 
+import csv
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set, ValuesView
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from demur.data.cases import SPLITS, Case
 from demur.data.formats.annotations import annotated_cases
 from demur.data.formats.boxes import boxes_file, with_boxes
 from demur.data.formats.image_names import ImageIndex, is_label_studio_path
 from demur.data.formats.label_table import FaultyRows, parse_label, read_label_table
-from demur.data.formats.mura import mura_cases, mura_list
 from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.imaging import find_images
-from demur.imaging.memory import InMemory
+from demur.imaging.memory import InMemory, in_memory
 from demur.imaging.own_files import is_own_figure, is_own_file, is_own_picture
 from demur.imaging.reading import read_header
 from demur.system.console import count, say, warn
@@ -26,6 +30,10 @@ from demur.targets import Target
 _SPLIT_FOLDERS = {"valid": "val", "validation": "val"} | {name: name for name in SPLITS}
 _CLASS_FOLDER = re.compile(r"(\d)(?:[ _-]?[^\W\d]\w*)?")
 _OAI_NAME = re.compile(r"(\d{7})([LR])")
+_MURA_PLACE = re.compile(
+    r"(?:^|/)(?P<inside>(?P<split>train|valid)/XR_(?P<part>[A-Z]+)/(?P<patient>patient\d+)/"
+    r"(?P<study>study\d+)_(?P<label>positive|negative)(?:/[^/]*)?)$"
+)
 
 
 def load_labelled(data: str | os.PathLike[str], targets: Sequence[Target]) -> list[Case]:
@@ -218,5 +226,69 @@ def _class_of(folder: str, target: Target) -> int | None:
     match = _CLASS_FOLDER.fullmatch(folder)
     if match and target.class_called(folder) is None:
         return int(match[1])
-    spelt_out = folder.lower().startswith(("grade", target.name.lower()))  # as in "Grade II" or "KL2"
+    spelt_out = re.search(r"[^\W\d]{4}", folder) or folder.lower().startswith(target.name.lower())  # unlike "v" or "n"
     return parse_label(folder, target) if spelt_out else target.class_called(folder)
+
+
+def given_inputs(arguments: Iterable[object]) -> list[Path | InMemory]:
+    """An image that knows no file name is called by its place among them all: "image 0", "image 1" and so on."""
+    inputs = [
+        Path(item) if isinstance(item, str | os.PathLike) else in_memory(item, f"image {place}")
+        for place, item in enumerate(_flattened(arguments))
+    ]
+    if not inputs:
+        raise DemurError("give at least one image, folder or table to read")
+    return inputs
+
+
+def _flattened(items: Iterable[Any]) -> Iterator[object]:
+    for item in items:
+        if _is_list(item):
+            yield from _flattened(item)
+        else:
+            yield item
+
+
+def _is_list(item: object) -> bool:
+    """Text, bytes, open files and arrays of numbers can be iterated too, but each is one input."""
+    if isinstance(item, np.ndarray):
+        return item.ndim == 1 and item.dtype.kind in "OU"
+    if isinstance(item, str | bytes | bytearray) or hasattr(item, "read"):
+        return False
+    return isinstance(item, Sequence | Set | Iterator | ValuesView | pd.Series | pd.api.extensions.ExtensionArray)
+
+
+def mura_cases(folder: Path, images: Sequence[Path], targets: Sequence[Target]) -> list[Case]:
+    """The images that lie as MURA's do: {train,valid}/XR_<PART>/patient00001/study1_{positive,negative}/image1.png.
+
+    Its `valid` is the test split, since its own is not public.
+    """
+    cases = []
+    for path in images:
+        if match := _MURA_PLACE.search(path.absolute().as_posix()):
+            cases.append(
+                Case(
+                    path.relative_to(folder).as_posix(),
+                    path,
+                    {target.name: int(match["label"] == "positive") for target in targets if target.name == "abnormal"},
+                    patient=match["patient"],
+                    study="/".join(match.group("patient", "part", "study")),
+                    split="train" if match["split"] == "train" else "test",
+                    extras={"body_part": match["part"].lower()},
+                )
+            )
+    return cases
+
+
+def mura_list(table: Path, targets: Sequence[Target]) -> list[Case]:
+    """The cases of one of MURA's CSV files, of images or of studies, which have no header; none for any other file."""
+    with table.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        if file.read(5) != "MURA-":
+            return []
+        file.seek(0)
+        matches = [_MURA_PLACE.search(row[0]) for row in csv.reader(file) if row]
+    # The paths start with the name of the folder that the file is in, which may have been renamed.
+    top = next((inner for inner in table.parent.glob("MURA-*") if inner.is_dir()), table.parent)
+    places = [top / match["inside"] for match in matches if match]
+    images = [image for place in places for image in (find_images(place)[0] if place.is_dir() else [place])]
+    return mura_cases(top, images, targets)

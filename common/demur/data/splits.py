@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from demur.data.cases import SPLITS, Case
+from demur.data.cases import SPLITS, Case, unpadded
 from demur.data.formats.boxes import box_table
 from demur.system.errors import DemurError
 from demur.system.files import write_table
@@ -21,7 +21,7 @@ def group_cases(cases: Sequence[Case], near_duplicates: Iterable[tuple[int, int]
     links = list(near_duplicates)
     first: dict[object, int] = {}
     for index, case in enumerate(cases):
-        links += [(index, first.setdefault(key, index)) for key in (case.person, case.path)]
+        links += [(index, first.setdefault(key, index)) for key in (unpadded(case.person), case.path)]
     graph = scipy.sparse.coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape=(len(cases), len(cases)))
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
@@ -89,7 +89,8 @@ def write_label_table(cases: Sequence[Case], path: Path) -> None:
         boxes.unlink(missing_ok=True)
     rows = [
         {"image": case.image, **{name: str(label) for name, label in case.labels.items()}}
-        | {"patient": case.patient, "study": case.study, "side": case.side, "split": case.split}
+        | {"patient": case.patient, "study": case.study}
+        | {"side": "both" if case.both_sides else case.side, "split": case.split}
         | {name: value for name, value in case.extras.items() if name not in case.labels}
         for case in cases
     ]

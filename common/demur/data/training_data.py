@@ -12,7 +12,7 @@ from demur.data.audit import require_sound
 from demur.data.cache import FrameCache
 from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source, audit_and_split
-from demur.data.seen import KEY_LENGTH
+from demur.data.seen import key_of
 from demur.data.splits import calibration_from_test
 from demur.data.training_rows import FrameDataset
 from demur.system.console import count, say, warn
@@ -73,8 +73,8 @@ class TrainingData:
         return [case for case in self.cases if case.split == name]
 
     def key(self, case: Case) -> str:
-        """Its `image_key`, without reading the file again."""
-        return self.cache.digests[case.path][:KEY_LENGTH]
+        """Its key among the seen images, without reading the file again."""
+        return key_of(self.cache.digests[case.path], self.cache.summaries[case.path].signature)
 
     def dataset(self, split: str) -> FrameDataset:
         """The labelled regions of a split, without those that prediction would not answer for."""

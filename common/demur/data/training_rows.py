@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from demur.data.cache import FeatureCache, FrameCache
-from demur.data.cases import Case, by_file
-from demur.data.matching import match_cases
+from demur.data.cases import Case, by_file, match_cases
 from demur.imaging.geometry import Box, carry
 from demur.system.console import track
 from demur.system.errors import DemurError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from demur.data.subgroups import as_numbers
+from demur.data.formats.further_columns import as_numbers
 from demur.evaluation.intervals import Estimate, Share, bootstrap, patient_weights, share
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import Ranking

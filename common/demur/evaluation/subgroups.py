@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from demur.data.subgroups import as_numbers
+from demur.data.formats.further_columns import as_numbers
 from demur.evaluation.intervals import Estimate, bootstrap
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import quality_statistic, rates

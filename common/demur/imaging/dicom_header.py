@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import threading
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,14 @@ _CONTEXT_GROUPS = {  # of DICOM PS3.16, which list the standard codes of each se
     "AnatomicRegionSequence": ("CID4009", "CID4209"),
     "ViewCodeSequence": ("CID4010",),
 }
+_SIDES = {  # in English, French, Spanish, German and Italian
+    "L": r"L(?! SPINE)|LT|LEFT|LT?KNEE|KNEELT?|GAUCHE|(?<=GENOU )G|IZQ\w*|IZDA|LINK(S|E[MNRS]?)|LI|SINISTR[OA]",
+    "R": r"RT?|RIGHT|RT?KNEE|KNEERT?|DROITE?|DTE?|(?<=GENOU )D|DERECH[OA]|(?<=RODILLA )DER|DCH[OA]|RECHT(S|E[MNRS]?)|"
+    r"(?<=KNIE )RE|DESTR[OA]",
+    "": r"BOTH|BI ?LAT\w*|DEUX|AMB[OA]S|BDS|BEIDE\w*|GENOUX|RODILLAS|KNEES|OU",
+}
+_EYES = {"OS": "L", "OI": "L", "OG": "L", "OD": "R"}
+_SIDE_CODES = {"7771000": "L", "G-A101": "L", "24028007": "R", "G-A100": "R", "51440002": "", "G-A102": ""}
 _UNITS_IN_A_YEAR = {"Y": 1, "": 1, "M": 12, "W": 52, "D": 365}
 _OLDEST = 115  # years: an older patient was born on an anonymiser's date, such as 1 January 1900
 
@@ -33,13 +42,12 @@ def header_of(dataset: Dataset, also: Iterable[str] = ()) -> Header:
     patient = text(dataset, "PatientID")
     # An anonymiser's placeholder would make everyone one patient.
     placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
-    side = (text(dataset, "ImageLaterality") or text(dataset, "Laterality")).upper()
     sex = text(dataset, "PatientSex").upper()[:1]
     taken = _date(dataset, "StudyDate") or _date(dataset, "AcquisitionDate") or _date(dataset, "ContentDate")
     return Header(
         patient="" if placeholder else patient,
         study=text(dataset, "StudyInstanceUID"),
-        side={"L": "L", "LEFT": "L", "R": "R", "RIGHT": "R"}.get(side, ""),
+        side=_side(dataset),
         view=text(dataset, "ViewPosition").upper(),
         device=f"{text(dataset, 'Manufacturer')} {text(dataset, 'ManufacturerModelName')}".strip(),
         date=taken.isoformat() if taken else "",
@@ -63,6 +71,12 @@ def text(dataset: Dataset, keyword: str) -> str:
     return "\\".join("" if part is None else str(part).strip(" \0") for part in parts).strip("\\")
 
 
+def words(text: str) -> str:
+    """In capitals without accents, and with one space for whatever lies between two words."""
+    letters = "".join(sign for sign in unicodedata.normalize("NFKD", text) if not unicodedata.combining(sign))
+    return " ".join(re.findall(r"[^\W\d_]+|\d+", letters.upper()))
+
+
 def numbers(dataset: Dataset, keyword: str) -> list[float]:
     """An attribute's values; none unless every one of them is a finite number."""
     with suppress(ValueError):
@@ -75,6 +89,28 @@ def items(dataset: Dataset, keyword: str) -> list[Dataset]:
     """The items of a sequence."""
     sequence = value(dataset, keyword)
     return list(sequence) if isinstance(sequence, Sequence) else []
+
+
+def _side(dataset: Dataset) -> str:
+    """From the first attribute that speaks of sides, the coded ones before free text; "" if it speaks of both."""
+    stated = (text(dataset, "ImageLaterality") or text(dataset, "Laterality")).upper()
+    if stated not in ("", "U"):  # "unpaired" is also what some machines write when nobody chose
+        return {"L": "L", "LEFT": "L", "R": "R", "RIGHT": "R"}.get(stated, "")
+    modifiers = [
+        text(modifier, "CodeValue")
+        for part in ("AnatomicRegion", "PrimaryAnatomicStructure")
+        for region in items(dataset, f"{part}Sequence")
+        for modifier in items(region, f"{part}ModifierSequence")
+    ]
+    sides = {_SIDE_CODES[code] for code in modifiers if code in _SIDE_CODES}
+    of_an_eye = text(dataset, "Modality").upper() in ("OP", "XC")
+    for keyword in ("BodyPartExamined", "SeriesDescription", "ProtocolName", "StudyDescription"):
+        if sides:
+            break
+        said = words(text(dataset, keyword))
+        sides = {side for side, spellings in _SIDES.items() if re.search(rf"\b({spellings})\b", said)}
+        sides |= {_EYES[word] for word in said.split() if word in _EYES and of_an_eye}
+    return sides.pop() if len(sides) == 1 else ""
 
 
 def _attributes(dataset: Dataset, also: Iterable[str]) -> dict[str, str]:

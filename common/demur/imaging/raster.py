@@ -1,6 +1,7 @@
 """PNG, JPEG, TIFF and BMP, through Pillow."""
 
 import math
+from collections.abc import Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -29,9 +30,9 @@ for (_order, _photometric, *_form), _modes in list(TiffImagePlugin.OPEN_INFO.ite
 def read_raster(file: File) -> Picture:
     # Given a name, Pillow maps the file into memory, and then scrambles a TIFF that is to be turned.
     with opened(file) as stream, _open(stream) as image:
-        # A camera's JPEG may carry a preview as a second frame (MPO).
-        frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-        check_extent(image.height, image.width, frames)
+        pages = _pages(image)
+        image.seek(pages[0])
+        check_extent(image.height, image.width, len(pages))
         deep, aspect = ";16" in str(image.tile), _aspect(image)
         ImageOps.exif_transpose(image, in_place=True)
         size = image.height, image.width
@@ -56,6 +57,21 @@ def _open(file: BinaryIO) -> ImageFile.ImageFile:
         raise UnreadableImage(f"it is above the limit of {MAX_PIXELS // 10**6} megapixels; scale it down") from error
     except Image.UnidentifiedImageError as error:
         raise ValueError("its header is damaged") from error
+
+
+def _pages(image: Image.Image) -> Sequence[int]:
+    """The numbers of the frames that are pictures of their own, and not previews of another."""
+    if image.format == "MPO":  # a camera's JPEG
+        return [0]
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return range(getattr(image, "n_frames", 1))
+    pages = []
+    for number in range(image.n_frames):
+        image.seek(number)
+        tags = image.tag_v2
+        if not (tags.get(ExifTags.Base.NewSubfileType, 0) & 1 or tags.get(ExifTags.Base.SubfileType) == 2):
+            pages.append(number)
+    return pages or [0]
 
 
 def _aspect(image: Image.Image) -> float:

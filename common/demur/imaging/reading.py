@@ -21,7 +21,7 @@ from demur.imaging.slices import read_metaimage, read_nifti, read_nrrd
 from demur.system.console import NOTICE, printable
 from demur.system.files import LOCK_FILE
 
-_ENDINGS = (
+IMAGE_ENDINGS = (
     *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".dicom"),
     *(".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd"),
     *(".gif", ".webp", ".heic", ".jp2", ".dcm.gz"),  # not read, but pictures: they get a refusal, not silence
@@ -126,10 +126,10 @@ def _is_image(path: Path) -> bool:
         return False
     try:
         if not path.is_file():
-            return name.endswith(_ENDINGS)
+            return name.endswith(IMAGE_ENDINGS)
         if name.endswith(".zip"):
-            return hides_images(path, _ENDINGS)
-        return (name.endswith(_ENDINGS) or _reader_for(_head(path)) is not None) and not is_own_image(path)
+            return hides_images(path, IMAGE_ENDINGS)
+        return (name.endswith(IMAGE_ENDINGS) or _reader_for(_head(path)) is not None) and not is_own_image(path)
     except OSError:
         return True
 
@@ -140,7 +140,9 @@ def _is_marked_as_own(file: File, head: bytes) -> bool:
 
 def _is_unmarked_overlay(path: Path) -> bool:
     """This takes decoding, so a scan tries only what is placed or named as overlays are. Reading refuses the rest."""
-    if path.suffix == ".png" and (path.absolute().parent.name == "overlays" or path.stem.lower().endswith(_ENDINGS)):
+    if path.suffix == ".png" and (
+        path.absolute().parent.name == "overlays" or path.stem.lower().endswith(IMAGE_ENDINGS)
+    ):
         with suppress(Exception), discreetly():
             return shows_notice(read_raster(path).pixels)
     return False

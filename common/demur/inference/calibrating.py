@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from demur.data.cases import Case
-from demur.data.duplicates import find_near_duplicates
-from demur.data.seen import keys_of
+from demur.data.seen import find_near_duplicates, keys_of
 from demur.data.splits import group_cases
 from demur.inference.answers import stacked
 from demur.inference.predictor import Predictor, RawOutput, Refusal
@@ -36,7 +35,7 @@ def calibrate_trained(
     """The last step of training: tune on the val split, and set the thresholds on the calibration split.
 
     Args:
-        trained: the `image_key` of each image that the weights have seen.
+        trained: the key of each image that the weights have seen.
     """
     train = [case for case in cases if case.split == "train"]
     some = [train[index] for index in np.random.default_rng(seed).permutation(len(train))[:_MOST_TRAINING_IMAGES]]

@@ -12,8 +12,7 @@ import numpy as np
 from demur.anatomy.regions import Framing, Locator, Region, describe, find_regions
 from demur.anatomy.suitability import Suitability
 from demur.data.cache import FeatureCache
-from demur.data.cases import Case, by_file, with_header
-from demur.data.matching import match_cases
+from demur.data.cases import Case, by_file, match_cases, with_header
 from demur.imaging import Header, Picture, UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.imaging.picture import ImageSummary

@@ -16,8 +16,7 @@ from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
-from demur.data.given import given_inputs
-from demur.data.sources import load_inputs
+from demur.data.sources import given_inputs, load_inputs
 from demur.inference.answers import box_rows, results_table
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from demur.data.cases import SPLITS, Case, any_synthetic
-from demur.data.seen import image_key, of_seen_patients
+from demur.data.seen import among, image_keys, of_seen_patients
 from demur.data.sources import load_labelled
 from demur.evaluation import Costs
 from demur.evaluation.detection import Located
@@ -43,8 +43,8 @@ def evaluate(
     cases = load_labelled(data, reader.targets)
     seen = {key for used in reader.calibration.seen.values() for key in used}
     cases = _chosen(cases, split, seen, data)
-    keys = [image_key(case.path) for case in cases]
-    known = sum(key in seen for key in keys)
+    keys = image_keys(cases)
+    known = sum(among(keys, seen))
 
     table, metrics = score(reader, cases, folder, robustness, costs, str(data), known)
     fingerprint = hashlib.sha256(" ".join(sorted(keys)).encode()).hexdigest()

@@ -16,6 +16,7 @@ from demur.config.entries import PER_CALL
 from demur.config.shim import running_config
 from demur.data import FeatureCache, TrainingData
 from demur.data.cases import SPLITS, Case, any_synthetic
+from demur.data.seen import among
 from demur.data.splits import write_label_table
 from demur.data.training_data import moved
 from demur.engines.distillation import Distillation
@@ -158,10 +159,10 @@ class TrainingRun:
         for name in filter(None, (self.config["finetune_from"], self.config.get("distil_from"))):
             origin = Bundle.find(name)
             trained = load_calibration(origin.calibration).seen["trained"]
-            if seen := held_out.intersection(trained):
+            if seen := sum(among(list(held_out), trained)):
                 way_out = "give those rows the split train" + ", and set cross_fit to 0" * bool(self.folds)
                 raise DemurError(
-                    f"{name} was trained on {len(seen):,} of the calibration and test images, so no promise or figure "
+                    f"{name} was trained on {seen:,} of the calibration and test images, so no promise or figure "
                     f"would hold; {way_out}"
                 )
             synthetic, trained_before = synthetic or origin.synthetic, trained_before.union(trained)

@@ -11,6 +11,7 @@ from demur.imaging import Picture
 from demur.imaging.geometry import Box
 
 SEARCH_SIZE = 768  # larger pictures are searched on every n-th pixel
+_LEAST_FIELD = 0.03  # of the largest one's area
 ABOVE_BORDER = 0.025  # how much brighter than the border the field is, at the least: JPEG's ringing stays below it
 
 
@@ -21,7 +22,10 @@ def find_retina(picture: Picture) -> list[Region]:
     pixels = picture.pixels[::step, ::step]
     # This is several times faster than a maximum along the last axis.
     brightness = pixels if pixels.ndim == 2 else reduce(np.maximum, pixels.transpose(2, 0, 1))
-    field = _field_of_view(brightness)
+    field, *others = _fields_of_view(brightness)
+    if retinas := sum(not _why_no_retina(pixels, other) for other in others):
+        reason = f"the picture holds {retinas + 1} photographs; send each as a file of its own"
+        return [Region(whole).with_nothing_to_grade(reason)]
     if fault := _why_no_retina(pixels, field):
         advice = _exposure_fault(brightness) if pixels.ndim == 3 else ""
         reason = f"no retina was found: {advice or f'{fault}; a colour fundus photograph is needed'}"
@@ -32,14 +36,15 @@ def find_retina(picture: Picture) -> list[Region]:
     return [Region(box).ungradable(quality_fault(cropped, field[rows, columns]))]
 
 
-def _field_of_view(brightness: np.ndarray) -> np.ndarray:
-    """The largest connected area that is brighter than the border, which leaves out burnt-in text."""
+def _fields_of_view(brightness: np.ndarray) -> list[np.ndarray]:
+    """The connected areas that are brighter than the border, the largest first, but for burnt-in text and specks."""
     border = min(float(np.quantile(brightness, 0.02)), 0.08)
     lit = ndimage.uniform_filter((brightness > border + ABOVE_BORDER).astype(np.float32), 3) > 0.5
     areas, found = ndimage.label(lit)
     if not found:
-        return np.zeros_like(lit)
-    return np.asarray(areas == 1 + np.bincount(areas.ravel())[1:].argmax())
+        return [np.zeros_like(lit)]
+    sizes = np.bincount(areas.ravel())[1:]
+    return [areas == 1 + area for area in np.argsort(-sizes)[:4] if sizes[area] >= _LEAST_FIELD * sizes.max()]
 
 
 def _exposure_fault(brightness: np.ndarray) -> str:

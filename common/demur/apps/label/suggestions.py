@@ -8,8 +8,7 @@ from typing import Any
 import demur
 from demur.apps.label.rounds import Model, Rounds
 from demur.apps.label.studies import Studies
-from demur.data.cases import Case
-from demur.data.matching import match_cases
+from demur.data.cases import Case, match_cases
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader

@@ -10,6 +10,7 @@ import pandas as pd
 
 from demur.data.cases import Case, LabelledBox
 from demur.data.formats.columns import IMAGE_NAMES, find_columns
+from demur.data.formats.image_names import ImageNames
 from demur.data.formats.label_table import FaultyRows
 from demur.data.formats.spreadsheet import read_sheet, tidy_name
 from demur.imaging.geometry import Box
@@ -43,10 +44,10 @@ def with_boxes(cases: Sequence[Case], path: Path, targets: Sequence[Target]) -> 
         return list(cases)
     columns = find_columns(sheet, path, dict.fromkeys(COLUMNS[1:], ()))
     boxes, faults = defaultdict(list), []
-    listed = {case.path for case in cases}
+    listed, files = {case.path for case in cases}, ImageNames(path.parent)
     for number, row in sheet.rows.items():
         name, label, *corners = (row[columns[column]] for column in COLUMNS)
-        image = path.parent / name.replace("\\", "/")
+        image = files.path_of(name)
         try:
             x1, y1, x2, y2 = (float(cell.replace(",", ".")) for cell in corners)
             boxes[image].append(box_around(label, (x1, x2), (y1, y2)))

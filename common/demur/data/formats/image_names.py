@@ -1,12 +1,14 @@
-"""Find the image that an annotation names, though the name may be a path on another machine."""
+"""Find the image that a table or an annotation names, though the name may lack its ending or be another machine's."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from demur.data.formats.columns import SPLIT_WORDS
+from demur.imaging.reading import IMAGE_ENDINGS, find_images
 from demur.system.errors import DemurError
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # which Label Studio puts before the name of an uploaded file
@@ -33,6 +35,29 @@ def nearest_images(file: Path, by_stem: Mapping[str, list[Path]]) -> list[Path]:
     namesakes = by_stem.get(file.stem) or by_stem.get(_UPLOAD_PREFIX.sub("", file.stem), [])
     likeness = {image: len(set(image.parent.parts) & set(file.parent.parts)) for image in namesakes}
     return [image for image, shared in likeness.items() if shared == max(likeness.values())]
+
+
+class ImageNames:
+    """The files that a table in `folder` names."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path_of(self, name: str) -> Path:
+        """A name without its ending is looked for in its folder, and if it has none, also in those below."""
+        path = self.folder / _path(name)
+        if not name or name.lower().endswith(IMAGE_ENDINGS) or path.is_file():
+            return path
+        namesakes = self._by_stem.get(path.name, [])
+        beside = [image for image in namesakes if image.parent == path.parent]
+        found = beside or (namesakes if path.parent == self.folder else [])
+        if len(found) > 1:
+            raise DemurError(f"{path} could be {found[0]} or {found[1]}; give each name its folder and its ending")
+        return found[0] if found else path
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        return images_by_stem(find_images(self.folder)[0])
 
 
 class ImageIndex:

@@ -10,12 +10,25 @@ from pathlib import Path
 from demur.data.cases import Case
 from demur.data.formats.columns import IMAGE_NAMES, SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
 from demur.data.formats.further_columns import further_columns
+from demur.data.formats.image_names import ImageNames
 from demur.data.formats.spreadsheet import Sheet, read_sheet, tidy_name
 from demur.system.console import count, warn
 from demur.system.errors import DemurError
 from demur.targets import Target
 
-_YES_OR_NO = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
+_YES_OR_NO = {
+    **dict.fromkeys(("yes", "y", "true", "positive", "present", "abnormal"), 1),
+    **dict.fromkeys(("no", "n", "false", "negative", "absent", "normal", "healthy"), 0),
+}
+# The field's names for the grades of Kellgren and Lawrence, and of the international scale for diabetic retinopathy.
+_GRADE_NAMES = {
+    "kl": ("normal|none|healthy", "doubtful|questionable", "mild|minimal", "moderate", "severe"),
+    "dr": (
+        "normal|none|healthy|no dr|no apparent (dr|retinopathy)",
+        *(f"{degree}( npdr| dr)?" for degree in ("mild", "moderate", "severe")),
+        "pdr|proliferat(e|ive)( dr)?",
+    ),
+}
 _ROMAN = {"i": 1, "ii": 2, "iii": 3, "iv": 4, "v": 5, "vi": 6, "vii": 7, "viii": 8, "ix": 9}
 
 
@@ -45,6 +58,7 @@ def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
     possible_patients = _numbered(sheet, further.possible_patient)
     derived, grade_faults = _labels_from_grades(sheet, columns, targets, path)
 
+    files = ImageNames(path.parent)
     cases, faults = [], []
     first: dict[tuple[Path, str], Case] = {}
     for position, (number, row) in enumerate(sheet.rows.items()):
@@ -53,6 +67,7 @@ def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
         labels = {**derived[number], **case.labels}
         problems += grade_faults[number]
         case = replace(case, labels=labels, row=number, extras=extras, possible_patient=possible_patients.get(number))
+        case = replace(case, path=files.path_of(case.image))
         if any(row[len(sheet.header) :]):
             problems.append("it has more cells than the header; put quotation marks around a cell with a separator")
         if not problems and (earlier := first.setdefault((case.path, case.side), case)).labels != case.labels:
@@ -89,9 +104,8 @@ def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) 
     if split and split not in SPLIT_WORDS:
         problems.append(f'split is "{cells["split"]}", but must be train, val, calibration, test or empty')
     who = cells.get("patient", ""), cells.get("study", "")
-    return Case(
-        image, path.parent / image, labels, *who, SIDE_WORDS.get(side, ""), SPLIT_WORDS.get(split, ""), raters
-    ), problems
+    case = Case(image, path.parent / image, labels, *who, SIDE_WORDS.get(side, ""), SPLIT_WORDS.get(split, ""), raters)
+    return replace(case, both_sides=SIDE_WORDS.get(side) == ""), problems
 
 
 def _labels_from_grades(
@@ -124,12 +138,16 @@ def _labels_from_grades(
 
 
 def parse_label(text: str, target: Target) -> int | None:
-    """The class number in "2", "2.0", "2,0", "KL2", "Grade II", a class's name, or for two classes "yes"; else None."""
+    """The class number in "2", "2.0", "2,0", "KL2", "Grade II", "Moderate", or for two classes "yes"; else None."""
     if (named := target.class_called(text)) is not None:
         return named
     text = unicodedata.normalize("NFKC", text).lower()  # which also spells out Roman numerals that are one character
     if target.binary and text in _YES_OR_NO:
         return _YES_OR_NO[text]
+    if target.classes == 5:
+        for grade, spellings in enumerate(_GRADE_NAMES.get(target.name.lower().removesuffix("_grade"), ())):
+            if re.fullmatch(rf"({grade} ?)?({spellings})", " ".join(re.findall(r"[^\W_]+", text))):
+                return grade
     word = rf"(?:{re.escape(target.name.lower())}|grade?|stage)[\s_:]*"
     match = re.fullmatch(rf"(?:(?:{word}){{1,2}}(?:(?<=[a-z])-)?)?(?:(\d\d?)(?:[.,]0+)?|([ivx]+))", text)
     if match is None or (match[2] and target.binary):
