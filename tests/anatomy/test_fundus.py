@@ -1,8 +1,11 @@
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from demur.data import PaddedFraming, find_retina
-from demur.imaging import Picture
+from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, carry
 from demur.synthetic.retinas import draw_retina
 from samples import knee
@@ -66,3 +69,27 @@ def test_two_photographs_in_one_picture_are_never_read_as_one(gap, axis, step):
     between = np.zeros((gap, 200, 3), np.float32).swapaxes(0, axis)
     (region,) = find_retina(Picture(np.concatenate([RETINA, between, second], axis)))
     assert not region.gradable
+
+
+def blob(x, y, width):
+    down, across = np.mgrid[:200, :200] / 200
+    return np.exp(-((across - x) ** 2 + (down - y) ** 2) / (2 * width**2)).astype(np.float32)[..., None]
+
+
+@pytest.mark.parametrize(
+    ("pixels", "cause"),
+    [
+        (RETINA * (1 - (1.5 * blob(0.45, 0.5, 0.15)).clip(max=0.75)), "shadow|unevenly lit"),
+        (RETINA + (0.94 - RETINA) * (RETINA[..., :1] > 0.1) * (1.5 * blob(0.5, 1, 0.3)).clip(max=1), "glare"),
+    ],
+)
+def test_a_shadow_on_the_macula_and_flare_from_the_rim_are_not_gradable(pixels, cause):
+    (region,) = find_retina(Picture(pixels))
+    assert not region.gradable and re.search(cause, region.doubt)
+
+
+@pytest.mark.slow
+def test_the_gate_turns_away_most_of_what_graders_reject_and_little_of_what_they_call_good(data_folder):
+    rated = pd.read_csv(data_folder / "fundus_quality/quality.csv")
+    lost = rated.image.map(lambda name: not find_retina(read_image(data_folder / "fundus_quality" / name))[0].gradable)
+    assert lost[rated.quality == "reject"].mean() >= 0.75 and lost[rated.quality == "good"].mean() <= 0.05

@@ -22,7 +22,7 @@ def find_retina(picture: Picture) -> list[Region]:
     pixels = picture.pixels[::step, ::step]
     # This is several times faster than a maximum along the last axis.
     brightness = pixels if pixels.ndim == 2 else reduce(np.maximum, pixels.transpose(2, 0, 1))
-    field, *others = _fields_of_view(brightness)
+    field, *others = fields_of_view(brightness)
     if retinas := sum(not _why_no_retina(pixels, other) for other in others):
         reason = f"the picture holds {retinas + 1} photographs; send each as a file of its own"
         return [Region(whole).with_nothing_to_grade(reason)]
@@ -36,7 +36,7 @@ def find_retina(picture: Picture) -> list[Region]:
     return [Region(box).ungradable(quality_fault(cropped, field[rows, columns]))]
 
 
-def _fields_of_view(brightness: np.ndarray) -> list[np.ndarray]:
+def fields_of_view(brightness: np.ndarray) -> list[np.ndarray]:
     """The connected areas that are brighter than the border, the largest first, but for burnt-in text and specks."""
     border = min(float(np.quantile(brightness, 0.02)), 0.08)
     lit = ndimage.uniform_filter((brightness > border + ABOVE_BORDER).astype(np.float32), 3) > 0.5

@@ -1,9 +1,12 @@
-"""The quality gate for fundus photographs. docs/quality.md says how its limits were set, and what they cost."""
+"""The quality gate for fundus photographs. docs/images.md says how its limits were set, and what they cost."""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-from demur.anatomy.measures import blockiness, measure_detail, thumbnail
+from demur.anatomy.measures import blockiness, measure_detail, sample, thumbnail
+from demur.imaging.geometry import resize
 
 TOO_DARK = "too dark: take it again with more light, or a wider pupil"
 OVEREXPOSED = "overexposed: take it again with less light"
@@ -20,6 +23,39 @@ _LEAST_CLARITY = 0.41
 _MOST_NOISE = 0.2
 _MOST_BLOCKINESS = 2.8
 _BLOCKS_VANISH_AT = 900  # in a field of more pixels, JPEG's blocks are smaller than a lesion
+
+_COARSE = 4  # lighting is judged on pixels that are this many times as wide
+
+
+class Visibility(NamedTuple):
+    """What graders reject a photograph for, which is seldom plain blur. All but `glare` are logarithms of ratios.
+
+    Args:
+        vessels: the depth of the thin dark lines in the median part of the field.
+        shadow: the depth of the darkest patch below its surroundings, as a small pupil casts on the macula.
+        unevenness: the bright tenth of the field over the dark tenth, in red light, which lesions hardly change.
+        glare: the square root of the share of the field that is nearly white.
+        disc: the strength of the brightest spot that vessels cross, away from the rim.
+    """
+
+    vessels: float
+    shadow: float
+    unevenness: float
+    glare: float
+    disc: float
+
+
+# A logistic model of graders' verdicts, which scripts/quality/fit_fundus_gate.py fits and prints.
+USUAL = Visibility(-2.728, 0.296, 0.478, 0.0, -4.088)
+WEIGHTS = Visibility(-0.73, 3.94, 3.98, 5.76, -0.86)
+MOST_OBSCURED = 1.93
+_ADVICE = (
+    "too hazy to show the vessels: clean the lens, and take it again, if need be with a wider pupil",
+    "part of the retina lies in shadow: let the pupil widen, and take it again",
+    "too unevenly lit: centre the camera on the pupil, and take it again",
+    "veiled by glare: correct the camera's distance from the eye, and take it again",
+    "the optic disc cannot be seen: take it again with the disc and the macula in view",
+)
 
 
 def quality_fault(pixels: np.ndarray, field: np.ndarray) -> str:
@@ -57,7 +93,39 @@ def quality_fault(pixels: np.ndarray, field: np.ndarray) -> str:
         if size < 0.8 * _WORKING_PIXELS:
             return f"too coarse, with a retina of {size} pixels: send the photograph at its full size"
         return "too blurred: focus, keep the eye still, and take it again"
-    return ""
+    obscured = np.subtract(visibility(pixels, field), USUAL) * WEIGHTS
+    return _ADVICE[obscured.argmax()] if obscured.sum() > MOST_OBSCURED else ""
+
+
+def visibility(pixels: np.ndarray, field: np.ndarray) -> Visibility:
+    """For the arguments of `quality_fault`."""
+    green = np.log(thumbnail(pixels[..., 1], _WORKING_PIXELS).clip(0) + 0.03)
+    field, radius = _resampled(field, green.shape), _radius(green.shape)
+    inner = (radius < 0.85) & ndimage.minimum_filter(field, 11)
+    smooth = ndimage.gaussian_filter(green, 1.0)
+    dark_lines = (ndimage.grey_closing(smooth, 7) - smooth) * inner
+
+    coarse = (slice(None, None, _COARSE),) * 2
+    lines = ndimage.maximum_filter(dark_lines, _COARSE)[coarse]
+    lit, inner = (ndimage.minimum_filter(field, 9) & (radius < 0.97))[coarse], inner[coarse]
+    red, blue = (resize(sample(pixels[..., channel]), lit.shape) for channel in (0, 2))
+    red, blue = np.log(_local_mean(red, lit, 1.5) + 0.02), _local_mean(blue, lit, 1.5)
+    filled = ndimage.grey_closing(np.where(lit, red, red[lit].min()), 21)
+    spots = _local_mean(smooth[coarse], lit, 2) - _local_mean(smooth[coarse], lit, 5)
+    crossed = _local_mean(lines, inner, 2) * spots.clip(0)
+    return Visibility(
+        vessels=np.log(np.median(_local_mean(lines**2, inner, 3.5)[inner]) + 1e-9) / 2,
+        shadow=np.quantile((filled - red)[lit], 0.97),
+        unevenness=np.ptp(np.quantile(red[lit], [0.1, 0.9])),
+        glare=np.sqrt((blue[lit] > 0.68).mean()),
+        disc=np.log(crossed[lit & (radius[coarse] < 0.92)].max() + 1e-5),
+    )
+
+
+def _local_mean(values: np.ndarray, inside: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian mean that leaves out what is not `inside`."""
+    weights = ndimage.gaussian_filter(inside.astype(np.float32), sigma)
+    return ndimage.gaussian_filter(values * inside, sigma) / (weights + 1e-4)
 
 
 def _is_incomplete(field: np.ndarray, radius: np.ndarray) -> bool:
