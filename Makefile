@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+SLOW := slow or browser or external
 
-.PHONY: install label deploy test-programs test-tools demo test test-oldest lint ui
+.PHONY: install label deploy test-programs test-tools demo test test-slow test-all test-oldest lint ui
 
 install: .venv/installed
 
@@ -25,7 +27,12 @@ demo: install
 	$(BIN)/python -m monai.bundle run --config_file bundles/knee_kl/configs/train.json
 
 test: install
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not ($(SLOW))"
+
+test-slow: install
+	$(PYTEST) -m "$(SLOW)"
+
+test-all: test test-slow
 
 test-oldest:
 	scripts/test_oldest.sh

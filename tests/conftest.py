@@ -12,6 +12,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 DATA = os.environ.get("DEMUR_DATA") and Path(os.environ["DEMUR_DATA"]).resolve()
+MARKS_OF_FIXTURES = {"browser": "browser", "data_folder": "slow", "trained": "slow"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that asks for a browser, real images or a trained run is marked for that, and left to `make test-all`."""
+    for item in items:
+        for fixture in MARKS_OF_FIXTURES.keys() & getattr(item, "fixturenames", ()):
+            item.add_marker(MARKS_OF_FIXTURES[fixture])
 
 
 @pytest.fixture(scope="session", autouse=True)
