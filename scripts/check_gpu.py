@@ -22,7 +22,7 @@ from monai.bundle import ConfigWorkflow
 
 import demur
 from demur.bundle.folder import Bundle
-from demur.config.shim import override
+from demur.config.running import override
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.networks import choose_device
 from demur.system.console import errors_in_one_line

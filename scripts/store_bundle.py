@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-import torch
 
 from demur.cli import main as command
 
@@ -33,21 +32,8 @@ def demur(*arguments: object) -> None:
             raise
 
 
-def halve_graph(path: Path) -> None:
-    """Store an ONNX graph's weights in float16, to be widened when it is loaded."""
-    import onnx
-
-    model = onnx.load(path)
-    for tensor in model.graph.initializer:
-        if (values := onnx.numpy_helper.to_array(tensor)).dtype == "float32" and values.size > 16:
-            name, half = tensor.name, f"{tensor.name}.half"
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values.astype("float16"), half))
-            model.graph.node.insert(0, onnx.helper.make_node("Cast", [half], [name], to=onnx.TensorProto.FLOAT))
-    onnx.save(model, path)
-
-
 def store(name: str, folder: Path, exported: bool, adapted_ensemble: bool) -> None:
-    settings = [f"--set={each}" for each in (*TINY[name], "drawn_patients=200", "score_test=false")]
+    settings = [f"--set={each}" for each in (*TINY[name], "drawn_patients=200", "score_test=false", "float16=true")]
     demur("train", name, "--out", "run", *settings)
     calibrating: tuple[object, ...] = ("--data", "run/splits.csv", "--max-error", 0.3, "--max-missed", 0.3)
     source = "run"
@@ -55,13 +41,9 @@ def store(name: str, folder: Path, exported: bool, adapted_ensemble: bool) -> No
         demur("train", name, "--data", "run/splits.csv", "--preset", "demo", "--seed", 1, "--out", "second", *settings)
         demur("ensemble", "run", "second", "--out", "ensemble")
         source, calibrating = "ensemble", (*calibrating, "--adapt")
-    path = Path(source, "models/model.pt")
-    torch.save({key: w.half() if w.is_floating_point() else w for key, w in torch.load(path).items()}, path)
     demur("calibrate", source, *calibrating, "--out", "whole" if exported else folder)
     if exported:
-        demur("export", "whole", "--out", "graph")
-        halve_graph(Path("graph/models/model.onnx"))
-        demur("calibrate", "graph", *calibrating, "--out", folder)
+        demur("export", "whole", "--out", folder)
 
     rows = pd.read_csv("run/splits.csv", dtype=str).query("split == 'test'").head(4)
     (images := folder / "images").mkdir()

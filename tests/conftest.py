@@ -61,7 +61,7 @@ def unrendered(monkeypatch):
 @pytest.fixture
 def without_graphs(monkeypatch):
     """For tests of training alone: the run gets no ONNX graphs, which take as long to make as a tiny run."""
-    monkeypatch.setattr("demur.workflows.training.add_graphs", lambda _: None)
+    monkeypatch.setattr("demur.workflows.training.write_manifest", lambda _: None)
 
 
 @pytest.fixture(scope="session")

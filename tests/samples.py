@@ -10,14 +10,16 @@ import pydicom
 from PIL import Image
 from pydicom import uid
 
+from demur.anatomy.knee.prosthesis import ProsthesisNetwork
 from demur.bundle.folder import Bundle
 from demur.cli import main
-from demur.inference.loading import builder
+from demur.inference import Reader, load_predictor
 from demur.synthetic.knees import draw_knee
 from demur.targets import Target
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "tests" / "stored"
+PROSTHESIS_NETWORK = ProsthesisNetwork(Bundle.find("knee_kl").models / "prosthesis.npz")
 KL = Target("kl", 5, 2, "OA")
 TINY = ("--set", "drawn_patients=240", "--set", "image_size=[32,64]", "--set", "batch_size=16")
 _BRIEF = {"preset": "demo", "epochs": 2, "score_test": False}
@@ -49,7 +51,7 @@ def heavy_imports(*arguments):
 
 def on_torch(bundle):
     """A reader that passes over the bundle's graphs."""
-    return builder(Bundle.find(bundle), "cpu", on_torch=True)("reader")
+    return Reader(load_predictor(Bundle.find(bundle), "cpu", on_torch=True), bundle)
 
 
 def knee(severity=2.0, side="L", seed=0, pixels=160):

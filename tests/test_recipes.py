@@ -6,7 +6,7 @@ import pytest
 from monai.bundle import ConfigParser
 
 from demur.bundle.folder import Bundle
-from demur.config import resolve
+from demur.config.settings import resolve
 from demur.system.files import read_json
 
 BONE = {
@@ -41,7 +41,7 @@ RECIPES = {
 def settled(name, preset):
     """A bundle's train.json just before its components are built, on a machine with a GPU."""
     file = read_json(Bundle.find(name).config("train"))
-    return ConfigParser(resolve(file, preset, {"dataset_dir": "DATA"}, gpu=True).config)
+    return ConfigParser(resolve(file, {"preset": preset, "dataset_dir": "DATA"}, gpu=True).config)
 
 
 @pytest.mark.parametrize("name", RECIPES)

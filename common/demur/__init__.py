@@ -2,11 +2,11 @@
 
 import os
 
-from demur.api import calibrate, evaluate, load
+from demur.api import calibrate, evaluate, load, train
 from demur.system.errors import DemurError
 from demur.system.extras import import_gdcm_safely
 
-__all__ = ["DemurError", "__version__", "calibrate", "evaluate", "load"]
+__all__ = ["DemurError", "__version__", "calibrate", "evaluate", "load", "train"]
 __version__ = "0.2.0"
 
 # A hospital's machine must not call out. Each library reports by default, unless it finds these.

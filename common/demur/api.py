@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,6 +122,48 @@ def calibrate(
     calibration, _ = recalibrate(found, data, out, changes, seed, device, adapt)
     say("\n".join(statement(calibration)))
     return load(Path(out).absolute(), device)
+
+
+def train(
+    bundle: str | os.PathLike[str],
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None,
+    out: str | os.PathLike[str],
+    **settings: Any,
+) -> Reader:
+    """Train, calibrate and score a bundle, as `demur train` does, and open the result.
+
+    Args:
+        bundle: a shipped name, or the folder of a bundle with a train.json.
+        data: as for `evaluate`, or a list of those for several sites. With None, the program draws images.
+        out: the folder for the run, which becomes a bundle.
+        settings: such as ``preset="gpu"``, ``epochs=3``, ``finetune_from="knee_kl"`` or ``resume=True``. A component's
+            argument is given as ``**{"loss::side_weight": 0}``.
+    """
+    from demur.bundle.folder import Bundle
+    from demur.system.errors import explain
+    from demur.workflows.configs import run_config
+
+    if data is not None:
+        for path in data if isinstance(data, list | tuple) else [data]:
+            _require_paths(data=path)
+    _require_paths(out=out)
+    given = settings | {"output_dir": out} | ({} if data is None else {"dataset_dir": data})
+    try:
+        run = run_config(Bundle.find(bundle).trainable(), "train", json.loads(json.dumps(given, default=_as_json)))
+    except RuntimeError as error:  # MONAI's wrapping of whatever a component raises
+        if (message := explain(error)) is None:
+            raise
+        raise DemurError(message) from None
+    return load(run.absolute(), settings.get("device", "auto"))
+
+
+def _as_json(value: object) -> object:
+    """A run stores its settings, so each must be JSON. Paths and NumPy's numbers can be."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise DemurError(f"a {type(value).__name__} cannot be a setting; give a component as a dictionary with a _target_")
 
 
 def _require_paths(**arguments: object) -> None:

@@ -1,7 +1,8 @@
 """What a bundle predicts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from demur.system.errors import DemurError
 
@@ -41,8 +42,8 @@ class Target:
     grades: int = 5
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "names", tuple(self.names))
-        if self.names and not len({str(name).lower() for name in self.names}) == len(self.names) == self.classes:
+        object.__setattr__(self, "names", tuple(map(str, self.names)))
+        if self.names and not len({name.lower() for name in self.names}) == len(self.names) == self.classes:
             raise DemurError(f"{self.name}: names must be a list of {self.classes} different words, one for each class")
         if self.binary and self.ill_from is None:
             object.__setattr__(self, "ill_from", 1)
@@ -69,3 +70,13 @@ class Target:
     @property
     def graded(self) -> bool:
         return self.classes > 2 and self.ill_from is not None
+
+
+def targets_of(entries: Sequence[Mapping[str, Any]]) -> list[Target]:
+    """The targets of a config's entry of that name."""
+    try:
+        return [Target(**{key: value for key, value in each.items() if not key.startswith("_")}) for each in entries]
+    except (TypeError, AttributeError) as error:
+        raise DemurError(
+            f"targets must be a list of entries with the arguments of demur.targets.Target: {error}"
+        ) from None

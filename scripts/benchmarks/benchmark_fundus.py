@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import fundus_figures as figures
-from demur.bundle.folder import Bundle, targets_of
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, group_cases, worst_labels, write_label_table
@@ -26,6 +26,7 @@ from demur.report.names import markdown, metric_name, metric_text, score_name
 from demur.report.page import p_text
 from demur.system.console import NOTICE, say
 from demur.system.files import write_text
+from demur.targets import targets_of
 from demur.uncertainty.calibration import Calibration, load_calibration
 from demur.workflows.training import train_or_resume
 from fundus_draws import DRAWS, repeated_draws
@@ -232,7 +233,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--cache", default=CONFIG["cache_dir"])
+    parser.add_argument("--cache", default="runs/cache")
     parser.add_argument("--retfound", metavar="FILE", help="RETFound-Green's weights, to add that model")
     parser.add_argument("--training-views", type=int, default=0, help="each costs a backbone pass; the preset has 3")
     parser.add_argument("--tta", action="store_true", help="test-time augmentation in every table and plot; slow")

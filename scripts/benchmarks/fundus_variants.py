@@ -9,12 +9,13 @@ from typing import Any
 import pandas as pd
 
 from demur.bundle.folder import Bundle
+from demur.bundle.manifest import MODEL
 from demur.data import FeatureCache
 from demur.data.cases import Case
 from demur.evaluation.labelled import LabelledRows
 from demur.inference import Predictor, Reader
 from demur.inference.calibrating import fit_outputs, tied_to, usable
-from demur.inference.loading import load_predictor
+from demur.inference.loading import Loader
 from demur.inference.predictor import RawOutput
 from demur.system.files import read_json, write_json
 from demur.uncertainty import Promises
@@ -40,8 +41,9 @@ class Variant:
         shutil.rmtree(folder, ignore_errors=True)
         bundle = run.copy_to(folder)
         write_json(bundle.config("inference"), read_json(bundle.config("inference")) | {"batch_size": 128, **settings})
-        predictor = load_predictor(bundle, on_torch=True)
-        predictor.features = FeatureCache(cache, predictor.locator, predictor.framing, predictor.network.encoder)
+        loader = Loader(bundle, bundle.manifest, on_torch=True)
+        encoder = loader.runtime(MODEL, "auto").network.encoder
+        predictor = loader.predictor(features=FeatureCache(cache, loader.locator(), loader.framing(), encoder))
         if like is not None:
             for name in ("digests", "summaries", "regions"):
                 setattr(predictor.features, name, getattr(like.predictor.features, name))

@@ -74,7 +74,7 @@ def train(side: str, bundle: str, preset: str, table: str, out: str) -> None:
         first = {"_target_": "__main__.bare_epochs", "trainer": "@trainer", "evaluator": "@evaluator"}
     steps = [first, *read_json(found.config("train"))["run"]]
     settings = {"dataset_dir": table, "output_dir": out, "preset": preset, "epochs": 1000, "pretrained": False}
-    if "crop_epochs" in read_json(found.config("train")):  # every epoch must be the same work as the limit's
+    if "batches" in read_json(found.config("train")):  # every epoch must be the same work as the limit's
         settings["crop_epochs"] = 0
     run_config(found, "train", settings | {"run": steps})
 

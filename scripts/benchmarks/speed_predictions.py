@@ -12,10 +12,10 @@ import pandas as pd
 
 import demur
 from demur.bundle.folder import Bundle
+from demur.bundle.manifest import Graph
 from demur.imaging import read_image
-from demur.inference import Predictor
-from demur.inference.loading import builder
-from demur.inference.onnx_runtime import OnnxRuntime
+from demur.inference import Predictor, Reader, load_predictor
+from demur.inference.runtimes import OnnxRuntime
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -41,7 +41,7 @@ def film(path: str, rounds: str) -> None:
 
 
 def agreement(bundle: str, folder: str) -> None:
-    theirs = builder(Bundle.find(bundle), "cpu", on_torch=True)("reader").read(folder)
+    theirs = Reader(load_predictor(Bundle.find(bundle), "cpu", on_torch=True), bundle).read(folder)
     reader = demur.load(bundle, "cpu")
     rows = [["float32", *compared(reader.read(folder), theirs)]]
     if bundle == "knee_kl":
@@ -77,7 +77,7 @@ def in_int8(predictor: Predictor, files: Iterable[Path]) -> OnnxRuntime:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = "folded.onnx"
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "folded.data")
-    onnxruntime.InferenceSession(str(predictor.weights.with_suffix(".graph.onnx")), options)
+    onnxruntime.InferenceSession(str(Bundle.find("knee_kl").models / "model.onnx"), options)
     quantization.quantize_static(
         "folded.onnx",
         "int8.onnx",
@@ -87,7 +87,7 @@ def in_int8(predictor: Predictor, files: Iterable[Path]) -> OnnxRuntime:
         reduce_range=True,  # without VNNI, the sums of eight-bit weights can saturate
         activation_type=quantization.QuantType.QUInt8,
     )
-    return OnnxRuntime(Path("int8.onnx"), "cpu")
+    return OnnxRuntime(Path(), Graph(file="int8.onnx", made_from=predictor.weights_sha256))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import CheckpointSaver, ValidationHandler
 
 from demur.bundle.folder import Bundle
+from demur.config.settings import preset_values
 from demur.losses import ClinNetLoss
 from demur.networks import ClinNet
 from demur.system.files import read_json
@@ -40,7 +41,7 @@ def preparation(size: list[int], reader: str) -> list[transforms.Transform]:
 
 
 def stock_trainer(table: Path, preset_name: str, workers: int, out: Path) -> SupervisedTrainer:
-    preset, rows = read_json(KNEE.config("train"))["presets"][preset_name], pd.read_csv(table)
+    preset, rows = preset_values(KNEE.read_config("train")["presets"], preset_name), pd.read_csv(table)
     size, network = preset["image_size"], network_of(preset)
     augmentation = [
         transforms.RandFlipd("image", 0.5, spatial_axis=1),

@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from demur.bundle.folder import Bundle
+from demur.bundle.folder import Bundle, RunFolder
 from demur.data.sources import load_labelled
 from demur.data.splits import write_label_table
 from demur.evaluation.comparison import paired_differences
@@ -22,7 +22,6 @@ from demur.report.names import metric_text, table
 from demur.results.any_model import read_results
 from demur.system.files import read_json
 from demur.uncertainty import Promises
-from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume
 
 SMALL = {

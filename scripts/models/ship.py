@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demur.bundle.folder import Bundle
+from demur.bundle.folder import Bundle, RunFolder
 from demur.data.cases import Case
 from demur.data.seen import keys_of
 from demur.data.splits import write_label_table
 from demur.inference import Predictor
 from demur.inference.calibrating import calibrate_trained, fit_outputs, sample_of, tied_to, usable
+from demur.inference.graphs import write_manifest
 from demur.inference.loading import load_predictor
 from demur.networks.weights import load_tensors, save_tensors
 from demur.system.files import read_json
@@ -29,8 +30,6 @@ from demur.uncertainty.calibration import Calibration, save_calibration
 from demur.uncertainty.sample import TUNING, TargetSample
 from demur.uncertainty.statement import statement
 from demur.uncertainty.target_fitting import fit_target
-from demur.workflows.graphs import add_graphs
-from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume
 from kept_outputs import run_once
 from training_tables import bone_radiographs, fundus_photos, knees_of_both_sites, oai_knees
@@ -89,7 +88,7 @@ def install(run: RunFolder, bundle: Bundle) -> None:
     """Give `bundle` the run's weights, and their graphs."""
     weights = load_tensors(run.weights)
     save_tensors({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, bundle.weights)
-    add_graphs(bundle)
+    write_manifest(bundle)
 
 
 def calibrate(bundle: Bundle, cases: Sequence[Case]) -> None:

@@ -35,7 +35,7 @@ def knees_of_both_sites(data: Path) -> list[Case]:
     cases = load_labelled(data / "knee_india", Bundle.find("knee_kl").targets)
     signatures = np.stack([summarise_image(case.path).signature for case in cases])
     groups = group_cases(cases, find_unmirrored_copies(signatures))
-    drawn = draw_splits(cases, groups, {"val": 0.08, "calibration": 0.0, "test": 0.25}, seed=0)
+    drawn = draw_splits(cases, groups, {"val": 0.06, "calibration": 0.14, "test": 0.25}, seed=0)
     indian = [replace(case, patient=f"india{group}") for case, group in zip(drawn, groups, strict=True)]
     return oai_knees(data) + at_site("india", indian)
 

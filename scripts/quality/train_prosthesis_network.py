@@ -1,6 +1,7 @@
 """Train the small network that recognises a knee prosthesis.
 
-    python scripts/quality/train_prosthesis_network.py DATA common/demur/anatomy/knee/prosthesis.npz
+    python scripts/quality/train_prosthesis_network.py DATA bundles/knee_kl/models/prosthesis.npz
+    python scripts/models/make_graphs.py knee_kl
 
 DATA holds knee_oai, bone_fracatlas and fundus_odir, of which only training rows are used. The network sees no real
 prosthesis: all its metal is simulated. Images that are also in DATA/knee_ungradable are left out.
@@ -15,15 +16,13 @@ import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from demur.anatomy.knee.finder import KneeFinder
 from demur.anatomy.knee.prosthesis import STRIDES
 from demur.anatomy.measures import is_negative, thumbnail
 from demur.bundle.folder import Bundle
 from demur.imaging import read_image
 from demur.imaging.geometry import Box, cut, resize
 from demur.imaging.picture import stretch
-from demur.inference import ArrayNetwork
-from demur.networks import JointDetector
+from demur.inference import load_predictor
 from demur.synthetic.knees import draw_knee
 from demur.system.console import track
 from prosthesis_scenes import CANVAS, film_patch, knee_patch
@@ -51,7 +50,7 @@ def load_limbs(data: Path, query: str, count: int) -> list[np.ndarray]:
 
 def find_knees(legs: list[np.ndarray]) -> list[np.ndarray]:
     """A second hospital's knees, which are sharper and have air beside them, framed by the shipped finder."""
-    finder = KneeFinder(ArrayNetwork(JointDetector(), Bundle.find("knee_kl").root / "models/finder.pt"))
+    finder = load_predictor(Bundle.find("knee_kl")).locator
     crops = []
     for leg in track(legs, "Finding knees"):
         small = thumbnail(leg, 220)

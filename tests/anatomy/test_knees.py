@@ -8,7 +8,7 @@ from demur.data import FrameCache, KneeFraming, whole_picture
 from demur.data.cases import Case, match_cases
 from demur.imaging import Header, Picture
 from demur.imaging.geometry import Box
-from samples import film, knee, save_png
+from samples import PROSTHESIS_NETWORK, film, knee, save_png
 
 WHOLE = Box(0, 0, 160, 160)
 
@@ -49,13 +49,13 @@ def test_a_header_that_says_lateral_is_believed(find):
 
 
 def test_a_negative_and_a_dim_copy_give_the_same_frame():
-    frame, pixels = KneeFraming([40, 80], 0.555), knee() / np.float32(255)
+    frame, pixels = KneeFraming([40, 80], PROSTHESIS_NETWORK, 0.555), knee() / np.float32(255)
     for other in (1 - pixels, 0.2 + 0.1 * pixels):
         np.testing.assert_allclose(frame(Picture(other), WHOLE), frame(Picture(pixels), WHOLE), atol=1e-4)
 
 
 def test_a_margin_changes_nothing_inside_it():
-    frame, picture = KneeFraming([40, 80], 0.555), Picture(knee() / np.float32(255))
+    frame, picture = KneeFraming([40, 80], PROSTHESIS_NETWORK, 0.555), Picture(knee() / np.float32(255))
     np.testing.assert_allclose(frame(picture, WHOLE, 8)[:, 8:-8, 8:-8], frame(picture, WHOLE), atol=1e-4)
 
 
@@ -99,7 +99,10 @@ def test_the_cache_frames_a_file_once_and_again_if_it_or_its_entry_changes(tmp_p
         calls.append(picture)
         return whole_picture(picture)
 
-    cache, path = FrameCache(tmp_path / "cache", locator, KneeFraming([16, 32])), save_png(tmp_path / "a.png", knee())
+    cache, path = (
+        FrameCache(tmp_path / "cache", locator, KneeFraming([16, 32], PROSTHESIS_NETWORK)),
+        save_png(tmp_path / "a.png", knee()),
+    )
     cache.summarise(path), cache.summarise(path)
     assert len(calls) == 1
     next(cache.folder.iterdir()).write_bytes(b"PK")

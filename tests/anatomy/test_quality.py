@@ -16,7 +16,7 @@ from demur.synthetic import degradations as by
 from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.synthetic.degradations import degrade
 from demur.synthetic.retinas import DISEASES, draw_retina
-from samples import film, knee
+from samples import PROSTHESIS_NETWORK, film, knee
 
 
 def picture(pixels):
@@ -24,7 +24,7 @@ def picture(pixels):
 
 
 def as_knee_crop(picture):
-    return find_regions(picture, whole_picture, KneeFraming([48, 96]))
+    return find_regions(picture, whole_picture, KneeFraming([48, 96], PROSTHESIS_NETWORK))
 
 
 def with_prosthesis(pixels):
@@ -174,7 +174,7 @@ def test_only_the_blurred_one_of_two_knees_is_ungradable(find):
 
 @pytest.mark.parametrize(("score", "graded"), [(0.95, False), (0.999, True)])
 def test_a_joint_that_only_just_passes_for_a_knee_gets_no_grade(monkeypatch, score, graded):
-    finder = KneeFinder(np.zeros_like)
+    finder = KneeFinder(np.zeros_like, PROSTHESIS_NETWORK)
     monkeypatch.setattr(finder, "search", lambda grey: [Region(Box.whole(grey), "knee", score)])
     assert [region.empty for region in finder(KNEE)] == [not graded]
 

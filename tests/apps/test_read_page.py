@@ -213,14 +213,14 @@ def test_a_failed_download_says_what_to_do_and_keeps_the_files(page, monkeypatch
 
     def offline(*arguments):
         tries.append(arguments)
-        raise DemurError("the backbone could not be downloaded; run `demur offline BUNDLE --out FOLDER` elsewhere")
+        raise DemurError("the backbone could not be downloaded; run `demur export BUNDLE --out FOLDER` elsewhere")
 
     monkeypatch.setattr("demur.load", offline)  # no shipped bundle needs a download, but a user's own may
     with served(web_app(offered_bundles(["fundus_screening"]), 5)) as address:
         page.goto(address)
         page.get_by_role("button", name="retinas").click()
         expect(page.locator("#error")).to_contain_text("could not be downloaded")
-        expect(page.locator("#error")).to_contain_text("demur offline")
+        expect(page.locator("#error")).to_contain_text("demur export")
         expect(page.locator("#queue")).to_contain_text("6 files waiting")
         page.get_by_role("button", name="Try again").click()
         expect(page.locator("#error")).to_contain_text("could not be downloaded")

@@ -7,7 +7,16 @@ import torch
 from sklearn.utils.class_weight import compute_class_weight
 
 from demur.bundle.folder import SHIPPED
-from demur.data import FeatureCache, FeatureDataset, FrameCache, PaddedFraming, TrainingData, find_retina, whole_picture
+from demur.data import (
+    FeatureCache,
+    FeatureDataset,
+    FrameCache,
+    PaddedFraming,
+    TrainingData,
+    TrainingRows,
+    find_retina,
+    whole_picture,
+)
 from demur.engines import Augmentation
 from demur.networks import FrozenEncoder
 from demur.targets import Target
@@ -66,11 +75,11 @@ def test_class_weights_are_scikit_learns_balanced_ones_on_the_known_labels(train
 
 
 def test_each_ensemble_member_draws_three_patients_in_four_with_all_their_images_and_views(train):
-    members = FeatureDataset(train, views=1, members=5).arrays["members"]
+    members = TrainingRows(FeatureDataset(train, views=1), members=5).added["members"]
     by_patient = pd.DataFrame(members).groupby(np.repeat([case.patient for case, _ in train.items], 2))
     assert (by_patient.nunique() == 1).all(axis=None) and members[:, 0].all()
     assert members[:, 1:].mean() == pytest.approx(0.75, abs=0.07) and np.unique(members, axis=1).shape[1] == 6
-    assert (FeatureDataset(train, views=1, members=5, seed=1).arrays["members"] != members).any()
+    assert (TrainingRows(FeatureDataset(train, views=1), members=5, seed=1).added["members"] != members).any()
 
 
 def test_frames_are_cached_apart_by_locator_size_colour_and_margin():

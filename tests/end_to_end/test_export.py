@@ -9,12 +9,10 @@ import torch
 
 import demur
 from demur.bundle.folder import Bundle
-from demur.inference.light_parser import LightParser
 from demur.inference.loading import load_predictor
-from demur.inference.onnx_runtime import OnnxRuntime
-from demur.networks import onnx_graph
+from demur.inference.runtimes import OnnxRuntime
 from demur.synthetic.bones import draw_bone
-from demur.system.files import read_json
+from demur.system.files import read_json, write_json
 from demur.workflows.configs import run_config
 from samples import STORED, film, heavy_imports, knee, on_torch, run_cli, save_png
 
@@ -27,6 +25,7 @@ def assert_same_answers(original, exported, *images):
     pd.testing.assert_frame_equal(ours, theirs, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_shipped_knee_bundle_finds_and_grades_knees_without_torch(tmp_path):
     assert run_cli("export", "knee_kl", "--out", tmp_path / "onnx") == 0
     moved = (tmp_path / "onnx").rename(tmp_path / "moved")
@@ -37,21 +36,23 @@ def test_the_shipped_knee_bundle_finds_and_grades_knees_without_torch(tmp_path):
     assert sorted(path.name for path in (moved / "models").iterdir()) == [
         "calibration.json",
         "finder.onnx",
+        "manifest.json",
         "model.onnx",
+        "prosthesis.npz",
     ]
+    for name in ("calibration.json", "model.onnx"):  # export only leaves files out
+        assert (moved / "models" / name).read_bytes() == (Bundle.find("knee_kl").models / name).read_bytes()
     assert str(Bundle.find("knee_kl").root.parents[1]).encode() not in (moved / "models/model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_users_own_bundle_with_test_time_views_is_exported(tmp_path):
     assert run_cli("export", STORED / "fundus_2", "--out", tmp_path / "onnx") == 0
     assert_same_answers(STORED / "fundus_2", tmp_path / "onnx", STORED / "fundus_2/images")
 
 
-def test_boxes_are_exported_and_the_imports_that_training_left_are_dropped(tmp_path):
+def test_boxes_are_exported_from_a_bundle_that_had_no_graph(tmp_path):
     assert run_cli("export", STORED / "bone_2", "--out", tmp_path / "onnx") == 0
-    assert read_json(tmp_path / "onnx/configs/inference.json")["imports"] == [
-        "$from demur.data import whole_radiograph"
-    ]
     assert run_cli("predict", tmp_path / "onnx", STORED / "bone_2/images", "--out", tmp_path) == 0
     boxes, stored = (pd.read_csv(folder / "boxes.csv") for folder in (tmp_path, STORED / "bone_2/results"))
     assert len(stored)
@@ -59,7 +60,6 @@ def test_boxes_are_exported_and_the_imports_that_training_left_are_dropped(tmp_p
 
 
 def test_a_graph_that_differs_from_its_network_is_refused_and_nothing_is_left(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(onnx_graph, "captured_graph", onnx_graph.traced_graph)
     run = OnnxRuntime._run
     monkeypatch.setattr(OnnxRuntime, "_run", lambda self, image: [output + 0.1 for output in run(self, image)])
     assert run_cli("export", STORED / "bone_2", "--out", tmp_path / "onnx") == 2
@@ -87,6 +87,7 @@ def test_an_exported_bundle_runs_under_monai_and_says_that_grad_cam_needs_the_or
     assert "no Grad-CAM" in capsys.readouterr().err and len(list((tmp_path / "overlays").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_an_exported_bundle_is_recalibrated_without_torch(tmp_path):
     rng = np.random.default_rng(0)
     for n in range(30):
@@ -96,31 +97,25 @@ def test_an_exported_bundle_is_recalibrated_without_torch(tmp_path):
     assert demur.load(tmp_path / "here").bundle.metadata["recalibrated"]["images"] == 30
 
 
+@pytest.mark.parametrize("stored", [EXPORTED, STORED / "knee_exported_manifest_1"], ids=lambda path: path.name)
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda copy: copy.weights.write_bytes(b"half a gra"), "model.onnx is damaged"),
         (lambda copy: copy.weights.unlink(), "model.onnx is missing"),
-        (lambda copy: copy.config("metadata").write_text('{"exported": {"format_version": 2}}'), "by a later Demur"),
     ],
 )
-def test_a_damaged_or_later_export_is_refused(tmp_path, damage, cause):
-    damage(Bundle(shutil.copytree(EXPORTED, tmp_path / "copy")))
+def test_a_damaged_or_altered_export_is_refused(tmp_path, stored, damage, cause):
+    damage(Bundle(shutil.copytree(stored, tmp_path / "copy")))
     with pytest.raises(demur.DemurError, match=cause):
         demur.load(tmp_path / "copy")
 
 
-def test_the_light_parser_builds_what_monais_does():
-    from monai.bundle import ConfigParser
-
-    config = {
-        "imports": ["$from math import floor"],
-        "size": [3, "$floor(@half * 9)"],
-        "half": 0.5,
-        "part": {"_target_": "fractions.Fraction", "numerator": "$@size[0]", "denominator": 4},
-        "all": {"one": "@part", "more": ["@size", "plain", None, "$@part + 1 if @half else 0"]},
-    }
-    assert LightParser(config).get_parsed_content("all") == ConfigParser(config).get_parsed_content("all")
+def test_the_network_of_an_export_cannot_be_changed_in_its_config(tmp_path):
+    copy = Bundle(STORED / "knee_exported_manifest_1").copy_to(tmp_path)
+    write_json(copy.config("inference"), read_json(copy.config("inference")) | {"mirror": True})
+    with pytest.raises(demur.DemurError, match="change them in the original"):
+        demur.load(tmp_path)
 
 
 def test_onnx_runtime_is_told_to_send_no_telemetry_before_it_is_imported():
@@ -140,6 +135,7 @@ def monai_arguments(bundle, path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["knee_kl", "fundus_screening", "bone_findings"])
 def test_monais_ckpt_export_gives_the_networks_outputs_for_any_batch(tmp_path, name):
@@ -154,6 +150,7 @@ def test_monais_ckpt_export_gives_the_networks_outputs_for_any_batch(tmp_path, n
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_monais_onnx_export_gives_the_networks_outputs(tmp_path, shipped):
     import onnxruntime
     from monai.bundle import onnx_export

@@ -107,12 +107,15 @@ def test_the_whole_network_trains_on_two_sites_and_gives_the_ensembles_uncertain
     assert roc_auc_score(rows.amd, trained[trained.target == "amd"].p1) > 0.75
 
 
-def test_an_offline_copy_of_a_bundle_on_dinov2_holds_that_backbone(tmp_path, monkeypatch):
+def test_an_export_with_torch_of_a_bundle_on_dinov2_holds_that_backbone(tmp_path, monkeypatch):
     bundle = Bundle.find("fundus_screening").copy_to(tmp_path / "frozen")
     frozen = {"train_backbone": False, "backbone": "dinov2", "mirror": False}
     write_json(bundle.config("inference"), read_json(bundle.config("inference")) | frozen)
     save_tensors(Screener(bundle.targets, FrozenEncoder("dinov2", [384, 384])).state_dict(), bundle.weights)
     (published := tmp_path / "published").write_bytes(b"the backbone")
     monkeypatch.setattr(dinov2, "find_file", lambda _: published)
-    assert run_cli("offline", bundle.root, "--out", tmp_path / "copy") == 0
+    for step in ("load_reader", "write_manifest"):  # which would need the real backbone, and a calibration for it
+        monkeypatch.setattr(f"demur.workflows.export.{step}", lambda *_, **__: None)
+    assert run_cli("export", bundle.root, "--out", tmp_path / "copy", "--with-torch") == 0
+    assert (tmp_path / "copy/models/model.pt").read_bytes() == bundle.weights.read_bytes()
     assert (tmp_path / "copy/models" / dinov2.IN_BUNDLE).read_bytes() == b"the backbone"

@@ -7,13 +7,12 @@ import pytest
 import torch
 from monai.bundle import create_workflow, verify_net_in_out
 
-from demur.bundle.folder import SHIPPED, Bundle
+from demur.bundle.folder import SHIPPED, Bundle, RunFolder
+from demur.bundle.writing import network_data_format, write_configs
 from demur.data.sources import load_inputs
+from demur.inference import load_predictor
 from demur.networks import ClinNet
 from demur.system.files import read_json, write_json
-from demur.workflows.bundle_writing import write_configs
-from demur.workflows.network_format import network_data_format
-from demur.workflows.run_folder import RunFolder
 from samples import ROOT, TINY_BONES, TINY_EYES, film, knee, save_dicom, save_png
 
 TINY_KNEES = {"backbone": "test_resnet", "image_size": [32, 64], "score_test": False}
@@ -25,7 +24,7 @@ TINY = {
 }
 
 
-@pytest.fixture(params=[*TINY, "trained"])
+@pytest.fixture(params=[*TINY, pytest.param("trained", marks=pytest.mark.slow)])
 def bundle(request):
     return Bundle.find(request.getfixturevalue("trained") if request.param == "trained" else request.param)
 
@@ -48,7 +47,8 @@ def test_a_copy_has_a_licence_the_terms_of_its_data_and_a_changelog(bundle, tmp_
 def test_a_bundle_passes_the_checks_of_inference_and_its_metadata_has_its_networks_outputs(bundle):
     assert workflow_of(bundle, "inference").check_properties() == []
     check_shape(bundle, bundle.config("metadata"))
-    assert bundle.metadata["network_data_format"] == network_data_format(bundle)
+    predictor = load_predictor(bundle, "cpu")
+    assert bundle.metadata["network_data_format"] == network_data_format(bundle, predictor.frame, predictor.runtime)
 
 
 def test_the_check_of_shapes_reads_the_answer(tmp_path):
@@ -60,6 +60,7 @@ def test_the_check_of_shapes_reads_the_answer(tmp_path):
         check_shape(bundle, tmp_path / "metadata.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
 def test_a_bundle_has_the_properties_of_training(name, tmp_path):
     workflow = workflow_of(Bundle.find(name), "train", output_dir=str(tmp_path), drawn_patients=20, **TINY[name])
@@ -98,13 +99,7 @@ def test_a_networks_outputs_can_be_saved_and_loaded_as_tensors():
 @pytest.mark.parametrize(("parent", "restricted"), [(None, False), ("fundus_screening", True)])
 def test_a_run_inherits_the_terms_of_the_weights_that_it_starts_from(tmp_path, parent, restricted):
     source = Bundle(SHIPPED / "fundus_screening")
-    config = read_json(source.config("train")) | {"dataset_dir": "DATA", "finetune_from": parent}
-    write_configs(config, source, run := RunFolder(tmp_path))
+    config = read_json(source.config("train")) | {"dataset_dir": "DATA", "finetune_from": parent, "distil_from": None}
+    write_configs(config, {}, source, run := RunFolder(tmp_path))
     terms = run.data_license.read_text()
     assert "before you share it" in terms and ("RESEARCH USE ONLY" in terms) == restricted
-
-
-def test_a_runs_inference_imports_nothing_that_only_training_needs(tmp_path):
-    source = Bundle(SHIPPED / "bone_findings")
-    write_configs(read_json(source.config("train")), source, run := RunFolder(tmp_path))
-    assert {line.split()[1] for line in read_json(run.config("inference"))["imports"]} == {"demur.data"}

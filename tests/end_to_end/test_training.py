@@ -92,7 +92,7 @@ def test_monais_command_gives_one_line_for_a_misspelt_setting():
     ("arguments", "cause"),
     [
         (["--data", "nowhere"], "nowhere does not exist"),
-        (["--preset", "tiny"], "paper, compact, gpu, demo and auto"),
+        (["--preset", "tiny"], "compact, gpu, paper, demo and auto"),
         (["--preset", "compact"], "needs labelled images"),
         (["--epochs", 0], "above 0"),
         (["--set", "batch_size=many"], "must be a whole number"),
@@ -109,7 +109,7 @@ def test_monais_command_gives_one_line_for_a_misspelt_setting():
 def test_a_bad_setting_stops_in_one_line_and_leaves_no_run(tmp_path, capsys, arguments, cause):
     assert run_cli("train", "knee_kl", "--set", "drawn_patients=30", "--out", tmp_path / "run", *arguments) == 2
     assert cause in capsys.readouterr().err.splitlines()[-1]
-    assert not (tmp_path / "run" / "configs").exists()
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_finished_run_is_not_overwritten(run_copy, capsys):

@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from demur.engines import Augmentation, CropSchedule, PlateauHandler, PrepareFrames, WarmCosine
-from demur.handlers import CheckpointHandler
-from demur.handlers.checkpoint import Epoch
+from demur.engines import Augmentation, CropSchedule, PrepareFrames
 
 STILL = Augmentation(**{field.name: 0 for field in fields(Augmentation)} | {"zoom": 1})
 MOVING = replace(STILL, mirror=0.5, flip=0.5, turn=0.5, rotate=40, scale=0.2, stretch=0.1, shift=0.05, zoom=1.1)
@@ -82,14 +80,3 @@ def test_batches_are_half_ill_and_data_without_boxes_is_never_cropped():
     labels = (np.arange(100) < 10)[:, None].astype(int)
     schedule = CropSchedule(Cases(labels=labels, mostly_boxed=False), 10, 100, 24, 32, 3)
     assert labels[np.concatenate(list(schedule))].mean() == pytest.approx(0.5, abs=0.05) and not schedule.crop_epochs
-
-
-def test_the_rate_is_halved_after_each_wait_and_training_stops_after_the_longer_one():
-    optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
-    scheduler, evaluator = WarmCosine(optimiser, 0), SimpleNamespace(state=SimpleNamespace(key_metric_name="auroc"))
-    checkpoints, seen = CheckpointHandler("unused", evaluator, scheduler, stop_after=3), []
-    for number, auroc in enumerate([0.6, 0.5, 0.6, 0.7, 0.7, 0.6, 0.6]):
-        checkpoints.history.append(Epoch(number, 0, {"val_auroc": auroc}))
-        PlateauHandler(scheduler, checkpoints, patience=2)._set()
-        seen.append((optimiser.param_groups[0]["lr"], checkpoints.stopped_early))
-    assert seen == [(1, False)] * 2 + [(0.5, False)] * 3 + [(0.25, False), (0.25, True)]

@@ -81,12 +81,13 @@ def test_more_processes_than_gpus_are_refused(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 def test_the_gradient_scaler_is_resumed(tmp_path, monkeypatch):
     first, resumed = new_trainer(1, amp=True), new_trainer(2, amp=True)
-    evaluator = SimpleNamespace(state=SimpleNamespace(key_metric_name="qwk", metrics={"qwk": 1}))
-    checkpoints = CheckpointHandler(tmp_path / "c.pt", evaluator, WarmCosine(first.optimizer, 0))
+    evaluator = SimpleNamespace(network=first.network, state=SimpleNamespace(key_metric_name="qwk", metrics={"qwk": 1}))
+    checkpoints = CheckpointHandler(tmp_path, evaluator, WarmCosine(first.optimizer, 0))
     checkpoints.attach(first)
     monkeypatch.setattr(torch.cuda.amp, "GradScaler", lambda: torch.amp.GradScaler("cpu", init_scale=8))
     first.run()
     monkeypatch.setattr(torch.cuda.amp, "GradScaler", lambda: torch.amp.GradScaler("cpu", init_scale=1024))
+    evaluator.network = resumed.network
     checkpoints.restore(resumed)
     resumed.run()
     assert resumed.scaler.get_scale() == 8
@@ -107,6 +108,7 @@ def train(out, **settings):
     return torch.load(out / "models/model.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_graphs")
 def test_loader_workers_leave_the_weights_as_they_would_be(tmp_path):
     torch.testing.assert_close(train(tmp_path / "two", workers=2), train(tmp_path / "none", workers=0))
@@ -121,6 +123,7 @@ class Small(Traceable):
         return {"logits": self.layer(images).flatten(1)[:, None]}
 
 
+@pytest.mark.slow
 def test_a_compiled_network_keeps_its_answers_and_the_names_of_its_weights():
     graphs, network, images = [], Small(), torch.rand(2, 1, 4, 4)
     expected = network(images)
@@ -141,6 +144,7 @@ def check_gpu(monkeypatch):
     return importlib.import_module("check_gpu")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_graphs")
 def test_the_gpu_check_passes_with_the_cpu_in_the_gpus_place(check_gpu, tmp_path, capsys):
     small = {"backbone": "test_resnet", "image_size": [32, 64], "find_knees": False, "epochs": 1}

@@ -39,7 +39,7 @@ def test_the_papers_networks_build_and_freeze_as_many_layers_as_keras_counts(bun
 
 
 def test_a_layer_that_the_backbone_lacks_cannot_be_frozen():
-    with pytest.raises(DemurError, match=r"no such layer; it has .*layer1"):
+    with pytest.raises(DemurError, match=r"no such layer; give a resolution .*layer1"):
         small(freeze_through="denseblock2")
 
 

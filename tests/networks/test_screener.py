@@ -107,5 +107,5 @@ def test_dinov2_is_refused_if_its_hash_differs_and_names_the_way_out_if_it_canno
         dinov2.find_file(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(DemurError, match="demur offline BUNDLE"):
+    with pytest.raises(DemurError, match="demur export BUNDLE --out FOLDER --with-torch"):
         dinov2.find_file(None)

@@ -76,6 +76,12 @@ def find_regions(picture: Picture, locator: Locator, framing: Framing) -> list[R
     return [judge(picture, region) for region in regions] if judge else regions
 
 
+def blank_frame(framing: Framing) -> np.ndarray:
+    """An input (channels, rows, columns) as this framing makes them."""
+    picture = Picture(np.zeros((16, 16), np.float32))
+    return framing(picture, Box.whole(picture.pixels))
+
+
 def frame_size(size: Sequence[int]) -> tuple[int, int]:
     if not isinstance(size, Sequence) or len(size) != 2 or not all(isinstance(n, int) and n >= 16 for n in size):
         raise DemurError(f"image_size is {size}, but must be [rows, columns], each at least 16")

@@ -1,24 +1,23 @@
-"""Where bundles are, and where things are in one."""
+"""Where bundles are, and where things are in one and in the folder of a training run."""
 
 import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from demur.bundle.manifest import Manifest
+from demur.config.entries import Config, model_sha256
+from demur.migrations import bundles as migration
 from demur.system.errors import DemurError
 from demur.system.files import read_json, write_bytes
-from demur.targets import Target
+from demur.targets import Target, targets_of
 from demur.tracking.store import fetch_bundle, is_mlflow_uri
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CHECKOUT = _PACKAGE.parents[1] / "bundles"
 # A checkout's own bundles come first, since an editable install also leaves a copy that goes stale.
 SHIPPED = _CHECKOUT if (_CHECKOUT.parent / "pyproject.toml").is_file() else _PACKAGE / "shipped"
-EXPORT_FORMAT = 1
-
-
-def targets_of(entries: list[dict[str, Any]]) -> list[Target]:
-    return [Target(**{key: value for key, value in entry.items() if key != "_target_"}) for entry in entries]
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,27 @@ class Bundle:
 
     def config(self, name: str) -> Path:
         return self.root / "configs" / f"{name}.json"
+
+    def read_config(self, name: str) -> Config:
+        """The content of train.json, inference.json or evaluate.json, in the present form."""
+        return migration.upgraded(name, read_json(self.config(name)))
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.manifest_for(self.read_config("inference"))
+
+    def manifest_for(self, inference: Mapping[str, Any]) -> Manifest:
+        """The stored manifest. If `inference` describes another model, that one, with the graphs that still fit it."""
+        stored = Manifest.read(self.manifest_file) if self.manifest_file.is_file() else self._manifest_of_config()
+        if stored.config_sha256 == model_sha256(inference):
+            return stored
+        return Manifest.describe(inference).with_files_of(stored)
+
+    def _manifest_of_config(self) -> Manifest:
+        config = self.read_config("inference")
+        if not config.get("targets"):
+            raise DemurError(f"{self.root} has no trained network; train it first")
+        return Manifest.model_validate(migration.with_graphs(Manifest.describe(config).model_dump(), self.root))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -76,12 +96,7 @@ class Bundle:
     @property
     def exported(self) -> bool:
         """Whether `demur export` wrote it."""
-        origin = self.metadata.get("exported")
-        if origin and origin["format_version"] > EXPORT_FORMAT:
-            raise DemurError(
-                f"{self.root} was exported by a later Demur; upgrade, or export the original with this one"
-            )
-        return bool(origin)
+        return bool(self.metadata.get("exported"))
 
     def trainable(self) -> "Bundle":
         if self.exported:
@@ -92,13 +107,12 @@ class Bundle:
 
     @property
     def targets(self) -> list[Target]:
-        """Read without MONAI, for the jobs that need no network."""
-        return targets_of(read_json(self.config("inference"))["targets"])
+        return self.manifest.targets
 
     @property
     def trainable_targets(self) -> list[Target]:
         """These may be more than the weights offer."""
-        return self.targets if self.exported else targets_of(read_json(self.config("train"))["targets"])
+        return self.targets if self.exported else targets_of(self.read_config("train")["targets"])
 
     @property
     def models(self) -> Path:
@@ -108,6 +122,10 @@ class Bundle:
     def weights(self) -> Path:
         exported = self.config("metadata").is_file() and self.exported  # a new run's folder has no metadata yet
         return self.models / ("model.onnx" if exported else "model.pt")
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.models / "manifest.json"
 
     @property
     def calibration(self) -> Path:
@@ -121,9 +139,10 @@ class Bundle:
     def data_license(self) -> Path:
         return self.root / "docs" / "data_license.txt"
 
-    def copy_to(self, folder: Path) -> "Bundle":
+    def copy_to(self, folder: Path, without: Collection[Path] = ()) -> "Bundle":
         for path in self.contents():
-            write_bytes(folder / path.relative_to(self.root), path.read_bytes())
+            if path not in without:
+                write_bytes(folder / path.relative_to(self.root), path.read_bytes())
         return Bundle(folder)
 
     def contents(self) -> list[Path]:
@@ -131,3 +150,37 @@ class Bundle:
         folders = ("configs", "models", "docs")
         paths = [self.root / "LICENSE", *(path for folder in folders for path in (self.root / folder).rglob("[!.]*"))]
         return sorted(path for path in paths if path.is_file())
+
+
+class RunFolder(Bundle):
+    """A bundle, and beside it what only this run needs or found. That part names patients; the bundle does not."""
+
+    @property
+    def work(self) -> Path:
+        return self.root / "training"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.work / "checkpoint.pt"
+
+    @property
+    def state(self) -> Path:
+        return self.work / "state.json"
+
+    @property
+    def splits(self) -> Path:
+        return self.root / "splits.csv"
+
+    @property
+    def test(self) -> Path:
+        return self.root / "test"
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether a run began here and stopped within its first epoch, which leaves nothing worth keeping."""
+        return self.work.is_dir() and not (self.checkpoint.exists() or self.weights.exists() or self.test.exists())
+
+    @property
+    def is_used(self) -> bool:
+        kept = (self.config("train"), self.weights, self.card, self.checkpoint, self.test)
+        return any(path.exists() for path in kept) and not self.is_abandoned

@@ -47,24 +47,19 @@ def predict(
     exit_if_refused(table)
 
 
-def export(bundle: BundleName, out: Annotated[Path, Option(help="The folder for the exported bundle.")]) -> None:
-    """Copy a bundle for a machine without torch. Grad-CAM and training need the original."""
+def export(
+    bundle: BundleName,
+    out: Annotated[Path, Option(help="The folder for the exported bundle.")],
+    with_torch: Annotated[bool, Option("--with-torch", help="Keep what a GPU, Grad-CAM and training need.")] = False,
+) -> None:
+    """Copy a bundle for a machine with no network, which need not have torch."""
     found = Bundle.find(bundle)
     from demur.workflows import export
 
-    say(f"Use the exported bundle with: demur predict {export.export(found, out)} IMAGES\n{NOTICE}")
-
-
-def offline(bundle: BundleName, out: Annotated[Path, Option(help="The folder for the copy.")]) -> None:
-    """Copy a bundle with its backbone inside, for a machine with no network."""
-    found = Bundle.find(bundle)
-    from demur.workflows.offline import copy_for_offline
-
-    say(f"{copy_for_offline(found, out)} needs no network")
+    say(f"Use the exported bundle with: demur predict {export.export(found, out, with_torch)} IMAGES\n{NOTICE}")
 
 
 COMMANDS = (
     predict,
     export,
-    offline,
 )

@@ -1,6 +1,6 @@
-"""The entries of any config: which are plain settings, what they refer to, and whether an override fits."""
+"""The entries of a config: which are plain settings, what they refer to, and which describe the trained model."""
 
-import difflib
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -10,50 +10,16 @@ from demur.system.errors import DemurError
 
 Config = dict[str, Any]
 
+ENTRY_POINTS = ("_meta_", "imports", "initialize", "run", "finalize")
 PER_CALL = ("bundle_root", "output_dir", "resume", "device", "workers", "compile", "cache_dir")
 """Settings that say where and how a run is carried out, not what it is. A trained bundle does not keep them."""
-PER_FILE = (*PER_CALL, "_meta_", "dataset_dir", "batch_size", "evaluator", "imports", "initialize", "run")
+PER_FILE = (*PER_CALL, *ENTRY_POINTS, "dataset_dir", "batch_size", "network", "evaluator")
 """Keys that train.json and inference.json both have, but each for itself."""
+MODEL_ENTRIES = ("targets", "locator", "framing", "network", "batch_size")
+"""The entries of inference.json that a bundle's manifest is written from."""
 
-_PATHS = ("bundle_root", "dataset_dir", "output_dir", "cache_dir", "finetune_from", "distil_from")
-_ENTRY_POINTS = ("_meta_", "imports", "initialize", "run", "finalize")
-
-
-def with_overrides(file: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
-    """The config with these top-level entries replaced. A misspelt key or a value of the wrong type is an error."""
-    config = {**file, **overrides}
-    for key in overrides.keys() - {*file, *_ENTRY_POINTS, *references(config.values())}:
-        near = difflib.get_close_matches(key, file, n=1)
-        hint = f'did you mean "{near[0]}"?' if near else "the settings are at the top of the bundle's config file"
-        raise DemurError(f'there is no setting "{key}"; {hint}')
-    for key in _PATHS:
-        if config.get(key) is not None:
-            config[key] = _as_paths(config[key])
-    return {key: checked(key, value, like=file.get(key)) for key, value in config.items()}
-
-
-def _as_paths(value: Any) -> str | list[str] | None:
-    """A command line turns a folder called 2024 into a number. A list of one path is that path."""
-    paths = [str(path) for path in value] if isinstance(value, list | tuple) else [str(value)]
-    return paths if len(paths) > 1 else next(iter(paths), None)
-
-
-def checked(key: str, value: Any, like: Any) -> Any:
-    """`value`, which must be of the same kind as `like`. A member of it that is null is taken from `like`."""
-    if isinstance(value, str) and value.startswith(("$", "@")):
-        return value
-    if isinstance(like, bool):
-        # To MONAI's command line "false" is a word, and so counts as true.
-        if (word := str(value).lower()) not in ("true", "false"):
-            raise DemurError(f'{key} is "{value}", but must be true or false')
-        return word == "true"
-    if isinstance(like, int | float):
-        kinds, wanted = ((int,), "a whole number") if isinstance(like, int) else ((int, float), "a number")
-        if type(value) not in kinds:
-            raise DemurError(f'{key} is "{value}", but must be {wanted}')
-    if isinstance(like, dict) and isinstance(value, dict) and _is_plain(like):
-        return {name: like.get(name) if member is None else member for name, member in value.items()}
-    return value
+BUNDLE_PATH = re.compile(r"\$(?:@bundle_root and )?@bundle_root \+ '/([\w./-]*)'")
+"""MONAI's way to name a file of the bundle. It is the only `$` that the model's entries hold, and is never run."""
 
 
 def references(entries: Iterable[Any]) -> set[str]:
@@ -72,8 +38,42 @@ def needed_by(config: Mapping[str, Any], *keys: str) -> set[str]:
 
 def plain_settings(config: Mapping[str, Any]) -> Config:
     """The entries that are values, not components or expressions."""
-    return {key: value for key, value in config.items() if key not in (*_ENTRY_POINTS, "presets") and _is_plain(value)}
+    return {key: value for key, value in config.items() if key not in (*ENTRY_POINTS, "presets") and is_plain(value)}
 
 
-def _is_plain(entry: Any) -> bool:
+def is_plain(entry: Any) -> bool:
     return not re.search(r'"_target_"|"[$@]', json.dumps(entry, default=str))
+
+
+def model_keys(config: Mapping[str, Any]) -> list[str]:
+    """The keys of an inference.json that describe its model, in the file's order."""
+    needed = needed_by(config, *MODEL_ENTRIES) - set(PER_CALL)
+    return [key for key in config if key in needed]
+
+
+def model_sha256(config: Mapping[str, Any]) -> str:
+    entries = {key: config[key] for key in model_keys(config)}
+    return hashlib.sha256(json.dumps(entries, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def inlined(entry: Any, config: Mapping[str, Any]) -> Any:
+    """`entry` with each `@` reference replaced by what it names, and each path in the bundle as `{"_file_": path}`."""
+    if isinstance(entry, list | tuple):
+        return [inlined(item, config) for item in entry]
+    if isinstance(entry, dict):
+        return {key: inlined(value, config) for key, value in entry.items() if key not in ("_desc_", "_requires_")}
+    if not isinstance(entry, str) or not entry.startswith(("@", "$")):
+        return entry
+    if entry == "@bundle_root":
+        return {"_file_": ""}
+    if path := BUNDLE_PATH.fullmatch(entry):
+        return {"_file_": path[1]}
+    if entry.startswith("$"):
+        raise DemurError(f'inference.json has "{entry}", but prediction runs no Python from a config; write its value')
+    named: Any = config
+    try:
+        for step in re.split("::|#", entry[1:]):
+            named = named[int(step) if isinstance(named, list) else step]
+    except (LookupError, TypeError, ValueError) as error:
+        raise DemurError(f'inference.json refers to "{entry}", but has no such entry') from error
+    return inlined(named, config)

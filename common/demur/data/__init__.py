@@ -1,33 +1,33 @@
 """Cases, splits, the audit and the caches.
 
-Trained bundles store the names below as `demur.data.NAME`, so those of `anatomy` and `synthetic` stay here too.
+Configs and manifests name the parts below as `demur.data.NAME`, wherever their code lies. Each is imported when it is
+first asked for, so that a prediction loads only its own anatomy.
 """
 
-from demur.anatomy.bone import whole_radiograph
-from demur.anatomy.fundus.locator import find_retina
-from demur.anatomy.knee.finder import KneeFinder
-from demur.anatomy.knee.framing import KneeFraming
-from demur.anatomy.regions import PaddedFraming, whole_picture
-from demur.data.cache import FeatureCache, FrameCache
-from demur.data.training_data import TrainingData
-from demur.data.training_rows import FeatureDataset, TrainingRows
-from demur.synthetic.bones import write_drawn_bones
-from demur.synthetic.knees import write_drawn_knees
-from demur.synthetic.retinas import write_drawn_retinas
+from importlib import import_module
+from typing import Any
 
-__all__ = [
-    "FeatureCache",
-    "FeatureDataset",
-    "FrameCache",
-    "KneeFinder",
-    "KneeFraming",
-    "PaddedFraming",
-    "TrainingData",
-    "TrainingRows",
-    "find_retina",
-    "whole_picture",
-    "whole_radiograph",
-    "write_drawn_bones",
-    "write_drawn_knees",
-    "write_drawn_retinas",
-]
+_MODULES = {
+    "whole_picture": "anatomy.regions",
+    "PaddedFraming": "anatomy.regions",
+    "whole_radiograph": "anatomy.bone",
+    "find_retina": "anatomy.fundus.locator",
+    "KneeFinder": "anatomy.knee.finder",
+    "KneeFraming": "anatomy.knee.framing",
+    "ProsthesisNetwork": "anatomy.knee.prosthesis",
+    "FrameCache": "data.cache",
+    "FeatureCache": "data.cache",
+    "TrainingData": "data.training_data",
+    "TrainingRows": "data.training_rows",
+    "FeatureDataset": "data.training_rows",
+    "write_drawn_bones": "synthetic.bones",
+    "write_drawn_knees": "synthetic.knees",
+    "write_drawn_retinas": "synthetic.retinas",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"demur.{_MODULES[name]}"), name)

@@ -100,10 +100,9 @@ class FeatureDataset:
 
     Args:
         views: augmented ones beside the plain one, drawn from each image's hash.
-        members, seed: as for `TrainingRows`.
     """
 
-    def __init__(self, dataset: FrameDataset, views: int = 0, members: int = 0, seed: int = 0) -> None:
+    def __init__(self, dataset: FrameDataset, views: int = 0) -> None:
         cache = dataset.cache
         if not isinstance(cache, FeatureCache):
             raise TypeError("its data needs a FeatureCache")
@@ -119,8 +118,6 @@ class FeatureDataset:
         self.arrays = {"image": features.reshape(-1, features.shape[2]), "label": self.labels}
         if self.sites.any():
             self.arrays["site"] = self.sites
-        if members:
-            self.arrays["members"] = members_taught(self.patients, members, seed)
 
     def __len__(self) -> int:
         return len(self.arrays["label"])

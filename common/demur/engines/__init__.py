@@ -2,9 +2,9 @@
 
 from demur.engines.augmentation import Augmentation
 from demur.engines.batches import CropSchedule, PrepareFrames, ResizeSchedule
+from demur.engines.data_module import DataModule
 from demur.engines.optimisation import (
     CpuAutocast,
-    PlateauHandler,
     WarmCosine,
     autocast_options,
     limit_epochs,
@@ -17,7 +17,7 @@ __all__ = [
     "Augmentation",
     "CpuAutocast",
     "CropSchedule",
-    "PlateauHandler",
+    "DataModule",
     "PrepareFrames",
     "ResizeSchedule",
     "WarmCosine",

@@ -163,6 +163,8 @@ class PrepareFrames(PrepareBatch):
     ) -> tuple[Tensor, Truth]:
         truth = {key: value.to(device, non_blocking=non_blocking) for key, value in batchdata.items()}
         frames = truth.pop("image").float()
+        if frames.ndim < 4:  # a frozen backbone's features
+            return frames, truth
         if self.crops is not None:
             frames, truth = self.crops(frames, truth, self.margin)
         if self.augmentation is not None:

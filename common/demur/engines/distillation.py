@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from demur.anatomy.regions import Framing, describe
 from demur.bundle.folder import Bundle
-from demur.data import FeatureCache, TrainingData
+from demur.data.cache import FeatureCache
+from demur.data.training_data import TrainingData
 from demur.inference.loading import load_predictor
 from demur.losses.classes import distillation_loss
 from demur.network_outputs import NetworkOutputs
@@ -73,5 +74,6 @@ def _answers(named: dict[str, Tensor], targets: list[int]) -> NetworkOutputs[Ten
 
 
 def _same_view(one: Framing, other: Framing) -> bool:
-    alike = describe(one) | {"size": None} == describe(other) | {"size": None}
+    unimportant = {"size": None, "prosthesis": None}
+    alike = describe(one) | unimportant == describe(other) | unimportant
     return alike and math.isclose(one.rows / one.columns, other.rows / other.columns, rel_tol=0.02)

@@ -40,7 +40,7 @@ def distribute(trainer: SupervisedTrainer, evaluator: Evaluator) -> None:
     evaluator.state.epoch_length = len(loader)
 
     _DataParallelInferer(batches).attach(trainer)
-    evaluator.add_event_handler(Events.STARTED, lambda: _average_batch_norm(trainer.network))
+    evaluator.add_event_handler(Events.STARTED, lambda: _average_batch_norm(trainer.network, evaluator.network))  # type: ignore[attr-defined]
 
 
 def _like(loader: DataLoader, **changes: Any) -> DataLoader:
@@ -104,9 +104,9 @@ class _DataParallelInferer:
         state.output["loss"] = own - own.detach() + whole
 
 
-def _average_batch_norm(network: nn.Module) -> None:
+def _average_batch_norm(*networks: nn.Module) -> None:
     """Each process has normalised with its own shard. From here on they have one network."""
-    for name, buffer in network.named_buffers():
+    for name, buffer in nn.ModuleList(networks).named_buffers():
         if name.endswith(("running_mean", "running_var")):
             distributed.all_reduce(buffer)
             buffer /= processes.count()

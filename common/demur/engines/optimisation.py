@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ignite.engine import Engine, Events
 from monai.engines import Trainer
 from monai.inferers import SimpleInferer
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from demur.bundle.folder import Bundle
-from demur.handlers import CheckpointHandler
 from demur.networks.weights import load_weights
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -77,18 +75,18 @@ def parameter_groups(network: nn.Module, learning_rate: float, factors: Mapping[
 
 
 class WarmCosine(LRScheduler):
-    """A linear warm-up, then a half cosine down to zero that restarts every `period` steps; with 0, level.
+    """A linear warm-up, then a half cosine down to zero that restarts every `period` steps.
 
     Only the step count is stored, so a resumed run with a higher epoch limit follows the longer curve.
 
     Args:
+        period: with 0 the rates are left as they are, as for `halve_after`.
         warmup: the share of the first period that is spent warming up.
         later_period: the length of the periods after the first, if it differs.
     """
 
     def __init__(self, optimizer: Optimizer, period: int, warmup: float = 0.0, later_period: int = 0) -> None:
         self.later_period = later_period or period
-        self.factor = 1.0  # which `PlateauHandler` lowers
         self.period = period
         self.warmup_steps = warmup * period
         super().__init__(optimizer)
@@ -96,43 +94,19 @@ class WarmCosine(LRScheduler):
     def get_lr(self) -> list[float | Tensor]:
         step = self.last_epoch
         if not self.period:
-            factor = 1.0
-        elif step < self.warmup_steps:
+            return [group["lr"] for group in self.optimizer.param_groups]
+        if step < self.warmup_steps:
             factor = min(1.0, (step + 1) / self.warmup_steps)
         elif step < self.period:
             factor = (1 + math.cos(math.pi * (step - self.warmup_steps) / (self.period - self.warmup_steps))) / 2
         else:
             factor = (1 + math.cos(math.pi * ((step - self.period) / self.later_period % 1))) / 2
-        return [self.factor * factor * rate for rate in self.base_lrs]
+        return [factor * rate for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["step"]
-        self.scale(self.factor)
-
-    def scale(self, factor: float) -> None:
-        self.factor = factor
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
-
-
-class PlateauHandler:
-    """Halve the rate after every `patience` epochs without progress, or never with 0.
-
-    It is worked out from the checkpoint's history, so a resumed run needs no state of its own.
-    """
-
-    def __init__(self, scheduler: WarmCosine, checkpoints: CheckpointHandler, patience: int) -> None:
-        self.scheduler = scheduler
-        self.checkpoints = checkpoints
-        self.patience = patience
-
-    def attach(self, engine: Engine) -> None:
-        if self.patience:
-            engine.add_event_handler(Events.EPOCH_STARTED, self._set)
-
-    def _set(self) -> None:
-        waits = self.checkpoints.epochs_without_progress
-        self.scheduler.scale(0.5 ** sum(wait > 0 and wait % self.patience == 0 for wait in waits))

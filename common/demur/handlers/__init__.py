@@ -7,8 +7,8 @@ from demur.handlers.steps import (
     MemoryBankHandler,
     ProgressHandler,
     SeedHandler,
+    WeightAverage,
 )
-from demur.handlers.tracking import TrackingHandler
 
 __all__ = [
     "CheckpointHandler",
@@ -17,5 +17,5 @@ __all__ = [
     "MemoryBankHandler",
     "ProgressHandler",
     "SeedHandler",
-    "TrackingHandler",
+    "WeightAverage",
 ]

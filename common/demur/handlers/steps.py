@@ -1,4 +1,4 @@
-"""Handlers that take part in each training step."""
+"""Handlers that take part in each step of training or validation."""
 
 from contextlib import ExitStack
 
@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator, IterationEvents, SupervisedTrainer
+from timm.utils import ModelEmaV3
+from torch import nn
 
 from demur.network_outputs import NetworkOutputs
 from demur.networks.clinnet import MemoryBank
@@ -58,6 +60,28 @@ class MemoryBankHandler:
         output = engine.state.output
         for bank in (part for part in engine.network.modules() if isinstance(part, MemoryBank)):
             bank.update(output["pred"]["descriptor"], output["label"]["label"][:, 0])
+
+
+class WeightAverage:
+    """An exponential moving average of a network's weights. Validate its `network`, and the run keeps that one.
+
+    Args:
+        decay: the share of the average that each step keeps, such as 0.998; with 0, `network` is the given one. In a
+            run's first steps it is at most ``step / (step + 9)``, so that the average soon forgets the first weights.
+    """
+
+    def __init__(self, network: nn.Module, decay: float) -> None:
+        if not 0 <= decay < 1:
+            raise DemurError(f"weight_average is {decay}, but must be 0 for none, or a decay below 1 such as 0.998")
+        self._average = ModelEmaV3(network, decay, use_warmup=True, warmup_gamma=9, warmup_power=1) if decay else None
+        self.network: nn.Module = network if self._average is None else self._average.module
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self)
+
+    def __call__(self, engine: SupervisedTrainer) -> None:
+        if self._average is not None:
+            self._average.update(engine.network, engine.state.iteration)
 
 
 class ProgressHandler:

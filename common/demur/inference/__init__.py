@@ -1,4 +1,4 @@
-"""From files to results. Only `torch_runtime` imports torch, so that a bundle on its graphs starts without it."""
+"""From files to results. A bundle on its graphs gives them without importing torch."""
 
 from demur.inference.loading import load_predictor, load_reader
 from demur.inference.predictor import Predictor

@@ -1,97 +1,158 @@
-"""The ONNX graphs that a bundle keeps beside its weights, with which a CPU predicts without importing torch.
+"""Finish a bundle: make the ONNX graph of each network, check it against torch, and write the manifest."""
 
-`models/graphs.json` ties them to the weights and the config that they were made from. If either has changed since,
-the bundle runs on torch, so a graph can never answer for another model.
-"""
-
-import copy
-import hashlib
+import io
 import json
-from collections.abc import Iterator, Mapping
-from functools import reduce
-from operator import getitem
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from demur.anatomy.regions import blank_frame
 from demur.bundle.folder import Bundle
-from demur.inference.light_parser import needed_for
+from demur.bundle.manifest import MODEL, Graph
+from demur.imaging.geometry import resize
+from demur.inference.loading import Loader
+from demur.inference.runtimes import OnnxRuntime, TorchRuntime
+from demur.migrations.bundles import upgrade_folder
+from demur.system.console import warn
 from demur.system.errors import DemurError
-from demur.system.files import read_json, sha256
-from demur.system.machine import has_nvidia_card
+from demur.system.files import sha256, write_bytes
 
 if TYPE_CHECKING:
+    import onnx
     from torch import nn
 
-GRAPHS_FORMAT = 1
-INDEX = "graphs.json"
-_PER_CALL = ("bundle_root", "device", "batch_size")
+_OPSET = 20  # the first with AffineGrid, which test-time augmentation needs
+_TOLERANCE = 1e-3  # of an output's largest value, where rounding makes about 1e-6
+_ANY_SIZE = ((1, 88, 96), (1, 131, 75))  # for a locator's network: one to trace with, and one to check with
+_SMALL = 256  # numbers in a tensor that is not worth storing in float16
 
 
-class StoredGraph:
-    """Stands in for a torch network in a config, until somebody needs the network itself.
+def write_manifest(bundle: Bundle, graphs_required: bool = False) -> None:
+    """Describe the bundle as its inference.json and its model files now are. Only a missing graph imports torch.
 
     Args:
-        entry: the config id of the component whose network it is.
+        graphs_required: whether a network that cannot be turned into a graph is an error. Otherwise it stays on torch.
     """
-
-    def __init__(self, bundle: str, entry: str) -> None:
-        self.bundle, self.entry = Bundle(Path(bundle)), entry
-        facts = read_json(self.bundle.models / INDEX)["graphs"][entry]
-        self.path: Path = self.bundle.models / facts["graph"]
-        self.settings: dict[str, Any] = facts["network"]
-        self.explains: bool = facts["explains"]
-
-    def build_network(self) -> "nn.Module":
-        """The network that the graph was made from, without its weights. This imports torch and MONAI."""
-        from monai.bundle import ConfigParser
-
-        config = read_json(self.bundle.config("inference")) | {"bundle_root": str(self.bundle.root), "device": "cpu"}
-        return ConfigParser(config).get_parsed_content(f"{self.entry}::network")
-
-
-def on_graphs(config: Mapping[str, Any], bundle: Bundle) -> dict[str, Any] | None:
-    """An inference config with the bundle's graphs in place of its networks, or None if it has to run on torch."""
-    if not has_graphs(config, bundle) or not _means_the_cpu(config["device"]):
-        return None
-    changed = copy.deepcopy(dict(config))
-    for entry in read_json(bundle.models / INDEX)["graphs"]:
-        owner = reduce(getitem, entry.split("::"), changed)
-        owner["network"] = {"_target_": f"{__name__}.StoredGraph", "bundle": "@bundle_root", "entry": entry}
-    return changed
+    manifest = bundle.manifest
+    upgrade_folder(bundle.root)
+    loader, networks = Loader(bundle, manifest), dict(manifest.networks)
+    for name, network in manifest.networks.items():
+        if network.weights is None or loader.has_graph(name):
+            continue
+        runtime, path, graph = loader.torch_runtime(name, "cpu"), bundle.models / f"{name}.onnx", None
+        traced, checked = (blank_frame(loader.framing()).shape,) * 2 if name == MODEL else _ANY_SIZE
+        try:
+            graph = write_graph(runtime, path, traced, checked)
+        except DemurError as error:
+            path.unlink(missing_ok=True)
+            if graphs_required:
+                raise
+            warn(f"this bundle will predict on torch, which is slower on a CPU: {error}")
+        networks[name] = network.model_copy(update={"graph": graph})
+    others = (bundle.manifest_file, bundle.calibration)
+    files = {
+        path.name: sha256(path) for path in bundle.contents() if path.parent == bundle.models and path not in others
+    }
+    manifest.model_copy(update={"networks": networks, "files": files}).write(bundle.manifest_file)
 
 
-def has_graphs(config: Mapping[str, Any], bundle: Bundle) -> bool:
-    """Whether the bundle has whole graphs that were made from this config and from its present weights."""
+def write_graph(runtime: TorchRuntime, path: Path, traced: Sequence[int], checked: Sequence[int]) -> Graph:
+    """The network as a graph that gives torch's outputs. If the two frames' shapes differ, it takes any size."""
+    members = getattr(runtime.network, "members", [runtime.network])
+    settings, explains = json.loads(json.dumps(runtime.settings)), hasattr(members[0], "explain")
+    graph = Graph(file=path.name, made_from=runtime.weights_sha256, settings=settings, explains=explains)
+    patches = np.random.default_rng(0).random((2, checked[0], 12, 12))
+    probes = np.array([[resize(plane, (checked[1], checked[2])) for plane in probe] for probe in patches])
+    expected = runtime(probes)
     try:
-        index = read_json(bundle.models / INDEX)
-        return (
-            index["format_version"] == GRAPHS_FORMAT
-            and index["config_sha256"] == config_sha256(config)
-            and all(sha256(bundle.models / name) == digest for name, digest in index["files"].items())
+        model = _trace(runtime.network, traced, list(expected), any_size=traced != checked)
+    except Exception as error:  # the exporter has errors of its own
+        raise DemurError(f"the network of {path.stem} cannot be turned into an ONNX graph ({_cause(error)})") from error
+    write_bytes(path, _compacted(model).SerializeToString())
+    try:
+        found = OnnxRuntime(path.parent, graph)(probes)
+    except Exception as error:  # and so has ONNX Runtime
+        raise DemurError(f"ONNX Runtime cannot run the graph of {path.stem} ({_cause(error)})") from error
+    for name in expected:
+        if not _agree(found[name], expected[name], boxes=name == "candidates"):
+            raise DemurError(
+                f"the graph of {path.stem} gives other {name} than torch, so its calibration would not hold"
+            )
+    return graph
+
+
+def _trace(network: "nn.Module", frame: Sequence[int], outputs: list[str], any_size: bool) -> "onnx.ModelProto":
+    """TorchScript's tracer takes a second, and keeps each weight as it is."""
+    import onnx
+    import torch
+
+    file = io.BytesIO()
+    with torch.no_grad(), _quietly():
+        torch.onnx.export(
+            network,
+            (torch.full((1, *frame), 0.5),),
+            file,  # type: ignore[arg-type]
+            input_names=["image"],
+            output_names=outputs,
+            dynamic_axes={"image": {2: "rows", 3: "columns"}} if any_size else None,
+            opset_version=_OPSET,
+            do_constant_folding=False,  # ONNX Runtime folds them when it loads the graph
+            dynamo=False,
         )
-    except (DemurError, OSError, KeyError):
-        return False
+    return onnx.load_from_string(file.getvalue())
 
 
-def config_sha256(config: Mapping[str, Any]) -> str:
-    """Of all the entries that the predictor is built from."""
-    entries = {key: config[key] for key in needed_for(config, ["predictor"]) if key not in _PER_CALL}
-    return hashlib.sha256(json.dumps(entries, sort_keys=True, default=repr).encode()).hexdigest()
+def _compacted(model: "onnx.ModelProto") -> "onnx.ModelProto":
+    """The same computation, without this machine's paths or repeated constants, and in float16 where that is exact."""
+    import onnx
+
+    first_with = dict[bytes, str]()
+    for node in model.graph.node:
+        node.ClearField("metadata_props")
+        node.ClearField("doc_string")
+        if node.op_type == "Constant" and node.ByteSize() > 4 * _SMALL:  # such as a blur's matrix, at each use
+            first = first_with.setdefault(node.attribute[0].SerializeToString(), node.output[0])
+            if first != node.output[0]:
+                node.CopyFrom(onnx.helper.make_node("Identity", [first], list(node.output)))
+    for tensor in model.graph.initializer:
+        values = onnx.numpy_helper.to_array(tensor)
+        if values.dtype != np.float32 or values.size <= _SMALL:
+            continue
+        with np.errstate(over="ignore"):
+            halved = values.astype(np.float16)
+        if np.array_equal(halved, values):
+            widen = onnx.helper.make_node("Cast", [f"{tensor.name}.float16"], [tensor.name], to=onnx.TensorProto.FLOAT)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(halved, widen.input[0]))
+            model.graph.node.insert(0, widen)
+    return model
 
 
-def network_owners(entry: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The id and the entry of each component of a config that has a network and its weights."""
-    if isinstance(entry, dict):
-        if str(entry.get("_target_")).endswith((".Predictor", ".ArrayNetwork")):
-            yield "::".join(path), entry
-        for key, value in entry.items():
-            yield from network_owners(value, (*path, key))
+def _agree(found: np.ndarray, expected: np.ndarray, boxes: bool) -> bool:
+    if not boxes:
+        return bool(np.abs(found - expected).max() <= _TOLERANCE * np.abs(expected).max() + 1e-6)
+    # Boxes with equal scores may come in any order, so the surest is looked for among them all.
+    surest = np.take_along_axis(expected, expected[..., 4:].argmax(-2, keepdims=True), -2)
+    there = (np.abs(found - surest).max(-1).min(-1) < 0.5).all()
+    return bool(there) and _agree(found[..., 4], expected[..., 4], boxes=False)
 
 
-def _means_the_cpu(device: str) -> bool:
-    """Torch is asked only where there may be a GPU. /dev/kfd is the device of AMD's driver."""
-    if device == "auto" and (has_nvidia_card() or Path("/dev/kfd").exists()):
-        from demur.networks.weights import choose_device
+def _cause(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0][:200]
 
-        return choose_device(device).type == "cpu"
-    return device in ("auto", "cpu")
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter remarks on its own workings, and prints the whole graph when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

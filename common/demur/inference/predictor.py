@@ -4,29 +4,26 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from demur.anatomy.regions import Framing, Locator, Region, describe, find_regions
+from demur.anatomy.regions import Framing, Locator, Region, blank_frame, describe, find_regions
 from demur.anatomy.suitability import Suitability
-from demur.data.cache import FeatureCache
 from demur.data.cases import Case, by_file, match_cases, with_header
 from demur.imaging import Header, Picture, UnreadableImage, read_image
-from demur.imaging.geometry import Box
 from demur.imaging.picture import ImageSummary
 from demur.imaging.reading import read_header
-from demur.inference.graphs import StoredGraph
-from demur.inference.runtimes import open_runtime
+from demur.inference.runtimes import Runtime
 from demur.network_outputs import NetworkOutputs
 from demur.system.console import track
-from demur.system.files import sha256
 from demur.system.machine import prefetch
 from demur.targets import Target
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from demur.data.cache import FeatureCache
 
 Alteration = Callable[[Picture], Picture]
 _AVERAGED = ("logits", "nig", "features", "descriptor")
@@ -77,8 +74,9 @@ class Predictor:
     """Reads, locates and frames in threads, ahead of the network. Several threads may use it at once.
 
     Args:
-        network, weights: as for `open_runtime`.
+        suitability: the bundle's rules for which images it reads.
         batch_size: the files whose frames go through the network at once.
+        features: what the network's frozen backbone has made of the images, to be read in their place.
     """
 
     def __init__(
@@ -86,21 +84,19 @@ class Predictor:
         targets: Sequence[Target],
         locator: Locator,
         framing: Framing,
-        network: "nn.Module | StoredGraph | None",
-        weights: str | Path,
-        device: str = "auto",
+        runtime: Runtime,
+        suitability: Suitability,
         batch_size: int = 16,
+        features: "FeatureCache | None" = None,
     ) -> None:
         self.targets = targets
         self.locator = locator
         self.framing = framing
-        self._definition, self.weights = network, Path(weights)
+        self.runtime = runtime
+        self.suitability = suitability
         self.batch_size = max(batch_size, 1)
-        self.runtime = open_runtime(network, self.weights, device)
-        self.features: FeatureCache | None = None  # to read instead of the images; training sets it
-        self.suitability = Suitability()  # the bundle's rules, once it has been loaded as part of one
+        self.features = features
         self.mirrored = False  # whether to average with each frame's mirror image, which the calibration says
-        self.weights_sha256 = sha256(self.weights)
         self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
     @property
@@ -109,16 +105,19 @@ class Predictor:
         return self.runtime.network
 
     @property
+    def weights_sha256(self) -> str:
+        return self.runtime.weights_sha256
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """All that changes the outputs, beside the weights. An exported graph has its network's settings in it."""
-        parts = {"locator": self.locator, "framing": self.framing, "network": self._definition}
-        return {name: describe(part) for name, part in parts.items() if part is not None}
+        """All that changes the outputs, beside the weights."""
+        network = {} if self.runtime.settings is None else {"network": self.runtime.settings}
+        return {"locator": describe(self.locator), "framing": describe(self.framing), **network}
 
     @property
     def frame(self) -> tuple[int, ...]:
         """The channels, rows and columns of the network's input."""
-        blank = Picture(np.zeros((16, 16), np.float32))
-        return self.framing(blank, Box.whole(blank.pixels)).shape
+        return blank_frame(self.framing).shape
 
     def is_symmetric(self) -> bool:
         """Whether a frame and its mirror image get the same answer, as from a network that averages the two itself."""
@@ -168,7 +167,9 @@ class Predictor:
     def _seeds(self) -> Sequence[int]:
         return getattr(self.network, "seeds", [0])
 
-    def _open(self, rows: list[Case], cache: FeatureCache | None, alter: Alteration | None) -> list[_Framed] | Refusal:
+    def _open(
+        self, rows: list[Case], cache: "FeatureCache | None", alter: Alteration | None
+    ) -> list[_Framed] | Refusal:
         path = rows[0].path
         try:
             if cache is not None:

@@ -12,7 +12,6 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
-from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
@@ -108,7 +107,6 @@ class Reader:
         self.targets = predictor.targets
         self.bundle = Bundle.find(bundle)
         self.synthetic = self.bundle.synthetic
-        predictor.suitability = Suitability.of(self.bundle)
         if not self.bundle.calibration.is_file():
             raise DemurError(
                 f"{self.bundle.calibration} is missing; if its training was stopped, finish it with --resume"

@@ -72,6 +72,7 @@ class ClinNetLoss(nn.Module):
             the whole numbers.
         prototype_weight: of the cross-entropy that pulls a descriptor to its own grade's prototype.
         side_weight: of the term that ties the first attention map to the medial half, where the side is known.
+        ordinal_weight: of `ranked_probability_score`, which a softmax head adds to its cross-entropy.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class ClinNetLoss(nn.Module):
         prototype_weight: float = 0.5,
         prototype_temperature: float = 0.2,
         side_weight: float = 0.1,
+        ordinal_weight: float = 2.0,
     ) -> None:
         super().__init__()
         if regulariser not in ("kl", "evidence", "none"):
@@ -99,6 +101,7 @@ class ClinNetLoss(nn.Module):
         self.prototype_weight = prototype_weight
         self.prototype_temperature = prototype_temperature
         self.side_weight = side_weight
+        self.ordinal_weight = ordinal_weight
 
     def forward(self, outputs: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Tensor:
         """`truth` has "label" (B, 1), and "side" (B,): 1 for a left knee as shown, -1 for a right one, else 0."""
@@ -111,10 +114,12 @@ class ClinNetLoss(nn.Module):
                 nig = typed.answer[:, 0].float()
                 loss = self._evidential(nig if offset is None else shifted_by_prior(nig, offset), grade.float())
             else:
-                loss = _cross_entropy(typed.answer[:, 0].float(), grade, offset)
+                logits = typed.answer[:, 0].float() + (0 if offset is None else offset)
+                ordinal = ranked_probability_score(logits.softmax(1), grade).mean()
+                loss = functional.cross_entropy(logits, grade) + self.ordinal_weight * ordinal
             if "similarity" in outputs:
-                logits = outputs["similarity"].float() / self.prototype_temperature
-                loss = loss + self.prototype_weight * _cross_entropy(logits, grade, offset)
+                logits = outputs["similarity"].float() / self.prototype_temperature + (0 if offset is None else offset)
+                loss = loss + self.prototype_weight * functional.cross_entropy(logits, grade)
             if typed.attention is not None and typed.attention.shape[1] == 2:
                 loss = loss + self.side_weight * side_loss(typed.attention.float(), truth["side"])
         return loss
@@ -128,8 +133,13 @@ class ClinNetLoss(nn.Module):
         return (self.likelihood_weight * loss + self.squared_error_weight * (nig[:, 0] - y) ** 2).mean()
 
 
-def _cross_entropy(logits: Tensor, grade: Tensor, offset: Tensor | None) -> Tensor:
-    return functional.cross_entropy(logits if offset is None else logits + offset, grade)
+def ranked_probability_score(probabilities: Tensor, grade: Tensor) -> Tensor:
+    """``sum_k (P(grade <= k) - [grade <= k])^2`` for `probabilities` (B, K), as (B,): a far miss costs more than a near one.
+
+    It is a proper score (Epstein, Journal of Applied Meteorology, 1969), so it does not distort the probabilities.
+    """
+    reached = grade[:, None] <= torch.arange(probabilities.shape[1], device=grade.device)
+    return (probabilities.cumsum(1) - reached.float()).square().sum(1)
 
 
 def side_loss(attention: Tensor, side: Tensor) -> Tensor:

@@ -28,17 +28,18 @@ class ClinNet(Traceable):
         backbone: str,
         classes: int = 5,
         image_size: list[int] | None = None,
-        stage: int = -1,
+        stage: int | str = -1,
         normalisation: str = "imagenet",
         pretrained: bool = False,
         asymmetry: bool = True,
         memory: bool = True,
         evidential: bool = True,
         dropout: float = 0.1,
+        own_statistics: bool = False,
     ) -> None:
         super().__init__((1, *(image_size or (224, 224))))
         self.normalise = Normalise(normalisation)
-        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained)
+        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics)
         channels = self.backbone.channels[-1]
         self.encoder = AsymmetryEncoder(channels, dropout) if asymmetry else None
         self.memory = MemoryBank(classes, channels) if memory else None

@@ -42,7 +42,7 @@ def find_file(models: Path | None) -> Path:
         except Exception as error:  # the hub's client and the HTTP library each have their own
             raise DemurError(
                 f"{REPOSITORY} could not be downloaded from huggingface.co ({type(error).__name__}). Connect to it, or "
-                "run `demur offline BUNDLE --out FOLDER` on a machine that can and bring that folder here"
+                "run `demur export BUNDLE --out FOLDER --with-torch` on a machine that can, and bring that folder here"
             ) from error
     if sha256(Path(cached)) != SHA256:
         raise DemurError(f"{cached} is not the file that the heads were trained on; delete it to download it again")

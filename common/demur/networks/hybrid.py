@@ -77,7 +77,7 @@ class HybridNet(Traceable):
         targets: Sequence[Target],
         backbone: str,
         image_size: Sequence[int],
-        stage: int = -1,
+        stage: int | str = -1,
         patch: int = 4,
         positional_encoding: bool = False,
         box_head: str = "none",
@@ -89,6 +89,7 @@ class HybridNet(Traceable):
         width: int = 128,
         depth: int = 6,
         outlined: Sequence[str] = (),
+        own_statistics: bool = False,
     ) -> None:
         super().__init__((1, *image_size))
         classes = shared_classes(targets)
@@ -99,7 +100,7 @@ class HybridNet(Traceable):
         if box_head != "none" and not any(target.boxes for target in targets):
             raise DemurError(f"box_head is {box_head}, but no target has boxes; set it to none, or give a target boxes")
         self.normalise = Normalise(normalisation)
-        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained)
+        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics)
         self.backbone.freeze(freeze_through)
         self.tap = nn.Identity()  # where Grad-CAM listens
         grid = [-(-pixels // self.backbone.strides[-1]) // patch for pixels in image_size]

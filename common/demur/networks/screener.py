@@ -23,7 +23,7 @@ class TrainedEncoder(nn.Module):
     others, arXiv:1802.04712). No layer depends on the size of the input, so training may start on smaller images.
 
     Args:
-        backbone, stage, pretrained: as for `Backbone`.
+        backbone, stage, pretrained, own_statistics: as for `Backbone`.
         attention_maps: how many. Each is free to settle on the optic disc, the macula or a kind of lesion.
         augmentation: makes the views of test-time augmentation.
     """
@@ -32,16 +32,17 @@ class TrainedEncoder(nn.Module):
         self,
         backbone: str,
         image_size: Sequence[int],
-        stage: int = -1,
+        stage: int | str = -1,
         normalisation: str = "retinal",
         attention_maps: int = 4,
         pretrained: bool = False,
         augmentation: Augment | None = None,
+        own_statistics: bool = False,
     ) -> None:
         super().__init__()
         self.size, self.augmentation = tuple(image_size), augmentation
         self.normalise = Normalise(normalisation)
-        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained)
+        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics)
         channels = self.backbone.channels[-1]
         self.attend = nn.Sequential(nn.Conv2d(channels, 64, 1), nn.GELU(), nn.Conv2d(64, attention_maps, 1))
         self.norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(2 + attention_maps))
@@ -76,20 +77,23 @@ def screening_encoder(
     train_backbone: bool,
     backbone: str,
     image_size: Sequence[int],
-    stage: int = -1,
+    stage: int | str = -1,
     pooling: Sequence[str] = ("token",),
     depths: int = 1,
     file: str | None = None,
     pretrained: bool = False,
     augmentation: Augment | None = None,
     models: str | None = None,
+    own_statistics: bool = False,
 ) -> FrozenEncoder | TrainedEncoder:
     """The encoder that `train_backbone` asks for, each of which takes the arguments that concern it."""
     if not train_backbone:
         return FrozenEncoder(backbone, image_size, pooling, depths, file, pretrained, augmentation, models)
     if file:
         raise DemurError("backbone_file is for a frozen backbone; leave it out, or set train_backbone to false")
-    return TrainedEncoder(backbone, image_size, stage, pretrained=pretrained, augmentation=augmentation)
+    return TrainedEncoder(
+        backbone, image_size, stage, pretrained=pretrained, augmentation=augmentation, own_statistics=own_statistics
+    )
 
 
 class LinearHeads(nn.Module):

@@ -76,6 +76,18 @@ def save_tensors(content: Any, path: Path) -> None:
     write_bytes(path, buffer.getbuffer())
 
 
+def save_weights(path: Path, network: nn.Module, float16: bool = False) -> None:
+    """With `float16`, each tensor that it can hold is rounded to that."""
+    state = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    if float16:
+        state |= {
+            name: each.half()
+            for name, each in state.items()
+            if each.is_floating_point() and each.half().isfinite().all()
+        }
+    save_tensors(state, path)
+
+
 def load_tensors(path: Path, way_out: str = _RESTORE_WEIGHTS) -> Any:
     if not path.is_file():
         raise DemurError(f"{path} is missing; {way_out}")

@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 
 from demur.bundle.folder import Bundle
+from demur.bundle.writing import write_recalibrated_card
 from demur.data.cases import Case, any_synthetic
 from demur.data.seen import apart_from, of_seen_patients
 from demur.data.sources import load_labelled
 from demur.inference.calibrating import fit_outputs, tied_to, usable
+from demur.inference.graphs import write_manifest
 from demur.inference.loading import load_predictor
 from demur.pyfunc import log_model
 from demur.results.any_model import read_results
@@ -33,8 +35,7 @@ from demur.uncertainty import Promises, Sample, decide, fit
 from demur.uncertainty.calibration import Calibration, load_calibration, save_calibration
 from demur.uncertainty.decision import HERE, OUT_OF_DISTRIBUTION
 from demur.uncertainty.sample import CALIBRATION, TUNING
-from demur.workflows.graphs import add_graphs
-from demur.workflows.model_card import write_recalibrated_card
+from demur.uncertainty.statement import statement
 from demur.workflows.outputs import RESULT_FILES, Out, empty_folder, output_folder, remove_derived
 from demur.workflows.prediction import shared_outputs
 
@@ -96,8 +97,8 @@ def write_recalibrated(
         copy = bundle.copy_to(partial)
         save_calibration(calibration, copy.calibration)
         write_json(copy.config("metadata"), metadata | ({"trained_on_drawn_images": True} if synthetic else {}))
-        add_graphs(copy)
-        write_recalibrated_card(copy, calibration)
+        write_manifest(copy)
+        write_recalibrated_card(copy, statement(calibration))
 
 
 def log_calibration(calibration: Calibration, folder: Path, experiment: str, settings: Mapping[str, object]) -> None:

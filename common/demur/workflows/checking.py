@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from demur.bundle.folder import Bundle
-from demur.config import resolve
+from demur.config.settings import resolve
 from demur.data.audit import Audit, Fault, audit
 from demur.data.cases import Case
 from demur.data.formats.label_table import FaultyRows
 from demur.data.sources import load_labelled
-from demur.system.files import read_json
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.risk import fewest_cases
@@ -22,7 +21,7 @@ _USUAL_ERRORS = 1
 
 def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
     """All that training on `data` with the bundle's own settings would find, the table's faulty rows included."""
-    config = resolve(read_json(bundle.config("train")), overrides={"dataset_dir": str(data)}).config
+    config = resolve(bundle.read_config("train"), {"dataset_dir": str(data)}).config
     targets = bundle.trainable_targets
     try:
         cases, rows = load_labelled(data, targets), []

@@ -1,4 +1,4 @@
-"""Train and score a bundle on folds of patients."""
+"""`demur crossval`: train and score a bundle on folds of patients."""
 
 import itertools
 import os
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.bundle.folder import Bundle
-from demur.config import with_overrides
+from demur.bundle.folder import Bundle, RunFolder
+from demur.config.settings import Settings, with_overrides
 from demur.data.audit import audit, require_sound
 from demur.data.cases import Case
 from demur.data.data_sets import DataSets, Source
@@ -21,20 +21,17 @@ from demur.evaluation.subgroups import to_levels
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
 from demur.results.context import Context
+from demur.results.folder import RESULT_FILES, OutputFolder
 from demur.results.table import tidy
 from demur.system.console import count, say
 from demur.system.errors import DemurError
-from demur.system.files import read_json, write_table
-from demur.system.locks import job
+from demur.system.files import write_table
 from demur.system.processes import first_only
 from demur.workflows.cross_fitting import draw_folds
-from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.reporting import closing_lines, log_evaluation
-from demur.workflows.run_folder import RunFolder
 from demur.workflows.training import train_or_resume
 
 
-@job
 def cross_validate(
     bundle: Bundle,
     data: Source,
@@ -44,14 +41,20 @@ def cross_validate(
     leave_out: str | None = None,
 ) -> None:
     """Each fold is a whole training run that is scored on its own patients; the same command resumes them."""
-    folder = output_folder(out, "crossval", ())
+    with OutputFolder(out, "crossval") as output:
+        _run_folds(bundle, data, output.path, settings, folds, leave_out)
+
+
+def _run_folds(
+    bundle: Bundle, data: Source, folder: Path, settings: Mapping[str, Any], folds: int, leave_out: str | None
+) -> None:
     if (folder / "predictions.csv").exists():  # the last file to be written
         raise DemurError(f"{folder} already holds finished results; choose another folder")
     taken = [*(folder / name for name in RESULT_FILES if (folder / name).exists()), *folder.glob("fold*.csv")]
     if taken and not (folder / "fold1").is_dir():
         raise DemurError(f"{folder} already holds {taken[0].name}; choose another folder")
     top_level = {key: value for key, value in settings.items() if key in ("seed", "skip_faulty")}
-    config = with_overrides(read_json(bundle.config("train")), top_level)
+    config = with_overrides(bundle.read_config("train"), top_level, Settings)
     sets = DataSets.load(data, bundle.trainable_targets)
     cases = sets.cases
     if tests := sum(case.split == "test" for case in cases):

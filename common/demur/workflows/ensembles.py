@@ -5,29 +5,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.bundle.folder import Bundle
-from demur.config import Config, needed_by
-from demur.config.entries import PER_FILE
+from demur.bundle.folder import Bundle, RunFolder
+from demur.bundle.writing import data_licenses, network_data_format
+from demur.config.entries import Config, model_keys
 from demur.data.cases import Case, any_synthetic
 from demur.data.sources import load_labelled
 from demur.inference.calibrating import fit_outputs, tied_to, usable
+from demur.inference.graphs import write_manifest
 from demur.inference.loading import load_predictor
+from demur.inference.predictor import Predictor
 from demur.networks.averaging import ensemble_weights
 from demur.networks.weights import load_tensors, save_tensors
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
-from demur.system.files import new_folder, read_json, write_json, write_text
+from demur.system.files import new_folder, write_json, write_text
 from demur.system.locks import job
 from demur.uncertainty.calibration import Calibration, load_calibration, save_calibration
 from demur.uncertainty.statement import statement
-from demur.workflows.bundle_writing import data_licenses
 from demur.workflows.calibration import fair_cases, log_calibration
 from demur.workflows.cross_fitting import out_of_fold_outputs
 from demur.workflows.crossvalidation import finished_folds
-from demur.workflows.graphs import add_graphs
-from demur.workflows.network_format import network_data_format
 from demur.workflows.outputs import empty_folder
-from demur.workflows.run_folder import RunFolder
 
 
 @job
@@ -70,7 +68,7 @@ def write_ensemble(
         cases = [output.case for output in outputs]
         calibration = tied_to(predictor, calibration, trained, cases)
         save_calibration(calibration, ensemble.calibration)
-        _write_description(ensemble, members, calibration, cases)
+        _write_description(ensemble, predictor, members, calibration, cases)
     log_calibration(calibration, folder, first.name, {"members": len(members), "images": len(outputs)})
     return calibration
 
@@ -97,23 +95,22 @@ def _require_alike(members: Sequence[Bundle]) -> None:
 
 
 def _network_settings(bundle: Bundle) -> Config:
-    inference = read_json(bundle.config("inference"))
-    shaping = needed_by(inference, "predictor") - set(PER_FILE)
-    return {key: entry for key, entry in inference.items() if key in shaping}
+    inference = bundle.read_config("inference")
+    return {key: inference[key] for key in model_keys(inference) if key != "batch_size"}
 
 
 def _write_networks(members: Sequence[Bundle], folder: Path) -> Bundle:
     ensemble = members[0].copy_to(folder)
     save_tensors(ensemble_weights([load_tensors(member.weights) for member in members]), ensemble.weights)
-    inference = read_json(ensemble.config("inference"))
+    inference = ensemble.read_config("inference")
     together = {"_target_": "demur.networks.averaged", "network": inference["network_def"], "members": len(members)}
     write_json(ensemble.config("inference"), inference | {"network_def": together})
-    add_graphs(ensemble)
+    write_manifest(ensemble)
     return ensemble
 
 
 def _write_description(
-    ensemble: Bundle, members: Sequence[Bundle], calibration: Calibration, cases: Sequence[Case]
+    ensemble: Bundle, predictor: Predictor, members: Sequence[Bundle], calibration: Calibration, cases: Sequence[Case]
 ) -> None:
     """The metadata and the card, in place of the first member's. `cases` are those that it was calibrated on."""
     synthetic = any_synthetic(cases) or any(member.synthetic for member in members)
@@ -121,7 +118,7 @@ def _write_description(
         "ensemble": {"members": [member.metadata.get("training", {}) for member in members]},
         "recalibrated": {"images": len(cases), "calibration": calibration.identifier},
         "trained_on_drawn_images": synthetic,
-        "network_data_format": network_data_format(ensemble),
+        "network_data_format": network_data_format(ensemble, predictor.frame, predictor.runtime),
         "changelog": {ensemble.metadata["version"]: f"The average of {len(members)} trained networks"},
     }
     write_text(ensemble.data_license, "\n".join(data_licenses(members)))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from demur.config.running import end_with
 from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.seen import among, image_keys, of_seen_patients
 from demur.data.sources import load_labelled
@@ -22,7 +23,6 @@ from demur.system.console import count, say
 from demur.system.errors import DemurError
 from demur.system.locks import job
 from demur.system.processes import first_only
-from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import RESULT_FILES, output_folder
 from demur.workflows.prediction import shared_results, write_results
 from demur.workflows.reporting import closing_lines, log_evaluation

@@ -14,6 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from demur import __version__
+from demur.config.running import end_with
 from demur.data.cases import Case, by_file
 from demur.data.sources import load_inputs
 from demur.evaluation.detection import Located
@@ -35,7 +36,6 @@ from demur.system.files import new_folder, read_json, sha256, write_bytes, write
 from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.uncertainty.decision import HERE, REFUSED
-from demur.workflows.monai_command import end_with
 from demur.workflows.outputs import REPORT_FILES, RESULT_FILES, Out, output_folder, protect_user_files, remove_derived
 
 

@@ -1,4 +1,4 @@
-"""The course of a training run, from audited data to a calibrated bundle."""
+"""`demur train`: the course of a run, from audited data to a calibrated bundle."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,44 +10,50 @@ from ignite.engine import Events
 from monai.engines import SupervisedTrainer
 from torch import nn
 
-from demur.bundle.folder import Bundle
-from demur.config import plain_settings
-from demur.config.entries import PER_CALL
-from demur.config.shim import running_config
-from demur.data import FeatureCache, TrainingData
+from demur.bundle.folder import Bundle, RunFolder
+from demur.bundle.writing import (
+    network_data_format,
+    stored_inference,
+    write_configs,
+    write_metadata,
+    write_trained_card,
+)
+from demur.config.entries import PER_CALL, Config, plain_settings
+from demur.config.running import RunningConfig, running_config
+from demur.config.settings import Settings
+from demur.data.cache import FeatureCache
 from demur.data.cases import SPLITS, Case, any_synthetic
 from demur.data.seen import among
 from demur.data.splits import write_label_table
-from demur.data.training_data import moved
+from demur.data.training_data import TrainingData, moved
 from demur.engines.distillation import Distillation
 from demur.engines.distributed import distribute
-from demur.handlers import CheckpointHandler, TrackingHandler
+from demur.handlers import CheckpointHandler
 from demur.inference import Predictor, Reader
 from demur.inference.calibrating import calibrate_trained
-from demur.inference.loading import load_predictor
+from demur.inference.graphs import write_manifest
+from demur.inference.loading import Loader
 from demur.inference.predictor import RawOutput
-from demur.networks.weights import save_tensors
+from demur.networks.weights import save_weights
 from demur.pyfunc import log_model
+from demur.report.names import metric_name, metric_text
+from demur.results.folder import OutputFolder
 from demur.system.console import say, warn
 from demur.system.errors import DemurError
 from demur.system.files import read_json, remove_partial_files, sha256, write_json
-from demur.system.locks import job
 from demur.system.processes import first_only
 from demur.tracking.runs import Tracker, code_version
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import load_calibration, save_calibration
 from demur.uncertainty.decision import HERE
 from demur.uncertainty.statement import statement
-from demur.workflows.bundle_writing import write_configs, write_metadata
 from demur.workflows.checking import advice_before_fine_tuning, too_few
 from demur.workflows.configs import run_config
 from demur.workflows.cross_fitting import calibrate_cross_fitted, draw_folds, out_of_fold_outputs
 from demur.workflows.evaluation import score
-from demur.workflows.graphs import add_graphs
-from demur.workflows.model_card import write_trained_card
 from demur.workflows.prediction import shared_outputs
-from demur.workflows.reporting import Metrics, log_report
-from demur.workflows.run_folder import RunFolder
+from demur.workflows.reporting import Metrics, headline_keys, log_report
+from demur.workflows.settings import current_settings, require_no_run
 
 
 def train_or_resume(bundle: Bundle, data: Path, out: Path, settings: Mapping[str, Any]) -> RunFolder:
@@ -58,77 +64,105 @@ def train_or_resume(bundle: Bundle, data: Path, out: Path, settings: Mapping[str
     return run
 
 
+def train_step() -> Path:
+    """The `run` step of train.json. It builds `data`, `network`, `promises`, `checkpoints` and `train::trainer`."""
+    running, settings = running_config(), current_settings()
+    source = Bundle(Path(str(settings.bundle_root)))
+    inference = stored_inference(running.config, source.read_config("inference"))
+    with OutputFolder(settings.output_dir, source.name) as output:
+        if source.root != output.path.resolve() or not RunFolder(output.path).work.is_dir():
+            require_no_run(output, source)  # another command may have written there since the settings were checked
+            _clear_abandoned_run(RunFolder(output.path))
+        TrainingRun(running, settings, inference, output).run()
+    return output.path
+
+
+@first_only
+def _clear_abandoned_run(folder: RunFolder) -> None:
+    if folder.is_abandoned:
+        for path in (*folder.contents(), folder.state):
+            path.unlink(missing_ok=True)
+
+
 class TrainingRun:
-    """Owns the run's folder and its MLflow run. Nothing is written until `run`, when every component has been built.
+    """One run, with its MLflow run. Nothing is written until `run`, when every component has been built.
 
     Under torchrun every process goes through all of it, and only the first writes.
 
     Args:
-        network: the whole network, if the trainer has only a part of it.
+        inference: the content of the inference.json that the run's bundle is to have.
     """
 
-    def __init__(
-        self, output_dir: str, data: TrainingData, promises: Promises, network: nn.Module | None = None
-    ) -> None:
-        self.network = network
-        self.config = running_config().config
-        self.source = Bundle(Path(self.config["bundle_root"]))
-        self.folder = RunFolder(Path(output_dir))
-        self.data = data
-        self.promises = promises
-        self.folds: int = self.config.get("cross_fit", 0)
-        self.settings = {k: v for k, v in plain_settings(self.config).items() if k not in (*PER_CALL, "dataset_dir")}
+    def __init__(self, running: RunningConfig, settings: Settings, inference: Config, output: OutputFolder) -> None:
+        self.config, self.settings, self.inference = running.config, settings, inference
+        self.source = Bundle(Path(str(settings.bundle_root)))
+        self.output, self.folder = output, RunFolder(output.path)
+        self.network: nn.Module = running.build("network")
+        self.promises: Promises = running.build("promises")
+        self.data: TrainingData = running.build("data")
         self.state = read_json(self.folder.state) if self.folder.state.is_file() else self._first_state()
-        if self.state["data"] != data.fingerprint:
+        if self.state["data"] != self.data.fingerprint:
             raise DemurError(
-                f"the images, labels or splits have changed since {output_dir} was started; restore them, give "
+                f"the images, labels or splits have changed since {output.path} was started; restore them, give "
                 f"{self.folder.splits} as the data, or start a new run"
             )
-        self.tracker = Tracker(self.source.name, self.folder.root.resolve().name, self.state.get("mlflow_run"))
+        self.trainer: SupervisedTrainer = running.build("train::trainer")
+        self.checkpoints: CheckpointHandler = running.build("checkpoints")
+        self.tracker = Tracker(self.source.name, output.path.resolve().name, self.state.get("mlflow_run"))
+        self._epochs_logged = 0
 
-    @job
-    def run(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler, curves: TrackingHandler) -> Path:
-        if self.config["resume"]:
+    @property
+    def recipe(self) -> Config:
+        """The settings that say what the run is, for MLflow and the model card."""
+        return {k: v for k, v in plain_settings(self.config).items() if k not in (*PER_CALL, "dataset_dir")}
+
+    def run(self) -> None:
+        settings, trainer, checkpoints = self.settings, self.trainer, self.checkpoints
+        if settings.resume:
             checkpoints.restore(trainer)
         done = trainer.state.epoch
         limit = done if checkpoints.stopped_early else trainer.state.max_epochs
         finished = self.state.get("finished_after", 0) == done >= limit and self.state["tracked"] and self._is_whole()
-        if finished and (self.state["scored"] or not self.config["score_test"]):
+        if finished and (self.state["scored"] or not settings.score_test):
             say(f"{self.folder.root} has finished its {done} epochs; set epochs higher to train on")
-            return self.folder.root
+            return
         if done:
             say(f"Resuming {self.folder.root} after epoch {done}")
 
         self._warn_of_too_few()
-        if (teacher := self.config.get("distil_from")) and done < limit:
-            weight = self.config["distil_weight"]
-            Distillation(Bundle.find(teacher), self.data, weight, self.config["device"]).attach(trainer)
+        if settings.distil_from and done < limit:
+            teacher = Bundle.find(settings.distil_from)
+            Distillation(teacher, self.data, settings.distil_weight, settings.device).attach(trainer)
         distribute(trainer, checkpoints.evaluator)
         self._begin()
-        self.tracker.log_settings(
-            self.settings, {"data.fingerprint": self.state["data"], "device": trainer.state.device}
-        )
+        self.tracker.log_settings(self.recipe, {"data.fingerprint": self.state["data"], "device": trainer.state.device})
         self._remember(finished_after=0)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._remember)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._log_epochs)
         try:
-            curves.catch_up()
+            self._log_epochs()
             if done < limit:  # else Ignite would start again from the first epoch
                 trainer.run()
-            self._finish(trainer, checkpoints)
+            self._finish()
         except BaseException as error:
             self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
             raise
         self.tracker.end()
         self._remember(
-            finished_after=len(checkpoints.history), tracked=not self.tracker.behind, scored=self.config["score_test"]
+            finished_after=len(checkpoints.history), tracked=not self.tracker.behind, scored=settings.score_test
         )
         if self.tracker.behind:
             warn("MLflow lacks part of this run; once it can be logged to, repeat the command with --resume to send it")
         say(f"The trained bundle is {self.folder.root}")
-        return self.folder.root
+
+    def _log_epochs(self) -> None:
+        """Those that the checkpoint holds, so that MLflow has each once, however often the run was stopped."""
+        for epoch in self.checkpoints.history[self._epochs_logged :]:
+            self.tracker.log_metrics(epoch.metrics, epoch.number, epoch.ended)
+        self._epochs_logged = len(self.checkpoints.history)
+        self._remember()
 
     def _warn_of_too_few(self) -> None:
-        cases, parent, data = self._as_calibrated(), self.config["finetune_from"], self.config["dataset_dir"]
+        cases, parent, data = self._as_calibrated(), self.settings.finetune_from, self.settings.dataset_dir
         for fault in too_few(cases, self.data.targets, self.promises):
             warn(fault.message)
         data = data if isinstance(data, str) else "DATA"
@@ -145,22 +179,22 @@ class TrainingRun:
     @first_only
     def _begin(self) -> None:
         remove_partial_files(self.folder.root)
-        write_configs(self.config, self.source, self.folder)
+        write_configs(self.config, self.inference, self.source, self.folder)
         write_label_table(self.data.cases, self.folder.splits)
 
     def _remember(self, **facts: object) -> None:
         self.state |= {"mlflow_run": self.tracker.run_id, **facts}
-        first_only(write_json)(self.folder.state, self.state)
+        self.output.write("training/state.json", write_json, self.state)
 
     def _first_state(self) -> dict[str, Any]:
         """A bundle inherits what its parent and its teacher have already seen."""
         synthetic, trained_before = any_synthetic(self.data.cases), set[str]()
         held_out = {self.data.key(case) for case in self._as_calibrated() if case.split in ("calibration", "test")}
-        for name in filter(None, (self.config["finetune_from"], self.config.get("distil_from"))):
+        for name in filter(None, (self.settings.finetune_from, self.settings.distil_from)):
             origin = Bundle.find(name)
             trained = load_calibration(origin.calibration).seen["trained"]
             if seen := sum(among(list(held_out), trained)):
-                way_out = "give those rows the split train" + ", and set cross_fit to 0" * bool(self.folds)
+                way_out = "give those rows the split train" + ", and set cross_fit to 0" * bool(self.settings.cross_fit)
                 raise DemurError(
                     f"{name} was trained on {seen:,} of the calibration and test images, so no promise or figure "
                     f"would hold; {way_out}"
@@ -170,29 +204,29 @@ class TrainingRun:
 
     def _as_calibrated(self) -> list[Case]:
         """With cross-fitting, the training patients are also those who set the thresholds."""
-        return moved(self.data.cases, "train", "calibration") if self.folds else self.data.cases
+        return moved(self.data.cases, "train", "calibration") if self.settings.cross_fit else self.data.cases
 
-    def _finish(self, trainer: SupervisedTrainer, checkpoints: CheckpointHandler) -> None:
+    def _finish(self) -> None:
         """Each step can be done again from the checkpoint, so a run that is killed here resumes like any other."""
-        folder, cases = self.folder, self.data.cases
-        trainer.network.load_state_dict(checkpoints.best_weights)
-        weights = (self.network or trainer.network).state_dict()
-        first_only(save_tensors)({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, folder.weights)
-        first_only(add_graphs)(folder)
+        folder, cases, checkpoints = self.folder, self.data.cases, self.checkpoints
+        self.trainer.network.load_state_dict(checkpoints.best_weights)  # which may be only the heads of the network
+        self.output.write("models/model.pt", save_weights, self.network, self.settings.float16)
+        first_only(write_manifest)(folder)
         predictor = self._predictor(folder)
         training = {
-            "preset": self.config["preset"],
+            "preset": self.settings.preset,
             "epochs": len(checkpoints.history),
             "best_epoch": checkpoints.best.number,
             "images": {split: len(self.data.split(split)) for split in SPLITS},
             "data_fingerprint": self.state["data"],
             "code": code_version(),
         }
-        first_only(write_metadata)(folder, self.state["drawn"], training)
+        data_format = network_data_format(folder, predictor.frame, predictor.runtime)
+        first_only(write_metadata)(folder, self.state["drawn"], training, data_format)
         trained = {self.data.key(case) for case in cases if case.split in ("train", "val")}
         seen = sorted({*trained, *self.state["trained_before"]})
-        seed = self.config["seed"]
-        if self.folds:
+        seed = self.settings.seed
+        if self.settings.cross_fit:
             calibration = calibrate_cross_fitted(predictor, cases, self._train_folds(), self.promises, seen, seed)
         else:
             calibration = calibrate_trained(
@@ -205,10 +239,15 @@ class TrainingRun:
 
         metrics: Metrics = {}
         test = self.data.split("test")
-        if self.config["score_test"] and any(case.labels for case in test):
+        if self.settings.score_test and any(case.labels for case in test):
             metrics = score(Reader(predictor, folder.root), test, folder.test)[1]
             log_report(self.tracker, metrics, folder.test, "test/")
-        first_only(write_trained_card)(folder, calibration, self.settings, metrics)
+        results = [
+            (target, metric_name(key), metric_text(key, measured[key]))
+            for target, measured in metrics.items()
+            for key in headline_keys(measured)
+        ]
+        first_only(write_trained_card)(folder, statement(calibration), self.recipe, results)
         best = {f"best_{name}": value for name, value in checkpoints.best.metrics.items() if name.startswith("val_")}
         self.tracker.log_metrics(best | {"best_epoch": checkpoints.best.number})
         log_model(self.tracker, folder)
@@ -217,18 +256,20 @@ class TrainingRun:
         """Out-of-fold outputs for the training split. Each fold is a run like this one, and resumes like it."""
         train = self.data.split("train")
         groups = self.data.groups[[case.split == "train" for case in self.data.cases]]
-        folds = draw_folds(train, groups, self.folds, self.config["seed"])
+        folds = draw_folds(train, groups, self.settings.cross_fit, self.settings.seed)
         settings = {k: v for k, v in plain_settings(self.config).items() if k != "bundle_root"}
-        outputs = []
-        for number in range(1, self.folds + 1):
-            say(f"Cross-fitting: fold {number} of {self.folds}. Its promises are not those of the final bundle.")
+        outputs, last = [], self.settings.cross_fit
+        for number in range(1, last + 1):
+            say(f"Cross-fitting: fold {number} of {last}. Its promises are not those of the final bundle.")
             rows = [
                 replace(case, split="calibration") if fold == str(number) else case
                 for case, fold in zip(train, folds, strict=True)
             ]
             table, out = self.folder.work / f"fold{number}.csv", self.folder.work / f"fold{number}"
             first_only(write_label_table)([*rows, *self.data.split("val")], table)
-            run = train_or_resume(self.folder, table, out, settings | {"cross_fit": 0, "score_test": False})
+            run = train_or_resume(
+                self.folder, table, out, settings | {"cross_fit": 0, "pool": False, "score_test": False}
+            )
             if run.targets != list(self.data.targets):
                 raise DemurError(
                     f"a target has only one class outside the test split of {self.folder.splits}; add cases"
@@ -238,10 +279,5 @@ class TrainingRun:
         return outputs
 
     def _predictor(self, run: RunFolder) -> Predictor:
-        """If its frozen backbone is the one that filled the cache, it reads the cached features instead of images."""
-        cache = self.data.cache
-        predictor = load_predictor(run, self.config["device"], on_torch=isinstance(cache, FeatureCache))
-        if isinstance(cache, FeatureCache) and predictor.network is not None:
-            identities = {getattr(part, "identity", None) for part in predictor.network.modules()}
-            predictor.features = cache if cache.encoder.identity in identities else None
-        return predictor
+        features = self.data.cache if isinstance(self.data.cache, FeatureCache) else None
+        return Loader(run, run.manifest, on_torch=features is not None).predictor(self.settings.device, features)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage, special
 
 from demur.anatomy.bone import quality_fault as radiograph_fault
-from demur.anatomy.knee.prosthesis import prosthesis_beside, search_for_prosthesis
+from demur.anatomy.knee.prosthesis import ProsthesisNetwork
 from demur.anatomy.knee.quality import PROSTHESIS, judge_knee
 from demur.anatomy.measures import is_negative, is_red, why_blank
 from demur.anatomy.regions import Region, describe
@@ -34,10 +34,13 @@ class KneeFinder:
         threshold: the least score of a knee. To be graded, the surest one must be ten times closer to 1.
     """
 
-    def __init__(self, detector: Callable[[np.ndarray], np.ndarray], threshold: float = 0.9) -> None:
+    def __init__(
+        self, detector: Callable[[np.ndarray], np.ndarray], prosthesis: ProsthesisNetwork, threshold: float = 0.9
+    ) -> None:
         self.detector = detector
+        self.prosthesis = prosthesis
         self.threshold = threshold
-        self.settings = {"threshold": threshold, "detector": describe(detector)}
+        self.settings = {"threshold": threshold, "detector": describe(detector), "prosthesis": describe(prosthesis)}
 
     def __call__(self, picture: Picture) -> list[Region]:
         grey = picture.grey
@@ -47,13 +50,13 @@ class KneeFinder:
         if knees and is_negative(cut(working, knees[0].box, (32, 32))):
             # The detector finds a negative's joints a pixel or two off, which is enough to change a close grade.
             knees = self.search(1 - working) or knees
-        if len(knees) == 1 and (other := prosthesis_beside(working, knees[0].box)):
+        if len(knees) == 1 and (other := self.prosthesis.beside(working, knees[0].box)):
             knees = sorted([*knees, Region(other, "knee").with_nothing_to_grade(PROSTHESIS)], key=lambda k: k.box.x1)
         knees = [replace(knee, box=Box(*(edge / shrink for edge in knee.box))) for knee in knees]
         regions = interpret(knees, grey, picture.header)
         if not knees:
-            return [_with_likely_cause(regions[0], picture, working)]
-        regions = [judge_knee(grey, region) for region in regions]
+            return [_with_likely_cause(regions[0], picture, working, self.prosthesis)]
+        regions = [judge_knee(grey, region, self.prosthesis) for region in regions]
         # Feet and small children's joints can pass the threshold, but an adult's knee passes it by far.
         if 1 - max(knee.score for knee in knees) > (1 - self.threshold) / 10:
             doubt = "the joint is not clearly a knee; a frontal view of an adult's knee is needed"
@@ -108,11 +111,11 @@ class KneeFinder:
         return Region(box, "knee", score)
 
 
-def _with_likely_cause(nothing: Region, picture: Picture, working: np.ndarray) -> Region:
+def _with_likely_cause(nothing: Region, picture: Picture, working: np.ndarray, prosthesis: ProsthesisNetwork) -> Region:
     """Say why no joint was found, where the picture tells. It may then be a view that its study needed."""
     if is_red(picture.pixels):
         return nothing
-    if not (cause := why_blank(picture.pixels)) and search_for_prosthesis(working):
+    if not (cause := why_blank(picture.pixels)) and prosthesis.finds_any(working):
         cause = "there seems to be a prosthesis, to which no grade applies"
     cause = cause or radiograph_fault(working)
     return nothing.with_nothing_to_grade(f"no knee joint was found: {cause}") if cause else nothing

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from demur.anatomy.knee.prosthesis import ProsthesisNetwork
 from demur.anatomy.knee.quality import judge_knee
 from demur.anatomy.measures import is_negative, is_red
-from demur.anatomy.regions import Region, frame_size
+from demur.anatomy.regions import Region, describe, frame_size
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut
 
@@ -21,13 +22,15 @@ class KneeFraming:
 
     Args:
         size: rows and columns of the result. The columns span the box, and the rows follow at the same scale.
+        prosthesis: checks a picture that is taken as a crop.
         centre: where the band's middle lies, as a share of the box's height from the top.
     """
 
-    def __init__(self, size: Sequence[int], centre: float = 0.5) -> None:
+    def __init__(self, size: Sequence[int], prosthesis: ProsthesisNetwork, centre: float = 0.5) -> None:
         self.rows, self.columns = frame_size(size)
+        self.prosthesis = prosthesis
         self.centre = centre
-        self.settings = {"size": list(size), "centre": centre}
+        self.settings = {"size": list(size), "centre": centre, "prosthesis": describe(prosthesis)}
 
     def window(self, box: Box) -> Box:
         y = box.y1 + self.centre * box.height
@@ -41,7 +44,7 @@ class KneeFraming:
             return region.with_nothing_to_grade("it is a colour photograph; a radiograph is needed", suits=False)
         if max(picture.pixels.shape[:2]) > _LONGEST_CROP * min(picture.pixels.shape[:2]):
             return region.with_nothing_to_grade("the picture is a narrow strip: crop it to one knee")
-        return judge_knee(picture.grey, region)
+        return judge_knee(picture.grey, region, self.prosthesis)
 
     def __call__(self, picture: Picture, box: Box, margin: int = 0) -> np.ndarray:
         rows, columns = self.rows + 2 * margin, self.columns + 2 * margin

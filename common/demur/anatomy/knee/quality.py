@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from demur.anatomy.knee.prosthesis import prosthesis_probability
+from demur.anatomy.knee.prosthesis import ProsthesisNetwork
 from demur.anatomy.measures import blockiness, grey_levels, is_negative, measure_detail, sample
 from demur.anatomy.regions import Region
 from demur.imaging.geometry import Box, cut
@@ -24,11 +24,11 @@ _MOST_BLOCKINESS = 2.4
 _BLOCKS_VANISH_AT = 500  # in a knee of more pixels, JPEG's blocks are smaller than an osteophyte
 
 
-def judge_knee(grey: np.ndarray, knee: Region) -> Region:
+def judge_knee(grey: np.ndarray, knee: Region, prosthesis: ProsthesisNetwork) -> Region:
     """The knee, with no grade if it has a prosthesis, and not gradable if the picture shows it too poorly."""
     if knee.empty:
         return knee
-    if prosthesis_probability(grey, knee.box) >= _PROSTHESIS_FROM:
+    if prosthesis.probability(grey, knee.box) >= _PROSTHESIS_FROM:
         return knee.with_nothing_to_grade(PROSTHESIS)
     return knee.ungradable(quality_fault(grey, knee.box)) if knee.gradable else knee
 

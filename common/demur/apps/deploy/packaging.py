@@ -19,7 +19,7 @@ from demur.system.errors import DemurError
 from demur.system.extras import how_to_set_up
 from demur.system.files import new_folder, write_json, write_text
 from demur.system.locks import job
-from demur.workflows.offline import copy_for_offline
+from demur.workflows.export import export
 from demur.workflows.outputs import empty_folder
 
 _MAIN = '''"""A Demur bundle as a MONAI Deploy app:  python THIS_FOLDER --input STUDY --output OUT"""
@@ -68,11 +68,11 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
 @job
 def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
     folder = empty_folder(out, f"{bundle.name}-app", "the app")
-    requirements = _requirements("demur[dicom,onnx]" if bundle.exported else "demur[dicom]")
+    requirements = _requirements("demur[dicom]")
     Suitability.of(bundle)
     with new_folder(folder) as partial:
         # Loading it now shows a broken bundle here, and not at the hospital.
-        demur.load(copy_for_offline(bundle, partial / "models" / bundle.name), "cpu")
+        export(bundle, partial / "models" / bundle.name, with_torch=True)
         source = Path(demur.__file__).parent
         shutil.copytree(source, partial / "demur", ignore=shutil.ignore_patterns("__pycache__", "shipped"))
         write_text(partial / "LICENSE", distribution("demur").read_text("licenses/LICENSE") or "Apache-2.0\n")

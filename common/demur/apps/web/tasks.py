@@ -13,7 +13,7 @@ from demur.anatomy.regions import Locator, Region
 from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import SHIPPED, Bundle
 from demur.imaging import Picture
-from demur.inference.loading import builder
+from demur.inference.loading import Loader
 from demur.inference.reader import Reader, Results
 from demur.system.errors import DemurError
 
@@ -50,7 +50,7 @@ class Tasks:
         self.bundles = bundles
         self._loading = {name: threading.Lock() for name in bundles}
         self._readers = cache(lambda name: demur.load(bundles[name].root, device))
-        self._locators = cache(lambda name: builder(bundles[name], device)("locator"))
+        self._locators = cache(lambda name: Loader(bundles[name], bundles[name].manifest).locator())
 
     def reader(self, name: str) -> Reader:
         if name not in self.bundles:
