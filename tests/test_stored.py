@@ -22,8 +22,10 @@ from samples import ROOT, STORED, run_cli
 BUNDLES = sorted(path.parents[1].name for path in STORED.glob("*/configs/metadata.json"))
 
 
-def assert_same_table(now, then, tolerance=1e-3):
-    now, then = pd.read_csv(now), pd.read_csv(then)
+def assert_same_table(now, stored, tolerance=1e-3):
+    now, then = pd.read_csv(now), pd.read_csv(stored)
+    if "validated" in then and "trained_on" in pd.read_csv(stored.with_name("predictions.csv")):
+        then["validated"] = "elsewhere"  # a model of synthetic images is no longer taken for validated
     pd.testing.assert_frame_equal(now[list(then)], then, atol=tolerance, rtol=1e-3)
 
 

@@ -90,6 +90,7 @@ def calibrate(
     out: str | os.PathLike[str],
     *,
     adapt: bool = False,
+    pool: bool = False,
     alpha: float | None = None,
     max_error: float | None = None,
     max_missed: float | None = None,
@@ -105,6 +106,7 @@ def calibrate(
         bundle, data: as for `evaluate`.
         out: the folder for the new bundle, which must be new or empty.
         adapt: whether to refit the network's last layer to these images too.
+        pool: whether the tuning rows set the thresholds too, which makes the promises approximate.
         alpha, max_error, max_missed, delta, wrong, score: as in `demur.uncertainty.Promises`. Each defaults to the
             bundle's own.
         seed: for dividing the patients.
@@ -112,6 +114,7 @@ def calibrate(
     from demur.bundle.folder import Bundle
     from demur.inference import Reader
     from demur.system.console import say
+    from demur.uncertainty import Plan
     from demur.uncertainty.statement import statement
     from demur.workflows.calibration import recalibrate
 
@@ -119,7 +122,7 @@ def calibrate(
     rates = {"alpha": alpha, "max_error": max_error, "max_missed": max_missed, "delta": delta}
     changes = {name: value for name, value in {**rates, "wrong": wrong, "score": score}.items() if value is not None}
     found = bundle.bundle if isinstance(bundle, Reader) else Bundle.find(bundle)
-    calibration, _ = recalibrate(found, data, out, changes, seed, device, adapt)
+    calibration, _ = recalibrate(found, data, out, changes, Plan.of_options(seed, adapt, pool), device)
     say("\n".join(statement(calibration)))
     return load(Path(out).absolute(), device)
 

@@ -102,6 +102,8 @@ def _signature(targets: Sequence[Target]) -> Any:
         *(ColSpec("double", name, required=False) for name in (*probabilities, "uncertainty")),
         *(ColSpec("string", name) for name in ("set", "prediction_name", "validated", "calibration")),
         ColSpec("long", "gradable"),
+        ColSpec("string", "outcome"),
+        ColSpec("long", "needs_reader"),
     ]
     return ModelSignature(Schema(inputs), Schema(outputs))
 

@@ -21,7 +21,6 @@ from demur.data.splits import deal, group_cases, worst_labels, write_label_table
 from demur.evaluation.intervals import Estimate, bootstrap
 from demur.evaluation.metrics import all_metrics, quality_statistic, rates, selection_statistic
 from demur.evaluation.referral import Policy, by_rater_agreement, compare_scores, risk_sweep
-from demur.inference.calibrating import fit_outputs
 from demur.report.names import markdown, metric_name, metric_text, score_name
 from demur.report.page import p_text
 from demur.system.console import NOTICE, say
@@ -72,7 +71,7 @@ class Benchmark:
             self._note("ODIR", model, method, variant, calibration, variant.read(cases, "test"))
             for site, local in self.sites.items():
                 halves = self._halves(site, local)
-                own = fit_outputs(variant.read(halves, "calibration"), variant.predictor.targets, variant.promises)
+                own = variant.calibrate(halves)
                 self._note(site, model, method, variant, own, variant.read(halves, "test"))
                 if site == "Drishti":  # all of it, under the calibration of ODIR
                     self._note("raters", model, method, variant, calibration, variant.read(local))

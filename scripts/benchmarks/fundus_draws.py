@@ -11,10 +11,10 @@ from demur.evaluation.intervals import Estimate, patient_weights
 from demur.evaluation.labelled import LabelledRows
 from demur.report.names import markdown, of
 from demur.uncertainty import Promises
-from demur.uncertainty.acceptance import AcceptanceRule, Split, accepted_by, certify_rule, open_rules, plain_rule
-from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.calibration import AcceptanceRule, Calibration, accepted_by
 from demur.uncertainty.predictions import Predictions
 from demur.uncertainty.sample import TargetSample
+from demur.uncertainty.target_fitting import Split, certify_rule, open_rules, plain_rule
 from fundus_variants import Variant
 
 DRAWS = 200

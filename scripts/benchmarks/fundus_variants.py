@@ -14,11 +14,11 @@ from demur.data import FeatureCache
 from demur.data.cases import Case
 from demur.evaluation.labelled import LabelledRows
 from demur.inference import Predictor, Reader
-from demur.inference.calibrating import fit_outputs, tied_to, usable
+from demur.inference.calibrating import calibrate_outputs
 from demur.inference.loading import Loader
 from demur.inference.predictor import RawOutput
 from demur.system.files import read_json, write_json
-from demur.uncertainty import Promises
+from demur.uncertainty import Plan, Promises, Provenance
 from demur.uncertainty.calibration import Calibration, save_calibration
 
 CONFIG = read_json(Bundle.find("fundus_screening").config("train"))
@@ -50,15 +50,18 @@ class Variant:
         return cls(bundle, predictor, Promises.from_settings({**CONFIG, "score": score}))
 
     def read(self, cases: Sequence[Case], split: str = "") -> list[RawOutput]:
-        return usable(self.predictor.run([case for case in cases if split in ("", case.split)]))
+        entries = self.predictor.run([case for case in cases if split in ("", case.split)])
+        return [entry for entry in entries if isinstance(entry, RawOutput)]
 
     def calibrate(self, cases: Sequence[Case]) -> Calibration:
         outputs = self.read([case for case in cases if case.split != "test"])
-        return fit_outputs(outputs, self.predictor.targets, self.promises)
+        provenance = Provenance(self.predictor.weights_sha256, self.predictor.settings)
+        return calibrate_outputs(outputs, self.predictor.targets, self.promises, Plan(), provenance)
 
     def answer(self, calibration: Calibration, readings: Sequence[RawOutput]) -> pd.DataFrame:
-        save_calibration(tied_to(self.predictor, calibration, [], []), self.bundle.calibration)
-        return Reader(self.predictor, self.bundle.root).results(readings).table
+        save_calibration(calibration, self.bundle.calibration)
+        reader = Reader(self.predictor, self.bundle.root)
+        return reader.conclude(reader.answers_from(readings)).table
 
     def labelled(self, table: pd.DataFrame) -> dict[str, LabelledRows]:
         """By disease, for those that the table has labels of."""

@@ -32,7 +32,7 @@ def run_once(predictor: Predictor, cases: Sequence[Case], description: str = "Re
 
 
 def results_of(reader: Reader, cases: Sequence[Case]) -> Results:
-    return reader.results(run_once(reader.predictor, cases))
+    return reader.conclude(reader.answers_from(run_once(reader.predictor, cases)), cases)
 
 
 def _for_case(entry: Entry, case: Case) -> Entry:

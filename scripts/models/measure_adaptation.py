@@ -15,14 +15,14 @@ import numpy as np
 from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.evaluation.metrics import Ranking, quadratic_kappa, ratio
-from demur.inference.calibrating import sample_of, usable
+from demur.inference.calibrating import sample_of
 from demur.inference.loading import load_predictor
+from demur.inference.predictor import RawOutput
 from demur.report.names import of, table
 from demur.system.console import track
 from demur.targets import UNKNOWN, Target
-from demur.uncertainty import Sample, decide, fit
-from demur.uncertainty.acceptance import accepted_by
-from demur.uncertainty.calibration import TargetCalibration
+from demur.uncertainty import Plan, Sample, decide, fit
+from demur.uncertainty.calibration import TargetCalibration, accepted_by
 from demur.uncertainty.decision import ACCEPTED, Decisions
 
 LIMIT, STRICT_LIMIT = 0.1, 0.05
@@ -61,7 +61,10 @@ def draws(sample: Sample, targets: Sequence[Target], adapt: bool, labels: int, t
     for seed in track(range(times), "Adapting" if adapt else "Calibrating"):
         turn = np.random.default_rng(seed).permutation(sample.groups.max() + 1)[sample.groups]
         local = turn <= np.sort(turn)[labels - 1]
-        calibration, others = fit(rows_of(sample, local), targets, seed=seed, adapt=adapt), rows_of(sample, ~local)
+        calibration, others = (
+            fit(rows_of(sample, local), targets, plan=Plan.of_options(seed, adapt)),
+            rows_of(sample, ~local),
+        )
         doubts = np.where(others.eligible, "", "doubted").tolist()
         decided = decide(calibration, others.raw, others.features, others.descriptors, doubts)
         yield {
@@ -88,11 +91,10 @@ def main() -> None:
     arguments = parser.parse_args()
     predictor = load_predictor(Bundle.find(arguments.bundle))
     cases, lines = load_labelled(arguments.data, predictor.targets), []
-    sample = sample_of(usable(predictor.run(cases)), predictor.targets)
+    mirror = not predictor.is_symmetric()
+    outputs = [entry for entry in predictor.run(cases, mirror=mirror) if isinstance(entry, RawOutput)]
     for adapt in (False, True):
-        if adapt and not predictor.is_symmetric():
-            predictor.mirrored = True
-            sample = sample_of(usable(predictor.run(cases)), predictor.targets)
+        sample = sample_of(outputs, predictor.targets, mirrored=adapt and mirror)
         results = list(draws(sample, predictor.targets, adapt, arguments.labels, arguments.draws))
         for name in results[0]:
             own = [draw[name] for draw in results]

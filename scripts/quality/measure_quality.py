@@ -164,9 +164,9 @@ def under_degradation(reader: Reader, cases: Sequence[Case], target: Target, str
             [
                 name,
                 percent(results.outcomes.outcome == "ungradable"),
-                percent(missed(reader.results(ungated).table, target)),
+                percent(missed(reader.conclude(reader.answers_from(ungated)).table, target)),
                 percent(misses),
-                percent(results.outcomes.outcome == "clear"),
+                percent(pd.Series([study.by_thresholds.outcome == "clear" for study in results.studies])),
                 verdict,
             ]
         )

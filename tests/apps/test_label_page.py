@@ -186,7 +186,7 @@ def test_few_labels_adapt_a_calibrated_round_that_is_compared_chosen_and_left_ag
         expect(page.locator("#model")).to_have_text(before)
 
     assert any(rule.threshold is not None for fitted in adapted.targets for rule in fitted.rules)
-    assert not adapted.cross_fitted
+    assert adapted.plan.is_exact
     tables = [demur.load(root).read(tmp_path / "blind.csv") for root in (tmp_path / "out/rounds/001", BONES.root)]
     new, old = ((table.prediction != table.label).sum() for table in tables)
     assert f"40 blind patients that neither was trained on, it got {new} of 120 answers wrong" in said

@@ -17,7 +17,7 @@ from sqlalchemy import select
 from clinic import NAME, program
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
-from demur.inference.calibrating import fit_outputs, tied_to
+from demur.inference.calibrating import calibrate
 from demur.inference.loading import load_predictor
 from demur.site.audits import review
 from demur.site.demo import Scene
@@ -27,7 +27,7 @@ from demur.site.schema import Report
 from demur.site.spool import Spool
 from demur.site.status import status_of
 from demur.site.worklist import asked, question_of, reads_of, save_read
-from demur.uncertainty import Promises
+from demur.uncertainty import Plan, Promises
 from demur.uncertainty.calibration import save_calibration
 from samples import STORED, save_png
 
@@ -82,8 +82,7 @@ def write_bundle(folder, body_parts=("HAND",)):
         bright, ill = usual(rng)
         path = save_png(folder.parent / f"calibration/{number}.png", picture(bright, rng))
         cases.append(Case(path.name, path, {"fracture": ill}))
-    calibration = fit_outputs(predictor.run(cases), predictor.targets, Promises())
-    save_calibration(tied_to(predictor, calibration, [], cases), Bundle(folder).calibration)
+    save_calibration(calibrate(predictor, cases, Promises(), Plan()), Bundle(folder).calibration)
     (folder / "docs").mkdir()
     (folder / "docs/README.md").write_text("# A model for tests\n")
     return Bundle(folder)

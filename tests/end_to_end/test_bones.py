@@ -79,8 +79,8 @@ def test_abnormality_is_fine_tuned_from_findings_on_muras_layout_and_scored_by_s
             save_png(tmp_path / place, draw_bone(["fracture"] * (patient % 2), rng)[0])
     data = ("--data", tmp_path / "MURA-v1.1", "--finetune-from", run, "--epochs", 1)
     assert run_cli("train", "bone_abnormality", *data, "--out", tmp_path / "run") == 0
-    studies = pd.read_csv(tmp_path / "run/test/studies.csv")
-    assert len(studies) == 20 and set(studies.views) == {2}
+    studies = pd.read_csv(tmp_path / "run/test/predictions.csv").groupby("study")[["label", "p1"]].mean()
+    assert len(studies) == 20
     measured = read_json(tmp_path / "run/test/metrics.json")["abnormal"]["study_auroc"]["value"]
     assert measured == pytest.approx(roc_auc_score(studies.label, studies.p1)) and measured > 0.8
     assert pd.read_csv(tmp_path / "run/test/boxes.csv").empty

@@ -3,7 +3,6 @@
 import shutil
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import demur
@@ -36,12 +35,10 @@ def test_it_learns_three_unordered_kinds_from_named_folders_and_keeps_its_promis
 
 
 def test_it_refers_noise_and_words_its_answers_with_the_names_of_its_classes(run, tmp_path):
-    from demur.results.wording import by_image
-
     rng, reader = np.random.default_rng(1), demur.load(run)
     noise = save_png(tmp_path / "noise.png", rng.integers(0, 256, (64, 64), np.uint8))
-    table = reader.read(save_png(tmp_path / "wet.png", chest("effusion", rng)), noise)
-    wet, stranger = (image.answers[0] for image in by_image(table, pd.DataFrame(), reader.calibration))
+    found = reader.predict(save_png(tmp_path / "wet.png", chest("effusion", rng)), noise)
+    wet, stranger = (study.cards(study.images[0])[0] for study in found.studies)
     assert (wet.prediction, wet.words.result, stranger.status) == (2, "Effusion", "referred")
 
 

@@ -32,15 +32,15 @@ def images(tmp_path, monkeypatch):
 
 def interrupted(monkeypatch, *command):
     """Run the command, with Ctrl+C as its third part is about to be saved."""
-    save = prediction.Part.save
+    save = prediction._save_part
 
-    def save_two(part, rows):
-        if part.folder.name.startswith("00003"):
+    def save_two(path, part):
+        if path.stem == "00003":
             raise KeyboardInterrupt
-        save(part, rows)
+        save(path, part)
 
     with monkeypatch.context() as patch:
-        patch.setattr(prediction.Part, "save", save_two)
+        patch.setattr(prediction, "_save_part", save_two)
         assert run_cli(*command) == 130
 
 
@@ -55,8 +55,10 @@ def test_a_stopped_prediction_goes_on_and_ends_as_an_unbroken_one(images, tmp_pa
     command = ("predict", BUNDLE, images, "--explain", "--out")
     assert run_cli(*command, tmp_path / "whole") == 1
     interrupted(monkeypatch, *command, tmp_path / "out")
-    so_far = pd.concat(map(pd.read_csv, (tmp_path / "out").glob("predictions.unfinished/*/predictions.csv")))
-    assert so_far.image.nunique() == 6 and not (tmp_path / "out/predictions.csv").exists()
+    assert (
+        len(list((tmp_path / "out/predictions.unfinished").iterdir())) == 2
+        and not (tmp_path / "out/predictions.csv").exists()
+    )
 
     assert decoded_by(monkeypatch, *command, tmp_path / "out") == [f'={n}, "a".png' for n in range(3, 8)]
     listed = [sorted(p.relative_to(tmp_path / out) for p in (tmp_path / out).rglob("*")) for out in ("whole", "out")]
@@ -80,7 +82,7 @@ def test_only_a_file_that_has_changed_and_a_part_that_is_damaged_are_read_again(
     command = ("predict", BUNDLE, images, "--out", tmp_path / "out")
     interrupted(monkeypatch, *command)
     shutil.copy(images / '=7, "a".png', images / '=0, "a".png')
-    (tmp_path / "out/predictions.unfinished/00001/predictions.csv").write_text("")
+    (tmp_path / "out/predictions.unfinished/00001.json").write_text("")
     again = [f'={n}, "a".png' for n in (0, 3, 4, 5, 6, 7)] + [f"gone{n}.png" for n in range(3)]
     assert decoded_by(monkeypatch, *command) == again
 

@@ -12,8 +12,8 @@ import demur
 from demur.data import write_drawn_knees
 from demur.data.cases import Case
 from demur.data.seen import keys_of, of_seen_patients
+from demur.results.record import ANOTHER_SITE
 from demur.system.files import read_json
-from demur.uncertainty.decision import ANOTHER_SITE
 from samples import film, knee, lossless_forms, run_cli, save_dicom, save_png
 
 COLUMNS = [

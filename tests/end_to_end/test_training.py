@@ -236,7 +236,10 @@ def test_cross_validation_scores_each_patient_once_with_a_model_that_never_saw_t
     # Its folds make an ensemble, whose thresholds every patient has set, through the fold that did not see them.
     assert run_cli("ensemble", tmp_path / "cv", "--out", tmp_path / "ensemble") == 0
     reader = demur.load(tmp_path / "ensemble")
-    assert reader.calibration.cross_fitted and reader.calibration.targets[0].patients == pooled.patient.nunique()
+    assert (
+        reader.calibration.plan.rows == "cross_fitted"
+        and reader.calibration.targets[0].patients == pooled.patient.nunique()
+    )
     assert reader.read(pooled.image[0]).validated[0] == "here"
 
 

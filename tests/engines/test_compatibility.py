@@ -40,7 +40,11 @@ def train(bundle, out, settings, *more):
         ("fundus_screening", {"method": "msp", "score": "variance"}, 'score is "variance"'),
         ("fundus_screening", {"mirror": True}, "mirror needs images"),
         ("bone_findings", {"loss": {"_target_": "demur.losses.ClassLoss"}}, "leave the box head untrained"),
-        ("fundus_screening", {"preset": "demo", "train_backbone": True, "later_frozen": "layer1"}, 'later_frozen is "l'),
+        (
+            "fundus_screening",
+            {"preset": "demo", "train_backbone": True, "later_frozen": "layer1"},
+            'later_frozen is "l',
+        ),
         ("bone_findings", {"freeze_through": "denseblock1"}, 'freeze_through is "denseblock1"'),
         ("bone_findings", {"stage": 9}, 'stage is 9, but backbone "test_resnet" has stages 1 to 4'),
         ("bone_findings", {"framing::colour": True}, "HybridNet cannot take the framing's frames"),

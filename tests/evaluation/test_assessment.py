@@ -16,10 +16,9 @@ from demur.results.context import Context
 from demur.results.table import tidy
 from demur.targets import Target
 from demur.uncertainty import Promises
-from demur.uncertainty.acceptance import AcceptanceRule, open_rules
-from demur.uncertainty.calibration import Calibration, TargetCalibration
-from demur.uncertainty.clearing import ClearRule
+from demur.uncertainty.calibration import AcceptanceRule, Calibration, ClearRule, TargetCalibration
 from demur.uncertainty.predictions import LogitScaling
+from demur.uncertainty.target_fitting import open_rules
 from demur.workflows.reporting import closing_lines
 from samples import KL
 
@@ -47,7 +46,7 @@ def table_of(*parts):
     return tidy(table.assign(image=table.groupby("target").cumcount().astype(str)))
 
 
-def context_of(*targets, rules=None, clear=None, promises=None, **fields):
+def context_of(*targets, rules=None, clear=None, promises=None, set_sizes=None, **fields):
     fitted = [
         TargetCalibration(
             target,
@@ -56,9 +55,11 @@ def context_of(*targets, rules=None, clear=None, promises=None, **fields):
             [1.0] * target.classes,
             rules or [replace(rule, threshold=0.5) for rule in open_rules(target)],
             patients=500,
+            set_sizes=set_sizes or [500] * target.classes,
         )
         for target in targets
     ]
+    clear = clear or ClearRule([target.name for target in targets], by_answers=True)
     return Context("model 1", Calibration(promises or Promises(), fitted, weights="w", clear=clear), **fields)
 
 
@@ -72,7 +73,7 @@ def verdicts(assessment):
 
 
 FLAWLESS = rows(100, 0, 0), rows(100, 1, 1)
-ONE_RULE = [AcceptanceRule(None, [0, 1, 2, 3, 4], 0.5)]  # as the first release set for grades
+ONE_RULE = [AcceptanceRule(None, [0, 1, 2, 3, 4], 0.5)]
 
 
 def test_five_wrong_in_21_is_undecided_and_says_how_many_more_images_would_decide():
@@ -118,10 +119,21 @@ def test_a_grader_that_calls_everyone_healthy_breaks_the_bound_on_missed_disease
     assert conclude(assessment).sentence.startswith("Not supported here: 50 of 50 ill cases were accepted as healthy")
 
 
-def test_an_older_calibration_is_said_to_have_no_such_bound_and_is_not_supported_for_lacking_it():
+def test_a_calibration_with_one_rule_for_all_grades_is_held_to_the_bound_on_missed_disease_too():
     assessment = assessed(table_of(*CALLS_EVERYONE_HEALTHY), KL, rules=ONE_RULE)
-    assert verdicts(assessment) == {"accepted_error": "met"} and assessment.decision == "undecided"
-    assert "50 of 50 ill cases" in conclude(assessment).sentence and "sets no bound" in caveats(assessment)[0]
+    assert verdicts(assessment) == {"accepted_error": "met", "missed_share": "broken"}
+    assert assessment.decision == "not supported"
+
+
+def test_a_void_study_is_scored_by_what_the_thresholds_would_have_done():
+    table = table_of(rows(35, 1, 1), rows(14, 1, 0), rows(51, 0, 0)).assign(validated="void", outcome="unsure")
+    assert assessed(table).outcomes[""].ill_clear.hits == 14
+
+
+def test_a_cleared_study_that_its_reader_found_ungradable_is_an_error():
+    table = table_of(*FLAWLESS, rows(30, None, 0, audit_ungradable="1"))
+    error = assessed(table).outcomes[""].clear_error
+    assert (error.hits, error.cases) == (30, 130)
 
 
 def test_a_few_patients_with_many_hard_images_do_not_break_a_promise_about_patients():
@@ -167,10 +179,13 @@ def test_sets_that_are_too_narrow_leave_the_decision_undecided():
     assert "60 of 100 sets held the true answer" in conclude(assessment).sentence
 
 
-def test_an_older_calibrations_rare_class_is_judged_by_its_own_few_patients():
+def test_a_rare_class_is_judged_by_its_own_few_patients():
     """About 25 of the 500 set its threshold, for which 80% is within the band. For all 500 it would not be."""
     ill = rows(80, 1, 1, set="{1}"), rows(20, 1, 0, "referred", set="{0}")
-    assert verdicts(assessed(table_of(rows(1900, 0, 0, set="{0}"), *ill)))["set_coverage_1"] == "undecided"
+    assert (
+        verdicts(assessed(table_of(rows(1900, 0, 0, set="{0}"), *ill), set_sizes=[475, 25]))["set_coverage_1"]
+        == "undecided"
+    )
 
 
 def test_met_promises_do_not_support_a_model_on_images_that_it_has_seen_or_for_a_target_without_labels():

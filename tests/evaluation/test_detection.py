@@ -6,10 +6,13 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from demur.evaluation.detection import Matches
+from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.metrics import views_together
 from demur.imaging.geometry import overlaps
 from demur.inference.answers import LEAST_SCORE, suppress
-from demur.results.studies import by_study
 from demur.results.table import tidy
+from demur.targets import Target
+from demur.uncertainty import Promises
 
 
 def random_boxes(rng, count):
@@ -87,16 +90,13 @@ def test_suppression_drops_a_box_with_a_low_score_though_nothing_overlaps_it():
     assert suppress(boxes[:1]).shape == (0, 5)
 
 
-def test_a_study_has_its_views_mean_and_is_accepted_only_if_they_all_are_and_agree():
-    rows = [
-        *[("sure", "accepted", p) for p in (0.1, 0.3)],
-        *[("split", "accepted", p) for p in (0.9, 0.3)],
-        *[("doubt", status, p) for status, p in (("accepted", 0.2), ("refused", np.nan))],
-    ]
-    table = pd.DataFrame(rows, columns=["study", "status", "p1"]).assign(target="abnormal", image=list("abcdef"))
-    table = tidy(table.assign(p0=1 - table.p1, prediction=table.p1.round()))
-    studies = by_study(table)
-    assert studies.status.tolist() == ["accepted", "referred", "referred"] and studies.prediction.tolist() == [0, 1, 0]
-    np.testing.assert_allclose(studies.p1, [0.2, 0.6, 0.2])
-    assert by_study(table.iloc[::2]) is None
-    assert by_study(table.assign(study="1", patient=table.study)).p1.tolist() == studies.p1.tolist()
+def test_a_study_is_scored_by_the_mean_of_its_gradable_views():
+    def together(table):
+        return views_together(LabelledRows.of(table, Target("abnormal"), Promises()))
+
+    rows = [("a", 0.1, 1), ("a", 0.3, 1), ("b", 0.9, 1), ("b", 0.3, 1), ("c", 0.2, 1), ("c", 0.9, 0)]
+    table = pd.DataFrame(rows, columns=["study", "p1", "gradable"]).assign(target="abnormal", image=list("abcdef"))
+    table = tidy(table.assign(p0=1 - table.p1, label=0))
+    np.testing.assert_allclose(together(table).p_ill, [0.2, 0.6, 0.2])
+    assert together(table.iloc[::2]) is None
+    assert together(table.assign(study="1", patient=table.study)).prediction.tolist() == [0, 1, 0]

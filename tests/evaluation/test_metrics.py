@@ -25,8 +25,7 @@ from demur.report.names import metric_name
 from demur.results.table import tidy
 from demur.targets import Target
 from demur.uncertainty import Promises
-from demur.uncertainty.acceptance import AcceptanceRule
-from demur.uncertainty.calibration import CoveragePoint, RiskPoint, TargetCalibration
+from demur.uncertainty.calibration import AcceptanceRule, CoveragePoint, RiskPoint, TargetCalibration
 from demur.uncertainty.predictions import LogitScaling
 from samples import KL, simulated_table
 

@@ -16,7 +16,7 @@ def overlay():
     pytest.importorskip("onnxruntime")
     reader = demur.load(STORED / "bone_exported_3")
     results = reader.run([Case("a", STORED / "bone_exported_3/images/0010.png")])
-    return Image.open(io.BytesIO(Overlays(reader, results)("a")))
+    return Image.open(io.BytesIO(Overlays(reader.predictor, results)("a")))
 
 
 def test_a_folder_scan_skips_and_counts_overlays_and_captures(tmp_path, overlay):

@@ -74,11 +74,20 @@ def test_a_file_that_was_cut_short_still_belongs_to_its_study(reader, tmp_path):
     assert study.status == "referred" and "could not be read" in study.reason
 
 
-@pytest.mark.parametrize(("keys", "validated"), [((), "here"), (("recalibrated", "training"), "elsewhere")])
-def test_a_bundle_is_validated_here_only_if_its_user_trained_or_calibrated_it(keys, validated, tmp_path):
+@pytest.mark.parametrize(
+    ("without", "validated"),
+    [
+        (["trained_on_drawn_images"], "here"),
+        (["trained_on_drawn_images", "recalibrated", "training"], "elsewhere"),
+        ([], "elsewhere"),
+    ],
+    ids=["on real images", "shipped", "on synthetic images"],
+)
+def test_a_bundle_is_validated_here_only_if_its_user_trained_or_calibrated_it_on_patients(without, validated, tmp_path):
     metadata = shutil.copytree(BUNDLE, tmp_path / "copy") / "configs/metadata.json"
-    metadata.write_text(json.dumps({k: v for k, v in json.loads(metadata.read_text()).items() if k not in keys}))
-    assert set(demur.load(tmp_path / "copy").read(BUNDLE / "images").validated) == {validated}
+    metadata.write_text(json.dumps({k: v for k, v in json.loads(metadata.read_text()).items() if k not in without}))
+    table = demur.load(tmp_path / "copy").read(BUNDLE / "images")
+    assert set(table.validated) == {validated}
 
 
 def test_an_exported_bundle_is_adapted_under_a_name_of_its_own_and_tracked(reader, local, tmp_path):
@@ -87,7 +96,7 @@ def test_an_exported_bundle_is_adapted_under_a_name_of_its_own_and_tracked(reade
     assert run_cli("calibrate", BUNDLE, "--data", local, "--out", tmp_path / "here", "--adapt") == 0
     adapted = demur.load(tmp_path / "here")
     results, identifier = adapted.run(load_inputs([BUNDLE / "images"], adapted.targets)), adapted.calibration.identifier
-    assert adapted.calibration.adaptation.corrections and adapted.predictor.mirrored
+    assert adapted.calibration.adaptation.corrections and adapted.calibration.mirrored
     assert set(results.table.calibration) == {identifier} != {reader.calibration.identifier}
     assert results.context.model.endswith(f"+{identifier}")
     client = MlflowClient(f"sqlite:///{tmp_path.cwd()}/runs/mlflow.db")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from demur.imaging import Picture
-from demur.inference.robustness import robustness_study
+from demur.workflows.evaluation import robustness_study
 from samples import knee
 
 PICTURE = Picture(knee().astype(np.float32) / 255)

@@ -3,27 +3,20 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 
-from demur.results.outcomes import outcomes_of
-from demur.results.rows import with_validity
-from demur.results.studies import by_study as combined_views
-from demur.results.table import tidy
-from demur.results.wording import by_image, by_study
+from demur.results.record import ANOTHER_SITE, NEW_DEVICE, Validity, batch_validity, studies_of
+from demur.results.table import BOX_COLUMNS, images_of, outcome_row, outcomes_table, predictions_table
 from demur.targets import Target
 from demur.uncertainty import Promises
-from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.clearing import ClearRule
-from demur.uncertainty.decision import ANOTHER_SITE, NEW_DEVICE
+from demur.uncertainty.calibration import Calibration, ClearRule
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.predictions import LogitScaling
 from demur.uncertainty.target_fitting import referring_all
 from samples import KL
 
+IMPLANT = Target("implant", condition="an implant", in_clear=False)
 FRACTURE = Target("fracture", condition="a fracture", boxes="own")
-BOX_COLUMNS = ["image", "instance", "label", "score", "x1", "y1", "x2", "y2"]
-NO_BOXES = pd.DataFrame(columns=BOX_COLUMNS)
 NO_ANSWER = {
     "status": "referred",
     "reason": "why",
@@ -36,15 +29,16 @@ NO_ANSWER = {
 TOO_POOR = {"status": "referred", "reason": "too dark", "gradable": 0, "familiar": 0}
 
 
-def calibration_for(target, clear=True):
-    rule = ClearRule([target.name], threshold=0.1, patients=100) if clear else None
-    return Calibration(Promises(), [referring_all(target, LogitScaling.unchanged(target.classes))], clear=rule)
+def calibration_for(*targets, threshold=0.1, **rule):
+    fitted = [referring_all(target, LogitScaling.unchanged(target.classes)) for target in targets]
+    covers = [target.name for target in targets if target.in_clear]
+    return Calibration(Promises(), fitted, ClearRule(covers, threshold=threshold, patients=100, **rule))
 
 
 def row(p=0.02, **changes):
     status, reason = ("referred", "the model is not sure enough") if 0.03 < p < 0.9 else ("accepted", "")
     answer = {"status": status, "reason": reason, "prediction": int(p > 0.5), "p0": 1 - p, "p1": p, "set": "{0}"}
-    flags = {"familiar": 1, "gradable": 1, "suits": 1, "validated": "here", "uncertainty": min(p, 1 - p)}
+    flags = {"familiar": 1, "gradable": 1, "suits": 1, "uncertainty": min(p, 1 - p)}
     return {"instance": 0, "side": "", "target": "fracture", "study": "S", **answer, **flags, **changes}
 
 
@@ -52,8 +46,18 @@ def knee(grade, **changes):
     return row(target="kl", prediction=grade, **{f"p{k}": 0.96 if k == grade else 0.01 for k in range(5)}) | changes
 
 
-def table_of(*rows):
-    return tidy(pd.DataFrame([{"image": f"{number}.png", **each} for number, each in enumerate(rows)]))
+def images(rows, calibration, boxes=()):
+    named = [{"image": f"{number}.png", **each} for number, each in enumerate(rows)]
+    return images_of(named, calibration, [dict(zip(BOX_COLUMNS, box, strict=True)) for box in boxes])
+
+
+def studies(rows, calibration=None, boxes=(), validated="here"):
+    calibration = calibration or calibration_for(FRACTURE)
+    return studies_of(images(rows, calibration, boxes), calibration, lambda own: [Validity(validated)] * len(own))
+
+
+def cards(study):
+    return [card for image in study.images for card in study.cards(image)]
 
 
 @pytest.mark.parametrize(
@@ -80,65 +84,119 @@ def table_of(*rows):
     ],
 )
 def test_a_study_gets_one_outcome(rows, outcome, status):
-    (study,) = outcomes_of(table_of(*rows), calibration_for(FRACTURE)).itertuples()
+    (study,) = outcomes_table(studies(rows)).itertuples()
     assert (study.outcome, study.status, bool(study.reason)) == (outcome, status, status == "referred")
+    assert study.needs_reader == (status == "referred")
+
+
+@pytest.mark.parametrize(("p", "threshold", "outcome"), [(0.02, 0.01, "clear"), (0.05, 0.1, "unsure")])
+def test_a_study_of_one_question_takes_the_decision_on_its_answer(p, threshold, outcome):
+    """The row's threshold is 0.03, and so on the other side of p than the study's."""
+    assert studies([row(p)], calibration_for(FRACTURE, threshold=threshold))[0].outcome == outcome
 
 
 def test_a_calibration_with_no_study_threshold_clears_a_study_whose_rows_are_all_accepted():
-    table = table_of(row(), row(), row(study="T"), row(0.04, study="T"))
-    assert outcomes_of(table, calibration_for(FRACTURE, clear=False)).outcome.tolist() == ["clear", "unsure"]
+    rows = [row(), row(), row(study="T"), row(0.04, study="T")]
+    found = studies(rows, calibration_for(FRACTURE, threshold=None, by_answers=True))
+    assert [study.outcome for study in found] == ["clear", "unsure"]
+
+
+def test_a_study_that_lacks_the_answer_for_a_disease_is_not_clear_of_it():
+    (study,) = studies([row()], calibration_for(FRACTURE, Target("tumour")))
+    assert study.outcome == "unsure" and "no answer for tumour" in study.decision.reason
 
 
 def test_rows_go_by_study_else_by_patient_else_by_image():
     owners = [("A", "1"), ("B", "1"), ("A", "1"), ("C", ""), ("C", ""), ("", ""), ("", "")]
-    table = table_of(*(row(patient=patient, study=study) for patient, study in owners))
-    images = outcomes_of(table, calibration_for(FRACTURE)).images.tolist()
-    assert images == ["0.png; 2.png", "1.png", "3.png; 4.png", "5.png", "6.png"]
+    found = outcomes_table(studies([row(patient=patient, study=study) for patient, study in owners]))
+    assert found.images.tolist() == ["0.png; 2.png", "1.png", "3.png; 4.png", "5.png", "6.png"]
 
 
 def test_findings_name_each_knee_and_the_priority_is_the_likeliest():
-    table = table_of(knee(1, side="L"), knee(3, side="R"))
-    boxes = pd.DataFrame([(image, 0, "knee", 1, 0, 0, 9, 9) for image in table.image], columns=BOX_COLUMNS)
-    (study,) = outcomes_of(table, calibration_for(KL), boxes).itertuples()
-    assert study.findings == "right knee KL 3; left knee KL 1" and study.priority == pytest.approx(0.98)
+    boxes = [(f"{number}.png", 0, "knee", 1, 0, 0, 9, 9) for number in (0, 1)]
+    (study,) = studies([knee(1, side="L"), knee(3, side="R")], calibration_for(KL), boxes)
+    assert study.words.findings == "right knee KL 3; left knee KL 1" and study.priority == pytest.approx(0.98)
+    assert study.words.impression == "Signs of OA: right knee KL 3; left knee KL 1."
 
 
-def test_a_lateral_view_does_not_override_the_frontal_one_among_the_combined_views():
-    table = table_of(knee(0), knee(3, status="referred", gradable=0, suits=0), knee(0, study="T"), knee(0, study="T"))
-    views = combined_views(table).set_index("study")
-    assert (views.prediction["S"], views.status["S"]) == (0, "accepted")
+def batch(devices, calibration, shifts, rng):
+    rows = [row(study="", device=name, u_distance=rng.normal(10 + shifts.get(name, 0))) for name in devices]
+    own = images(rows, calibration)
+    return predictions_table(own, studies_of(own, calibration, batch_validity(calibration, local=True)))
 
 
-def test_only_the_rows_of_a_device_that_differs_or_is_new_are_void():
+def test_only_the_studies_of_a_device_that_differs_or_is_new_are_void():
     rng = np.random.default_rng(0)
-    detector = OodDetector(None, np.sort(rng.normal(size=300)))
+    detector = OodDetector(None, np.sort(rng.normal(10, size=300)))
     calibration = replace(calibration_for(FRACTURE), detector=detector, devices=("same", "changed"))
-    devices = ["same"] * 40 + ["changed"] * 12 + ["new"]
-    rows = [row(study="", device=name, u_distance=rng.normal(3 * (name == "changed"))) for name in devices]
-    table, warnings = with_validity(table_of(*rows), calibration, local=True)
-    assert table.groupby("device").validated.unique().map(list).to_dict() == {
-        "same": ["here"], "changed": ["void"], "new": ["void"],
-    }  # fmt: skip
-    assert warnings == [ANOTHER_SITE, NEW_DEVICE] and set(table.warning[table.device == "same"]) == {""}
+    table = batch(["same"] * 40 + ["changed"] * 12 + ["new"], calibration, {"changed": 3}, rng)
+    said = table.drop_duplicates(["device", "validated", "outcome"])
+    assert said[["device", "validated", "warning", "outcome", "needs_reader"]].to_numpy().tolist() == [
+        ["same", "here", "", "clear", 0],
+        ["changed", "void", ANOTHER_SITE, "unsure", 1],
+        ["new", "void", NEW_DEVICE, "unsure", 1],
+    ]
     assert set(table.status) == {"accepted"} and set(table.calibration) == {calibration.identifier}
 
 
-@pytest.mark.parametrize(("validated", "tone"), [("here", "clear"), ("elsewhere", "quiet"), ("void", "quiet")])
+def test_a_device_that_took_a_fifth_of_the_calibration_images_is_judged_by_its_own():
+    """Its distances lie 0.75 standard deviations above the other device's."""
+    rng, devices, void = np.random.default_rng(0), np.where(np.arange(210) < 42, "minor", "major"), np.zeros(3)
+    for _ in range(100):
+        features = rng.normal(10 + 0.75 * (devices == "minor"))[:, None]
+        detector = OodDetector.fit(rng.normal(size=(1000, 1)), features, devices)
+        usual, changed = (detector.model.distance(rng.normal(mean, size=(50, 1))) for mean in (10.75, 12))
+        void += [detector.is_shifted(usual), *(detector.is_shifted(each, ["minor"]) for each in (usual, changed))]
+    against_all, against_its_own, after_a_change = void
+    assert against_all > 40 and against_its_own <= 4 and after_a_change >= 95
+
+
+@pytest.mark.parametrize(("p", "outcome"), [(0.02, "unsure"), (0.95, "finding")])
+def test_a_void_study_is_never_clear_or_accepted(p, outcome):
+    (study,) = studies([row(p)], validated="void")
+    written = outcome_row(study)
+    assert (written["outcome"], written["status"], written["needs_reader"]) == (outcome, "referred", 1)
+    assert study.by_thresholds.status == "accepted" and "a person should read" in written["impression"]
+    assert cards(study)[0].words.result in ("A fracture is not ruled out", "Probable signs of a fracture")
+
+
+@pytest.mark.parametrize(("validated", "tone"), [("here", "clear"), ("elsewhere", "quiet"), ("void", "unsure")])
 def test_green_and_no_reader_are_only_for_what_was_validated_here(validated, tone):
-    (study,) = by_study(table_of(row(validated=validated)), NO_BOXES, calibration_for(FRACTURE))
-    (answer,) = study.images[0].answers
-    here = validated == "here"
-    assert (study.tone, answer.tone, study.needs_reader) == (tone, tone, not here)
-    assert ("needs no reader" in study.decision, "10%" in answer.words.decision) == (here, here)
+    (study,) = studies([row()], validated=validated)
+    (card,), here = cards(study), validated == "here"
+    assert (study.words.tone, card.tone, study.needs_reader) == (tone, tone, not here)
+    assert ("needs no reader" in study.words.decision, "10%" in card.words.decision) == (here, here)
 
 
-def test_only_an_accepted_answer_says_no_sign_and_then_it_shows_no_box():
-    table = table_of(row(), row(0.3), row(0.3), row(**TOO_POOR))
-    boxes = pd.DataFrame([(f"{n}.png", 0, "fracture", 0.64, 0, 0, 9, 9) for n in (0, 1, 3)], columns=BOX_COLUMNS)
-    answers = [image.answers[0] for image in by_image(table, boxes, calibration_for(FRACTURE))]
-    assert [(answer.words.result, len(answer.boxes)) for answer in answers] == [
-        ("No sign of a fracture", 0),
-        ("Possible signs of a fracture", 1),
-        ("A fracture is not ruled out", 0),
-        ("No answer", 0),
+def test_an_answer_that_is_accepted_by_itself_does_not_say_no_sign_in_a_study_that_is_referred():
+    boxes = [(f"{n}.png", 0, "fracture", 0.64, 0, 0, 9, 9) for n in (1, 3)]
+    (study,) = studies([row(), row(0.3), row(0.3), row(**TOO_POOR)], boxes=boxes)
+    assert [(card.words.verdict, card.words.result, len(card.boxes)) for card in cards(study)] == [
+        ("Needs a reader", "A fracture is not ruled out", 0),
+        ("Needs a reader", "Possible signs of a fracture", 1),
+        ("Needs a reader", "A fracture is not ruled out", 0),
+        ("Could not be read", "No answer", 0),
     ]
+
+
+def test_an_answer_that_is_referred_by_itself_says_no_sign_and_shows_no_box_in_a_clear_study():
+    (study,) = studies([row(0.04, set="{0, 1}"), row(0.04)], boxes=[("0.png", 0, "fracture", 0.64, 0, 0, 9, 9)])
+    for card in cards(study):
+        assert (card.words.verdict, card.words.result, card.boxes) == ("Nothing found", "No sign of a fracture", [])
+        assert "ruled out" not in card.words.set
+
+
+@pytest.mark.parametrize(
+    ("p", "outcome", "verdict", "result"),
+    [
+        (0.003, "clear", "Estimate only", "An implant is unlikely (below 1%)"),
+        (0.3, "clear", "Estimate only", "The chance of an implant is 30%"),
+        (0.97, "finding", "Finding", "Probable signs of an implant"),
+    ],
+)
+def test_an_implant_is_neither_a_disease_nor_left_open_on_every_film(p, outcome, verdict, result):
+    implant = row(p, target="implant", image="0.png", status="referred", reason="not certified")
+    (study,) = studies([row(), implant], calibration_for(FRACTURE, IMPLANT))
+    words = cards(study)[1].words
+    assert (study.outcome, words.verdict, words.result) == (outcome, verdict, result)
+    assert "disease" not in f"{study.words.verdict} {study.words.impression}".lower()

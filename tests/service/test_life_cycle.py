@@ -9,14 +9,14 @@ import pytest
 from sqlalchemy import select
 
 import demur
-from demur.site.commissioning import commission
+from demur.site.commissioning import blind_reads, commission, labelled_outputs
 from demur.site.folder import enter_new_bundles
-from demur.site.schema import Change, Delivery, Report
+from demur.site.schema import Change, Delivery, Look, Report
 from demur.site.worklist import Filters, listed
 from demur.system.errors import DemurError
 from demur.uncertainty.calibration import load_calibration, save_calibration
 from samples import run_cli
-from ward import HEALTHY, ILL, Ward, image, values
+from ward import HEALTHY, ILL, Ward, column, image, new_site, values
 
 
 def sent(ward, report):
@@ -65,9 +65,9 @@ def test_reads_that_were_picked_from_the_list_do_not_count(ward):
 
 def test_commissioning_is_recorded_and_needs_no_images(commissioned, live, capsys):
     entry = live.status.history[-1]
-    assert (entry.state, entry.by) == ("live", "Dr Head") and "90 blind reads" in entry.evidence
+    assert (entry.state, entry.by) == ("live", "Dr Head") and "look 1, on 80 blind reads" in entry.evidence
     record = next(commissioned.glob("commissioned/*/record.html")).read_text()
-    assert all(fact in record for fact in ("Dr Head", entry.calibration, "Dr Ames (90)", "Acme (90)", "at most 10%"))
+    assert all(fact in record for fact in ("Dr Head", entry.calibration, "Dr Ames (80)", "Acme (80)", "at most 10%"))
 
     with live.site.ledger.writing() as session:  # as it was before commissioning
         session.delete(session.get(Change, 2))
@@ -80,6 +80,7 @@ def test_commissioning_is_recorded_and_needs_no_images(commissioned, live, capsy
 def test_a_model_that_is_no_better_than_chance_here_stays_in_shadow(live):
     with live.site.ledger.writing() as session:
         session.delete(session.get(Change, 2))
+        session.delete(session.get(Look, 1))
         for number, report in enumerate(session.scalars(select(Report))):
             report.answers[0].audit_label = number % 2
     assert live.status.reads_needed is None and "too weak" in live.status.next_step
@@ -114,7 +115,8 @@ def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live, tmp_
     live.receive(image("later"))
     [later] = live.reports("later")
     assert (later.validated, later.shown_as) == ("void", "blind")
-    assert sent(live, later).SeriesDescription.endswith(", void (research)")
+    assert (later.outcome, later.status, later.threshold_outcome) == ("unsure", "referred", "clear")
+    assert sent(live, later).SeriesDescription == "Demur band: unsure, void (research)"
     with pytest.raises(DemurError, match="has 0 blind reads of successive studies since it was suspended"):
         commission(live.site, "band", "Dr Head", {})
 
@@ -136,19 +138,80 @@ def test_a_suspended_bundle_goes_live_again_on_new_reads(live):
     assert history[3].calibration != history[1].calibration
 
 
-def test_a_new_device_is_void_until_its_audits_clear_it(live):
-    live.receive_usual("new", 40, Manufacturer="Zenith")
+def test_a_new_device_is_void_until_its_audits_show_every_promise(live):
+    """34 right answers in a row are ten times likelier at 3.6% error than at 10%. Each side needs that many."""
+    for name, bright in (("well", HEALTHY), ("ill", ILL)):
+        live.receive(*(image(f"{name}{number}", bright, Manufacturer="Zenith") for number in range(38)))
     live.receive(image("old"))
-    new = live.reports("new")
-    assert {(report.validated, report.shown_as) for report in new} == {("void", "blind")}
+    well, ill = ([r for r in live.reports(name) if r.threshold_status == "accepted"] for name in ("well", "ill"))
+    assert {(report.validated, report.shown_as, report.status) for report in well + ill} == {
+        ("void", "blind", "referred")
+    }
     assert live.reports("old")[0].validated == "here" and "Zenith is a new device" in live.status.warnings[0]
 
-    accepted = [report for report in new if report.status == "accepted"]
-    live.read(accepted[:33])  # 34 right answers in a row are ten times likelier at 3.6% error than at 10%
+    live.read(well, label=0)
+    live.read(ill[:33], label=1)
     live.receive(image("early", Manufacturer="Zenith"))
-    live.read(accepted[33:34])
+    live.read(ill[33:34], label=1)
     live.receive(image("late", Manufacturer="Zenith"))
-    assert [live.reports(name)[0].validated for name in ("early", "late")] == ["void", "here"]
+    assert [live.reports(name)[0].new_device for name in ("early", "late")] == [True, False]
+
+
+def test_between_two_looks_no_read_certifies(band, tmp_path):
+    """The first look has 20 ill patients, who are too few. 29 would pass at once, but must wait for the second."""
+    ward = Ward(new_site(tmp_path / "site", [band], audit={"reads_to_commission": 40}))
+
+    def read(prefix, pairs):
+        for number in range(pairs):
+            ward.receive(
+                image(f"{prefix}{number}well", HEALTHY + number / 500),
+                image(f"{prefix}{number}ill", ILL - number / 500),
+            )
+        ward.truth |= {report.study.accession: int("ill" in report.study.accession) for report in ward.reports()}
+        ward.read(ward.reports(prefix))
+
+    read("first", 39)
+    with pytest.raises(DemurError, match=r"(?s)on the 40 blind reads of look 1.*next look is at 80 reads"):
+        commission(ward.site, "band", "Dr Head", {})
+    assert "Look 1, at 40, certified nothing" in ward.status.next_step
+    read("then", 2)
+    calibration, _ = commission(ward.site, "band", "Dr Head", {})
+    assert calibration.plan.look == 2 and calibration.targets[0].patients == 80
+    assert [len(reports) for reports in column(ward.site, Look.reports)] == [40, 80]
+
+
+def test_commissioning_mirrors_as_adapting_does(live):
+    calibration = load_calibration(next(live.site.root.glob("commissioned/*/models/calibration.json")))
+    with live.site.ledger.reading() as session:
+        outputs = labelled_outputs(live.site, session.get(Look, 1).reports)
+    symmetric = live.reporter.reader("band").predictor.is_symmetric()
+    assert calibration.mirrored == all(output.mirror is not None for output in outputs) == (not symmetric)
+
+
+def test_commissioning_while_live_takes_only_the_reads_that_the_lowest_chance_would_have_drawn(live):
+    live.receive_usual("usual", 20)
+    live.receive_usual("new", 20, Manufacturer="Zenith")
+    live.read([report for report in live.reports("usual") + live.reports("new") if report.drawn])
+    with live.site.ledger.reading() as session:
+        used = blind_reads(session, session.get(Change, 2)).reports
+    assert all(report.audited for report in live.reports("new"))
+    assert used == [r.id for r in live.reports("usual") + live.reports("new") if r.study.draw < 0.5]
+    assert 10 < len(used) < 30
+
+
+def test_cleared_studies_that_their_reader_found_ungradable_raise_the_alarm(live, tmp_path):
+    live.receive(*(image(f"blurred{number}", HEALTHY) for number in range(24)))
+    audits = [report for report in live.reports("blurred") if report.drawn and report.outcome == "clear"][:6]
+    (tmp_path / "ris.csv").write_text(
+        "accession,fracture\n" + "".join(f"{r.study.accession},ungradable\n" for r in audits)
+    )
+    assert run_cli("site", "import", live.site.root, tmp_path / "ris.csv", "--blind", "--reader", "Dr Ames") == 0
+    assert live.status.state == "suspended" and "6 of 6" in live.status.history[-1].evidence
+
+    assert run_cli("site", "export", live.site.root, "--present", "--out", tmp_path / "tables") == 0
+    table = pd.read_csv(tmp_path / "tables/predictions.csv")
+    assert table.audit_ungradable.sum() == 6 and table.label.isna().all()
+    assert run_cli("monitor", tmp_path / "tables/audits.csv", "--out", tmp_path / "again") == 1
 
 
 def test_images_of_another_kind_are_noticed_though_they_come_one_at_a_time(live):

@@ -67,7 +67,7 @@ def test_a_stored_site_opens_whole(stored, tmp_path, capsys):
     assert str(site.settings.results.send_to) == "PACS@127.0.0.1:4242"
     assert sign_in(site.ledger, "Dr Ames", "a stored password")
     with site.ledger.reading() as session:
-        outputs = labelled_outputs(site, blind_reads(session, session.get(Change, 1)))
+        outputs = labelled_outputs(site, blind_reads(session, session.get(Change, 1)).reports)
     assert [output.case.labels["fracture"] for output in outputs] == [0, 1]
 
 
@@ -101,6 +101,7 @@ def test_a_stored_site_goes_on_with_its_worklist_and_with_new_studies(tmp_path):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_an_upgrade_keeps_a_copy_and_is_whole_or_not_at_all(fails, stored, tmp_path, monkeypatch):
+    Ledger(stored / "ledger.sqlite").close()
     later = shutil.copytree(MIGRATIONS, tmp_path / "migrations")
     then = "raise OSError('the power failed')" if fails else ""
     (later / "versions/v9000.py").write_text(LATER_MIGRATION.format(head=SCHEMA_VERSION, then=then))
@@ -115,7 +116,7 @@ def test_an_upgrade_keeps_a_copy_and_is_whole_or_not_at_all(fails, stored, tmp_p
     assert query(path, "SELECT count(*) FROM pragma_table_info('studies') WHERE name = 'ward'") == [(int(not fails),)]
     assert (
         query(path, "SELECT count(*) FROM studies")
-        == query(stored / "ledger.0001.sqlite", "SELECT count(*) FROM studies")
+        == query(stored / f"ledger.{SCHEMA_VERSION}.sqlite", "SELECT count(*) FROM studies")
         == [(3,)]
     )
 

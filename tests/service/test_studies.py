@@ -136,10 +136,10 @@ def test_a_study_that_breaks_the_reader_holds_up_no_other_and_no_name_is_logged(
     predictor = ward.reporter.reader("band").predictor
     run = predictor.run
 
-    def failing(cases, description):
+    def failing(cases, *options):
         if any(case.patient == "P-bad" for case in cases):
             raise ValueError("P-bad")
-        return run(cases, description)
+        return run(cases, *options)
 
     monkeypatch.setattr(predictor, "run", failing)
     ward.receive(image("bad"), image("good"))

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 
 from demur.targets import Target
-from demur.uncertainty import Sample, fit
+from demur.uncertainty import Provenance, Sample, fit
 from demur.uncertainty.calibration import from_json, to_json
 from demur.uncertainty.decision import decide
 
@@ -34,5 +34,5 @@ def test_a_body_part_with_four_ill_patients_is_referred_by_name_and_one_with_fiv
 
 def test_a_recalibration_that_names_no_body_parts_keeps_the_check():
     earlier = fit(limbs(0, 0), [Target("fracture")])
-    again = fit(replace(limbs(2, 0), body_parts=None), [Target("fracture")], earlier=earlier)
+    again = fit(replace(limbs(2, 0), body_parts=None), [Target("fracture")], provenance=Provenance(earlier=earlier))
     assert accepted_by_part(again)[0][0] == 0

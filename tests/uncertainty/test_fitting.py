@@ -10,10 +10,11 @@ from scipy import stats
 from demur import uncertainty
 from demur.system.errors import DemurError
 from demur.targets import Target
-from demur.uncertainty import Promises, Sample, clearing, decide, fit, risk, target_fitting
-from demur.uncertainty.calibration import load_calibration, save_calibration
-from demur.uncertainty.clearing import study_score
-from demur.uncertainty.statement import APPROXIMATE, NO_BOUND_ON_MISSED, statement
+from demur.uncertainty import Plan, Promises, Provenance, Sample, decide, fit, risk, target_fitting
+from demur.uncertainty import calibration as records
+from demur.uncertainty.calibration import load_calibration, save_calibration, study_score
+from demur.uncertainty.sample import UNGRADABLE
+from demur.uncertainty.statement import APPROXIMATE, UNKNOWN_PATIENTS, statement
 from samples import KL, STORED
 
 DISEASES = [Target("glaucoma"), Target("dr"), Target("amd")]
@@ -47,7 +48,7 @@ def other_site(rng, target, head, images):
     return Sample([raw], labels[:, None], np.arange(images), "nig" if head == "nig" else "logits", features=features)
 
 
-@pytest.mark.parametrize("module", [uncertainty, risk, clearing])
+@pytest.mark.parametrize("module", [uncertainty, risk, records])
 def test_the_examples_in_the_docstrings_hold(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed
@@ -101,7 +102,7 @@ def test_a_study_with_one_eye_is_not_cleared_more_easily_than_one_with_two_like_
 def test_adapting_mends_what_the_features_show_and_is_stored_whole(target, head, tmp_path):
     rng = np.random.default_rng(0)
     local, later = other_site(rng, target, head, 300), other_site(rng, target, head, 2000)
-    plain, adapted = (fit(local, [target], adapt=adapt) for adapt in (False, True))
+    plain, adapted = (fit(local, [target], plan=Plan.of_options(adapt=adapt)) for adapt in (False, True))
     save_calibration(adapted, tmp_path / "calibration.json")
     stored = load_calibration(tmp_path / "calibration.json")
     before, after, again = (decide(each, later.raw, later.features)[0] for each in (plain, adapted, stored))
@@ -110,7 +111,7 @@ def test_adapting_mends_what_the_features_show_and_is_stored_whole(target, head,
     wrong_before, wrong_after = (errors[each.prediction, later.labels[:, 0]] for each in (before, after))
     assert wrong_after.mean() < 0.7 * wrong_before.mean()
     assert (after.status == "accepted").mean() > (before.status == "accepted").mean() + 0.1
-    assert wrong_after[after.status == "accepted"].mean() < 0.12 and APPROXIMATE in statement(adapted)
+    assert wrong_after[after.status == "accepted"].mean() < 0.12 and APPROXIMATE["cross_fitted"] in statement(adapted)
     np.testing.assert_array_equal(again.probabilities, after.probabilities)
     assert stored.identifier == adapted.identifier != plain.identifier
 
@@ -123,7 +124,7 @@ def test_cross_fitting_certifies_a_rare_answer_whose_patients_have_several_image
     logit = np.select([patients < 14, patients < 26], [5, 1], -1.5) + rng.normal(0, 0.1, len(patients))
     labels = (patients < 26) | (rng.random(len(patients)) < 0.2)
     sample = Sample([np.stack([np.zeros(len(logit)), logit], 1)], labels[:, None].astype(int), patients)
-    _, ill = fit(sample, DISEASES[:1], seed=seed, cross_fitted=True).targets[0].rules
+    _, ill = fit(sample, DISEASES[:1], plan=Plan(seed, rows="cross_fitted")).targets[0].rules
     assert ill.threshold is not None
 
 
@@ -132,7 +133,9 @@ def test_cross_fitted_thresholds_keep_their_bounds_about_as_often_as_exact_ones(
     later = other_site(rng, DISEASES[0], "logits", 4000)
     ill = later.labels[:, 0] == 1
     for seed in range(draws):
-        calibration = fit(other_site(rng, DISEASES[0], "logits", 200), DISEASES[:1], seed=seed, adapt=True)
+        calibration = fit(
+            other_site(rng, DISEASES[0], "logits", 200), DISEASES[:1], plan=Plan.of_options(seed, adapt=True)
+        )
         (answers,) = decide(calibration, later.raw, later.features)
         as_healthy, as_ill = ((answers.status == "accepted") & (answers.prediction == k) for k in (0, 1))
         errors = [(as_healthy & ill).sum(), (as_ill & ~ill).sum(), (as_healthy & ill).sum()]
@@ -144,13 +147,66 @@ def test_cross_fitted_thresholds_keep_their_bounds_about_as_often_as_exact_ones(
 def test_adapting_to_features_of_noise_certifies_nothing():
     rng = np.random.default_rng(0)
     noise = Sample([rng.normal(size=(300, 2))], rng.integers(2, size=(300, 1)), np.arange(300))
-    calibration = fit(replace(noise, features=rng.normal(size=(300, 400))), DISEASES[:1], adapt=True)
+    calibration = fit(
+        replace(noise, features=rng.normal(size=(300, 400))), DISEASES[:1], plan=Plan.of_options(adapt=True)
+    )
     assert calibration.targets[0].accepted_share == 0 and calibration.clear.threshold is None
 
 
-def test_an_old_knee_calibration_says_that_it_has_no_bound_on_the_missed():
-    lines = statement(load_calibration(STORED / "knee_1/models/calibration.json"))
-    assert f"- {NO_BOUND_ON_MISSED}" in lines and not any("10% of the ill are accepted" in line for line in lines)
+def test_a_calibration_with_one_rule_for_all_grades_promises_no_bound_on_the_missed():
+    lines = " ".join(statement(load_calibration(STORED / "knee_1/models/calibration.json")))
+    assert "at most 30% of accepted answers" in lines and "of the ill are accepted" not in lines
+
+
+def sure_model(patients, seed=0):
+    """One image a patient, and a model that is never wrong."""
+    labels = np.arange(patients) % 2
+    logit = 8.0 * labels - 4 + np.random.default_rng(seed).normal(0, 0.5, patients)
+    return Sample([np.stack([np.zeros(patients), logit], 1)], labels[:, None], np.arange(patients))
+
+
+@pytest.mark.parametrize("split", ["test", "training"])
+def test_a_patient_with_a_row_that_tests_or_trained_sets_no_threshold(split):
+    splits = np.where(np.arange(400) < 100, "tuning", "calibration").astype("U11")
+    splits[100:200:2] = split  # one eye each of 50 patients
+    assert fit(replace(eyes(np.random.default_rng(0), 200), splits=splits), DISEASES).targets[1].patients == 100
+
+
+def test_the_plan_is_stored_and_the_promise_is_worded_from_it(tmp_path):
+    sample = replace(sure_model(200), splits=np.where(np.arange(200) < 60, "tuning", "calibration"), unit="image")
+    save_calibration(fit(sample, DISEASES[:1], plan=Plan(rows="pooled")), tmp_path / "calibration.json")
+    said = statement(load_calibration(tmp_path / "calibration.json"))
+    assert said[0] == "glaucoma, for an image like the 200 images that set the thresholds:"
+    assert {APPROXIMATE["pooled"], UNKNOWN_PATIENTS} <= set(said)
+    assert not any("cross-fitted" in line or "patients" in line for line in said)
+    assert "the 140 patients who" in statement(fit(replace(sample, unit="patient"), DISEASES[:1]))[0]
+
+
+@pytest.mark.parametrize(("look", "ill_patients"), [(0, 22), (1, 29), (2, 36)])
+def test_each_look_spends_half_of_the_delta_of_the_one_before(look, ill_patients):
+    def certified(ill):  # 0.9 ** 22 < 0.1, 0.9 ** 29 < 0.05 and 0.9 ** 36 < 0.025
+        splits = np.where(np.arange(100 + 2 * ill) < 100, "tuning", "calibration")
+        sample = replace(sure_model(len(splits)), splits=splits)
+        return fit(sample, DISEASES[:1], plan=Plan(look=look)).targets[0].certifies(0)
+
+    assert certified(ill_patients) and not certified(ill_patients - 1)
+
+
+def test_images_that_their_reader_found_ungradable_count_as_errors_if_they_would_be_accepted():
+    sample = sure_model(600)
+    unreadable = (np.arange(600) % 6 == 0)[:, None]  # a third of those that the model calls healthy
+    unknown, judged = (
+        fit(replace(sample, labels=np.where(unreadable, label, sample.labels)), DISEASES[:1])
+        for label in (-1, UNGRADABLE)
+    )
+    assert unknown.targets[0].certifies(0) and unknown.clear.threshold is not None
+    assert not judged.targets[0].certifies(0) and judged.clear.threshold is None
+
+
+def test_a_calibration_is_tied_to_its_provenance():
+    provenance = Provenance("abc", {"size": 3}, {"trained": ["k"]}, mirrored=True, devices=("Acme",))
+    made = fit(sure_model(100), DISEASES[:1], provenance=provenance)
+    assert Provenance(made.weights, made.settings, made.seen, made.mirrored, made.devices) == provenance
 
 
 def test_a_stored_calibration_keeps_its_identifier():

@@ -10,8 +10,7 @@ from scipy import special, stats
 from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises, decide
-from demur.uncertainty.acceptance import accepted_by
-from demur.uncertainty.calibration import Calibration, load_calibration, save_calibration
+from demur.uncertainty.calibration import Calibration, ClearRule, accepted_by, load_calibration, save_calibration
 from demur.uncertainty.out_of_distribution import OodDetector
 from demur.uncertainty.sample import TargetSample
 from demur.uncertainty.statement import statement
@@ -65,7 +64,7 @@ def simulate(draw, target, patients, draws=DRAWS, everyone=20_000, **options):
 
 
 def answer(fitted, raw, promises):
-    return decide(Calibration(promises, [fitted]), [raw])[0]
+    return decide(Calibration(promises, [fitted], ClearRule([])), [raw])[0]
 
 
 def side_rates(ill, called_ill, accepted):
@@ -169,7 +168,7 @@ def fitted_on(draw, target, patients, **options):
 
 
 def words(fitted):
-    return "\n".join(statement(Calibration(PROMISES, [fitted])))
+    return "\n".join(statement(Calibration(PROMISES, [fitted], ClearRule([]))))
 
 
 def test_calling_everyone_healthy_does_not_pass_at_low_prevalence():
@@ -276,7 +275,13 @@ def test_a_stored_calibration_gives_the_same_answers(tmp_path):
     sample = TargetSample("nig", nig, nig[:, 0].round().clip(0, 4).astype(int), np.arange(600), np.full(600, True))
     targets = [fit_target(KL, sample[:300], sample[300:], PROMISES), fitted_on(screening, ILL, 50)]
     original = Calibration(
-        PROMISES, targets, OodDetector.fit(nig[:300], nig[300:]), "abc", {"a": [1]}, {"trained": ["f"]}
+        PROMISES,
+        targets,
+        ClearRule(["kl"]),
+        detector=OodDetector.fit(nig[:300], nig[300:]),
+        weights="abc",
+        settings={"a": [1]},
+        seen={"trained": ["f"]},
     )
     save_calibration(original, tmp_path / "c.json")
     loaded = load_calibration(tmp_path / "c.json")

@@ -58,7 +58,7 @@ def test_missed_disease_is_weighted_by_the_chance_of_an_audit():
 
     def alarms(missed):
         tables = (screened(5000, missed, 0.1, rng) for _ in range(15))
-        return sum(watches_of(t, [DISEASE], Promises(), ["disease"])[1].alarm_row is not None for t in tables)
+        return sum(watches_of(t, [DISEASE], Promises())[-1].alarm_row is not None for t in tables)
 
     assert alarms(0.1) <= 1 and alarms(0.4) >= 14
 
@@ -77,3 +77,21 @@ def test_only_the_device_whose_images_moved_is_warned_of():
     assert drift_of(table) == []
     table.loc[(table.index >= 500) & (table.device == "B"), "u_distance"] += 1.5
     assert [(drift.device, "distance" in drift.measure) for drift in drift_of(table)] == [("B", True)]
+
+
+def test_false_findings_raise_an_alarm_though_they_are_few_among_the_accepted():
+    """Findings are a tenth of the accepted answers, and half of them are false."""
+    rng, pooled, by_side = np.random.default_rng(0), 0, 0
+    for _ in range(20):
+        called_ill = rng.random(1000) < 0.1
+        label = np.where(called_ill, rng.random(1000) < 0.5, rng.random(1000) < 0.005).astype(int)
+        table = pd.DataFrame({"target": "disease", "status": "accepted", "prediction": 1 * called_ill, "label": label})
+        alarms = {(each.kind, each.side): each.alarm_row for each in watches_of(table, [DISEASE], Promises())}
+        pooled, by_side = pooled + bool(alarms["error", ""]), by_side + bool(alarms["error", "ill"])
+    assert pooled <= 2 and by_side == 20
+
+
+def test_an_accepted_answer_that_its_reader_found_ungradable_is_a_fault_and_no_missed_disease():
+    rows = {"target": "disease", "status": "accepted", "prediction": 0, "audit_ungradable": 1}
+    table = pd.DataFrame(rows | {"label": pd.array([None] * 6, "Int64")})
+    assert [each.alarm_row for each in watches_of(table, [DISEASE], Promises())] == [6, 6, None, None]

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,18 +11,16 @@ from PIL import Image
 
 from demur import DemurError
 from demur.data.sources import load_inputs
+from demur.results.folder import RESULT_FILES, OutputFolder
 from demur.system.console import NOTICE
-from demur.system.files import new_folder
-from demur.system.locks import job
-from demur.workflows.outputs import RESULT_FILES, empty_folder, output_folder
 from samples import STORED, run_cli
 
 BUNDLE = STORED / "bone_exported_3"
 HOLD = """
-import pathlib, sys
-from demur.system.locks import lock_folder
+import sys
+from demur.results.folder import OutputFolder
 
-lock_folder(pathlib.Path(sys.argv[1]))
+folder = OutputFolder(sys.argv[1], "predict")
 print("locked", flush=True)
 sys.stdin.read()
 """
@@ -53,14 +50,11 @@ def test_a_second_command_is_refused_until_the_first_is_killed(data, tmp_path, c
 
 
 def test_a_folder_stays_locked_while_it_is_replaced_by_its_finished_copy(tmp_path):
-    @job
-    def copy():
-        with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")) as partial:
+    with OutputFolder.empty(tmp_path / "new", "copy", "the copy") as folder:
+        with folder.whole() as partial:
             (partial / "weights").touch()
-        with ThreadPoolExecutor() as other, pytest.raises(DemurError, match="another command"):
-            other.submit(output_folder, tmp_path / "new", "predict", ()).result()
-
-    copy()
+        with pytest.raises(DemurError, match="another command"):
+            OutputFolder(tmp_path / "new", "predict")
     assert [path.name for path in tmp_path.rglob("*")] == ["new", "weights"]
 
 
@@ -80,28 +74,25 @@ def test_a_file_of_the_user_is_not_overwritten(name, data, capsys):
 
 def test_released_results_may_be_overwritten_unless_they_are_the_input(tmp_path):
     results = shutil.copytree(BUNDLE / "results", tmp_path / "results")
-    assert output_folder(results, "predict", RESULT_FILES, overwrite=True) == results
+    with OutputFolder(results, "predict", RESULT_FILES, overwrite=True) as folder:
+        assert folder.path == results
     with pytest.raises(DemurError, match="is an input"):
-        output_folder(results, "predict", RESULT_FILES, True, [tmp_path / "results/../results/predictions.csv"])
+        OutputFolder(results, "predict", RESULT_FILES, True, [tmp_path / "results/../results/predictions.csv"])
 
 
 def test_what_a_killed_command_left_half_written_is_removed(tmp_path):
     for name in (".new.0123abcd.partial/models", "new/.report.html.0123abcd.partial", ".notes.partial"):
         (tmp_path / name).mkdir(parents=True)
-    with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")):
+    with OutputFolder.empty(tmp_path / "new", "copy", "the copy") as folder, folder.whole():
         pass
     assert sorted(path.name for path in tmp_path.rglob("*")) == [".notes.partial", "new"]
 
 
 def test_the_half_written_folder_of_a_running_command_is_left_alone(tmp_path):
-    @job
-    def copy():
-        with new_folder(empty_folder(tmp_path / "new", "copy", "the copy")) as partial, ThreadPoolExecutor() as other:
-            (tmp_path / ".killed.0123abcd.partial").mkdir()
-            other.submit(output_folder, tmp_path, "predict", ()).result()
-            assert list(tmp_path.glob(".*")) == [partial]
-
-    copy()
+    with OutputFolder.empty(tmp_path / "new", "copy", "the copy") as folder, folder.whole() as partial:
+        (tmp_path / ".killed.0123abcd.partial").mkdir()
+        OutputFolder(tmp_path, "predict").close()
+        assert list(tmp_path.glob(".*")) == [partial]
 
 
 @pytest.mark.parametrize("marked", [True, False])

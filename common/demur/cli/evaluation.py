@@ -59,13 +59,17 @@ def calibrate(
     ill_from: IllFrom = None,
     unordered: Unordered = False,
     adapt: Annotated[bool, Option("--adapt", help="Also refit the model's last layer to this site.")] = False,
+    pool: Annotated[
+        bool, Option("--pool", help="Let the tuning rows set the thresholds too. The promises are then approximate.")
+    ] = False,
     device: Device = "auto",
 ) -> None:
     """Set thresholds on your own labelled cases, without retraining. Rates default to the bundle's, or to 0.1."""
+    from demur.uncertainty import Plan
     from demur.uncertainty.statement import statement
 
     changes = given(alpha=alpha, max_error=max_error, max_missed=max_missed, delta=delta, wrong=wrong, score=score)
-    refused = 0
+    plan, refused = Plan.of_options(seed, adapt, pool), 0
     if Path(source).is_file():
         if data is not None:
             raise DemurError(f"{source} is a table of predictions, which brings its own labels; leave --data out")
@@ -73,7 +77,7 @@ def calibrate(
             raise DemurError(f"{source} is a table, which has no features to adapt with; adapt a bundle instead")
         from demur.workflows.calibration import calibrate_table
 
-        calibration = calibrate_table(Path(source), out, changes, seed, ill_from, unordered)
+        calibration = calibrate_table(Path(source), out, changes, plan, ill_from, unordered)
         next_step = f"Apply the thresholds with: demur predict {out} NEW_PREDICTIONS.csv"
     else:
         found = Bundle.find(source)
@@ -82,7 +86,7 @@ def calibrate(
         from demur.workflows.calibration import recalibrate
 
         processes.join(found, data, out, changes)
-        calibration, refused = recalibrate(found, data, out, changes, seed, device, adapt)
+        calibration, refused = recalibrate(found, data, out, changes, plan, device)
         next_step = f"Check the new bundle on later cases with: demur evaluate {out} --data LATER"
     if processes.rank() == 0:
         print("\n".join(statement(calibration)))

@@ -31,7 +31,7 @@ def predict(
     if (Path(bundle) / "calibration.json").is_file():
         if dicom:
             raise DemurError(f"{bundle} holds thresholds for a table, which has no images; leave --dicom out")
-        from demur.workflows.calibration import apply_thresholds
+        from demur.workflows.prediction import apply_thresholds
 
         table = apply_thresholds(Path(bundle), paths, out, overwrite)
     else:
@@ -41,7 +41,7 @@ def predict(
         processes.join(found, paths, out)
         table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite, dicom)
     if len(table) <= _ROWS_SHOWN and processes.rank() == 0:
-        shown = ["image", "side", "target", "prediction", "set", "status", "validated", "reason"]
+        shown = ["image", "side", "target", "prediction", "set", "outcome", "needs_reader", "validated", "reason"]
         print(table.filter(shown).astype("string").fillna("").to_string(index=False))
     say(NOTICE)
     exit_if_refused(table)

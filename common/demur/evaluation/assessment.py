@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from demur.evaluation.intervals import Estimate, Share
-from demur.evaluation.labelled import MISSED, LabelledRows, patient_rates
+from demur.evaluation.intervals import Estimate
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
-from demur.evaluation.outcomes import OutcomeRates, covered_targets, outcome_rates, with_outcomes
+from demur.evaluation.outcomes import OutcomeRates, outcome_rates, with_outcomes
 from demur.evaluation.subgroups import group_metrics, site_levels
-from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, Check, check_clear, check_promises, judge_error
+from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, Check, check_clear, check_promises
 from demur.results.context import Context
+from demur.results.wording import ELSEWHERE, HERE, VOID
 from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.calibration import Calibration, TargetCalibration
-from demur.uncertainty.decision import ACCEPTED, ELSEWHERE, HERE, VOID
+from demur.uncertainty.decision import ACCEPTED
 
 SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
 
@@ -30,13 +31,6 @@ class TargetEvidence:
     fitted: TargetCalibration | None
     metrics: dict[str, Estimate]
     checks: list[Check]
-
-    @property
-    def unbounded_misses(self) -> Share | None:
-        """The share of the ill that is accepted as healthy, if an older calibration sets no bound on it."""
-        if self.fitted is None or self.fitted.bounds_missed or not self.checks:
-            return None
-        return patient_rates(self.labelled).get(MISSED)
 
 
 @dataclass(frozen=True)
@@ -63,22 +57,12 @@ class Assessment:
         if any(check.verdict == BROKEN for check in self.error_checks):
             return NOT_SUPPORTED
         all_met = self.error_checks and all(check.verdict == MET for check in self.checks)
-        blind = self.unlabelled or self.missing_too_many or self.context.seen
+        blind = self.unlabelled or self.context.seen
         return SUPPORTED if all_met and not blind else UNDECIDED
 
     @property
     def error_checks(self) -> list[Check]:
         return [check for check in self.checks if check.band is None]
-
-    @property
-    def missing_too_many(self) -> list[TargetEvidence]:
-        """Those with no bound on the missed, that would have broken one."""
-        return [
-            each
-            for each in self.evidence
-            if (missed := each.unbounded_misses)
-            and judge_error(missed, each.labelled.promises.max_missed).verdict == BROKEN
-        ]
 
     @property
     def sites(self) -> list[str]:
@@ -118,7 +102,7 @@ def assess(table: pd.DataFrame, targets: Sequence[Target], context: Context) -> 
         relied_on = list(rows.target[rows.status == ACCEPTED].unique()) if "status" in rows else []
         if calibration and site in outcomes:
             checks += [replace(check, site=site) for check in check_clear(outcomes[site], calibration)]
-            relied_on += covered_targets(calibration) if outcomes[site].clear.hits else []
+            relied_on += calibration.clear.covers if outcomes[site].clear.hits else []
         unlabelled += [name for name in relied_on if all(each.target.name != name for each in labelled_targets)]
     if not evidence:
         raise DemurError("no row has both a label and an answer, so there is nothing to report")

@@ -248,3 +248,20 @@ def likeliest_finding(findings: Sequence[LabelledRows]) -> dict[str, dict[str, E
         }
         for k, each in enumerate(findings)
     }
+
+
+def views_together(labelled: LabelledRows) -> LabelledRows | None:
+    """A row for each study, part and side, as MURA's authors score them; None unless some study has several views.
+
+    The probabilities are the mean of the gradable views', and the label is the highest.
+    """
+    if "study" not in labelled.rows:
+        return None
+    rows = labelled.rows[labelled.rows.study != ""]
+    rows = rows[rows.gradable.fillna(1) == 1] if "gradable" in rows else rows
+    groups = rows.groupby([key for key in ("patient", "study", "body_part", "side") if key in rows], sort=False)
+    if not (groups.image.nunique() > 1).any():
+        return None
+    means = {f"p{k}": "mean" for k in range(labelled.target.classes)}
+    studies = groups.agg(means | {"label": "max", "image": "first"}).reset_index()
+    return LabelledRows(labelled.target, labelled.promises, studies)

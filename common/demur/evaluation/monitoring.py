@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from demur.evaluation.intervals import Share, share
-from demur.results.table import people, probability_columns
+from demur.results.table import found_ungradable, people, probability_columns
 from demur.targets import Target
 from demur.uncertainty import Promises
 from demur.uncertainty.monitor import Cusum, shares_differ, values_differ
@@ -27,12 +27,14 @@ class Watch:
 
     Args:
         kind: "error" among accepted answers, or the ill that are "missed" by being accepted as healthy.
+        side: for an error, whether it is among the answers accepted as "healthy" or as "ill"; "" for all of them.
         rows: for each audit, the number of its last row in the table, counted from 1.
         faults, weights, sums: for each audit, as in `Cusum.sums`.
     """
 
     target: Target
     kind: Literal["error", "missed"]
+    side: str
     cusum: Cusum
     rows: np.ndarray
     faults: np.ndarray
@@ -57,7 +59,8 @@ class Watch:
     @property
     def title(self) -> str:
         """A table that names no target has one called "label", which would tell a reader nothing."""
-        fault = "Accepted but wrong" if self.kind == "error" else "Ill but accepted as healthy"
+        wrong = f"Accepted as {self.side} but wrong" if self.side else "Accepted but wrong"
+        fault = wrong if self.kind == "error" else "Ill but accepted as healthy"
         about = {STUDY_OUTCOME.name: " (study outcomes)", "label": ""}
         return fault + about.get(self.target.name, f" ({self.target.name})")
 
@@ -74,23 +77,41 @@ class Watch:
         )
 
 
-def watches_of(
-    table: pd.DataFrame, targets: Sequence[Target], promises: Promises, missed_for: Sequence[str] = ()
-) -> list[Watch]:
-    """The error of each target, and the missed disease of those named in `missed_for`."""
+def watches_of(table: pd.DataFrame, targets: Sequence[Target], promises: Promises) -> list[Watch]:
+    """For each target: the error of all its accepted answers, that on each side of its disease line, and the missed.
+
+    Each side is promised by itself. Among all the answers, the errors of a rare side would never show. The sum over
+    all is kept as well, since it sees sooner a fault that is on both sides.
+    """
     table = table.assign(row=np.arange(1, len(table) + 1), audit=_audits(table))
     watches = []
     for target in targets:
         rows = table[table.target == target.name]
-        rows = rows.assign(weight=_weights(rows)).dropna(subset="label")
+        rows = rows.assign(weight=_weights(rows))[_is_audited(rows)]
         accepted = rows[rows.status == "accepted"]
-        wrong = promises.errors(target)[accepted.prediction.to_numpy(int), accepted.label.to_numpy(int)]
-        watches.append(_watch(target, "error", promises.max_error, accepted.assign(fault=wrong, weight=1.0)))
-        if target.name in missed_for and target.ill_from is not None:
-            ill = rows[rows.label >= target.ill_from]
-            missed = (ill.status == "accepted") & (ill.prediction < target.ill_from).fillna(False)
-            watches.append(_watch(target, "missed", promises.max_missed, ill.assign(fault=missed)))
+        accepted = accepted.assign(fault=_is_wrong(accepted, target, promises), weight=1.0)
+        watches.append(_watch(target, "error", "", promises.max_error, accepted))
+        if target.ill_from is None:
+            continue
+        called_ill = accepted.prediction.to_numpy(int) >= target.ill_from
+        ill = rows[(rows.label >= target.ill_from).fillna(False)]
+        missed = (ill.status == "accepted") & (ill.prediction < target.ill_from).fillna(False)
+        watches += [
+            _watch(target, "error", "healthy", promises.max_error, accepted[~called_ill]),
+            _watch(target, "error", "ill", promises.max_error, accepted[called_ill]),
+            _watch(target, "missed", "", promises.max_missed, ill.assign(fault=missed)),
+        ]
     return watches
+
+
+def _is_audited(rows: pd.DataFrame) -> pd.Series:
+    return rows.label.notna() | found_ungradable(rows)
+
+
+def _is_wrong(accepted: pd.DataFrame, target: Target, promises: Promises) -> np.ndarray:
+    """For audited rows. An answer is wrong too if its reader could not judge the image."""
+    wrong = promises.errors(target)[accepted.prediction.to_numpy(int), accepted.label.fillna(0).to_numpy(int)]
+    return wrong | accepted.label.isna().to_numpy()
 
 
 def first_alarm(watches: Sequence[Watch]) -> Watch | None:
@@ -98,11 +119,11 @@ def first_alarm(watches: Sequence[Watch]) -> Watch | None:
     return min(alarmed, key=lambda watch: watch.alarm_row or 0, default=None)
 
 
-def _watch(target: Target, kind: Literal["error", "missed"], limit: float, rows: pd.DataFrame) -> Watch:
+def _watch(target: Target, kind: Literal["error", "missed"], side: str, limit: float, rows: pd.DataFrame) -> Watch:
     groups = rows.astype({"fault": float}).groupby("audit")
     audits = groups.agg(row=("row", "max"), fault=("fault", "mean"), weight=("weight", "mean")).sort_values("row")
     cusum, faults, weights = Cusum(limit), audits.fault.to_numpy(), audits.weight.to_numpy()
-    return Watch(target, kind, cusum, audits.row.to_numpy(), faults, weights, cusum.sums(faults, weights))
+    return Watch(target, kind, side, cusum, audits.row.to_numpy(), faults, weights, cusum.sums(faults, weights))
 
 
 def _audits(table: pd.DataFrame) -> np.ndarray:
@@ -116,7 +137,7 @@ def _audits(table: pd.DataFrame) -> np.ndarray:
 def _weights(rows: pd.DataFrame) -> pd.Series:
     """Where every referred row is labelled but one accepted row in ten, a referred row counts for a tenth."""
     accepted = rows.status == "accepted"
-    chance = rows.audit_chance if "audit_chance" in rows else rows.label.notna().groupby(accepted).transform("mean")
+    chance = rows.audit_chance if "audit_chance" in rows else _is_audited(rows).groupby(accepted).transform("mean")
     chance = chance.where(chance > 0)
     latest_of_each = pd.concat([chance.where(accepted).ffill(), chance.where(~accepted).ffill()], axis=1)
     return (latest_of_each.min(axis=1) / chance).fillna(1.0)
@@ -229,9 +250,7 @@ class Monitoring:
         return first_alarm(self.watches)
 
 
-def monitoring_of(
-    table: pd.DataFrame, targets: Sequence[Target], promises: Promises, missed_for: Sequence[str] = ()
-) -> Monitoring:
+def monitoring_of(table: pd.DataFrame, targets: Sequence[Target], promises: Promises) -> Monitoring:
     """`table` needs `image`, `target`, `status`, `prediction`, `label` and the `p` columns."""
     table = table.reset_index(drop=True)
     table = table.assign(**{name: "" for name in ("device", "date") if name not in table})
@@ -248,7 +267,7 @@ def monitoring_of(
         dates=table.date.tolist(),
         unit="studies" if len(outcomes) else "answers",
         promises=promises,
-        watches=watches_of(table, targets, promises, missed_for),
+        watches=watches_of(table, targets, promises),
         drift=drift_of(counted),
         total=_tally(facts),
         period=period,
@@ -259,12 +278,12 @@ def monitoring_of(
 
 
 def _facts(rows: pd.DataFrame, targets: Sequence[Target], promises: Promises) -> pd.DataFrame:
-    accepted, labelled = rows.status == "accepted", rows.label.notna()
+    accepted, labelled = rows.status == "accepted", _is_audited(rows)
     drawn = labelled | (rows.audit_drawn == 1) if "audit_drawn" in rows else labelled
     wrong = pd.Series(False, rows.index)
     for target in targets:
         own = rows[accepted & labelled & (rows.target == target.name)]
-        wrong[own.index] = promises.errors(target)[own.prediction.to_numpy(int), own.label.to_numpy(int)]
+        wrong[own.index] = _is_wrong(own, target, promises)
     trusted = accepted & ~rows.validated.isin(["void", "elsewhere"]) if "validated" in rows else accepted
     facts = {"accepted": accepted, "ungradable": is_ungradable(rows), "saved": trusted & ~drawn, "wrong": wrong}
     facts |= {"audited": accepted & labelled, "unread": drawn & ~labelled & ~is_ungradable(rows)}

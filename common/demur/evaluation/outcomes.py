@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from demur.evaluation.intervals import Share, patient_weights, share
-from demur.results.outcomes import outcomes_of, study_numbers
-from demur.results.table import people
+from demur.results.record import decide_study, grouped
+from demur.results.table import found_ungradable, images_of, people, study_numbers
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import ACCEPTED
 
@@ -18,7 +18,7 @@ class OutcomeRates:
 
     Args:
         covers: the targets that `clear` speaks of, as far as they have labels. A study is ill if it has any of them.
-        clear_error: the share of the cleared that are ill.
+        clear_error: the share of the cleared that are ill, or that their reader found ungradable.
         by_target: for each labelled target, covered or not, the share of those who have it that are cleared.
         images: how many were labelled.
     """
@@ -46,11 +46,12 @@ class OutcomeRates:
 
 
 def with_outcomes(table: pd.DataFrame, calibration: Calibration) -> pd.DataFrame | None:
-    """The rows' labels, each beside its study's outcome. None where the table and its calibration cannot give those.
+    """The rows' labels, each beside what the thresholds make of its study, also if that is void.
 
-    That is so for unordered classes, for a part of the targets, and for the rows of several calibrations.
+    It is None where the table and its calibration cannot give that:
+    for unordered classes, for a part of the targets, and for the rows of several calibrations.
     """
-    targets = [fitted.target for fitted in calibration.targets]
+    targets = calibration.questions
     if any(target.ill_from is None for target in targets) or not {"status", "prediction", "label"} <= set(table):
         return None
     if not {target.name for target in targets} <= set(table.target):
@@ -58,18 +59,14 @@ def with_outcomes(table: pd.DataFrame, calibration: Calibration) -> pd.DataFrame
     if "calibration" in table and set(table.calibration) - {"", calibration.identifier}:
         return None
     numbers = study_numbers(table)
-    outcomes = outcomes_of(table, calibration).iloc[numbers]
-    return table.filter(["image", "target", "label", "suits"]).assign(
+    studies = grouped(images_of(table.to_dict("records"), calibration))
+    outcomes = pd.DataFrame([decide_study(images, calibration) for images in studies]).iloc[numbers]
+    return table.filter(["image", "target", "label", "suits", "audit_ungradable"]).assign(
         study_number=numbers,
         person=people(table),
         outcome=outcomes.outcome.to_numpy(),
         outcome_status=outcomes.status.to_numpy(),
     )
-
-
-def covered_targets(calibration: Calibration) -> list[str]:
-    """Those that `clear` speaks of. Without a threshold for studies, that is every target."""
-    return calibration.clear.covers if calibration.clear else [fitted.target.name for fitted in calibration.targets]
 
 
 def outcome_rates(rows: pd.DataFrame, calibration: Calibration) -> OutcomeRates | None:
@@ -79,7 +76,7 @@ def outcome_rates(rows: pd.DataFrame, calibration: Calibration) -> OutcomeRates 
     on some image counts only if it is ill.
     """
     labelled_targets = set(rows.target[rows.label.notna()])
-    covers = [name for name in covered_targets(calibration) if name in labelled_targets]
+    covers = [name for name in calibration.clear.covers if name in labelled_targets]
     if not covers:
         return None
     study = np.unique(rows.study_number, return_inverse=True)[1]
@@ -99,13 +96,14 @@ def outcome_rates(rows: pd.DataFrame, calibration: Calibration) -> OutcomeRates 
     incomplete = in_any_row(rows.target.isin(covers) & rows.label.isna() & ~left_out)
     ill = examined & np.any([has[name] for name in covers], axis=0)
     healthy = examined & ~incomplete & ~ill
+    unreadable = in_any_row(rows.target.isin(covers) & found_ungradable(rows) & ~left_out)
     known, clear = ill | healthy, (studies.outcome == "clear").to_numpy()
     return OutcomeRates(
         covers,
         clear=rate(clear, known),
         healthy_clear=rate(clear, healthy),
         ill_clear=rate(clear, ill),
-        clear_error=rate(ill, known & clear, drawn_from=known),
+        clear_error=rate(ill | unreadable, (known | unreadable) & clear, drawn_from=known | unreadable),
         accepted=rate((studies.outcome_status == ACCEPTED).to_numpy(), known),
         ungradable=rate((studies.outcome == "ungradable").to_numpy(), known),
         by_target={name: rate(clear, own) for name, own in has.items()},

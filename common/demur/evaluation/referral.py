@@ -11,8 +11,7 @@ from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import Ranking
 from demur.evaluation.verdicts import judge_error
 from demur.system.errors import DemurError
-from demur.uncertainty.acceptance import accepted_by
-from demur.uncertainty.calibration import SWEPT_COVERAGES, TargetCalibration
+from demur.uncertainty.calibration import SWEPT_COVERAGES, TargetCalibration, accepted_by
 from demur.uncertainty.predictions import class_scores
 from demur.uncertainty.risk import RiskCoverage, area_under
 from demur.uncertainty.sample import one_per_patient

@@ -14,7 +14,7 @@ from demur.results.table import is_own_column
 
 FROM_HEADERS = ("device", "age", "sex")
 _MOST_NUMBERS_AS_LEVELS = 6
-_NO_GROUPS = ("all_accepted", "views", "site")
+_NO_GROUPS = ("all_accepted", "site", "audit_chance", "audit_drawn", "audit_ungradable")
 
 
 @dataclass(frozen=True)

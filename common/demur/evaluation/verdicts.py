@@ -10,8 +10,7 @@ import scipy
 from demur.evaluation.intervals import TAIL, Share, exact_interval
 from demur.evaluation.labelled import BY_PATIENT, MISSED, LabelledRows, patient_rates
 from demur.evaluation.outcomes import OutcomeRates
-from demur.uncertainty.acceptance import HEALTHY, ILL
-from demur.uncertainty.calibration import Calibration, TargetCalibration
+from demur.uncertainty.calibration import HEALTHY, ILL, Calibration, TargetCalibration
 from demur.uncertainty.statement import percent
 
 MET, UNDECIDED, BROKEN = VERDICTS = ("met", "undecided", "broken")
@@ -147,7 +146,7 @@ def check_promises(labelled: LabelledRows, fitted: TargetCalibration | None) -> 
 
 def check_clear(rates: OutcomeRates, calibration: Calibration) -> list[Check]:
     """The promises about whole studies, which only a certified threshold for them makes."""
-    if calibration.clear is None or calibration.clear.threshold is None:
+    if calibration.clear.threshold is None:
         return []
     promises = calibration.promises
     return [
@@ -194,7 +193,7 @@ def _error_checks(labelled: LabelledRows, fitted: TargetCalibration | None, rate
             continue  # where everything is referred, nothing is promised
         answers = "accepted answers" if side is None else f'accepted "{_SIDES[side]}" answers'
         checks.append(check(metric, answers, wrong, promises.max_error))
-        if side == HEALTHY:
+        if side != ILL and target.ill_from is not None:
             checks.append(check(MISSED, "ill cases", "accepted as healthy", promises.max_missed))
     return checks
 
@@ -203,7 +202,7 @@ def _set_checks(labelled: LabelledRows, fitted: TargetCalibration, rates: dict[s
     if labelled.sets is None or not fitted.patients:
         return []
     target, alpha = labelled.target, labelled.promises.alpha
-    images, sizes = labelled.with_ungradable.image.nunique(), _calibration_sizes(labelled, fitted)
+    images, sizes = labelled.with_ungradable.image.nunique(), fitted.set_sizes
 
     def check(key: str, when: str, size: int) -> Check:
         observed = rates[key + BY_PATIENT]
@@ -224,16 +223,6 @@ def _set_checks(labelled: LabelledRows, fitted: TargetCalibration, rates: dict[s
         return [check("set_coverage", "", sizes[0])]
     names = target.names or (_SIDES if target.binary else range(target.classes))
     return [check(f"set_coverage_{k}", f" when it is {name}", sizes[k]) for k, name in enumerate(names)]
-
-
-def _calibration_sizes(labelled: LabelledRows, fitted: TargetCalibration) -> list[int]:
-    """How many patients set each class's threshold. An older calibration has only their total, which is shared out."""
-    if fitted.set_sizes:
-        return list(fitted.set_sizes)
-    if not _sets_are_per_class(labelled):
-        return [fitted.patients]
-    patients = [len(np.unique(labelled.patients[labelled.labels == k])) for k in range(labelled.target.classes)]
-    return [round(fitted.patients * own / (labelled.patients.max() + 1)) for own in patients]
 
 
 def _sets_are_per_class(labelled: LabelledRows) -> bool:

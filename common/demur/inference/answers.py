@@ -1,23 +1,61 @@
-"""From a network's candidate boxes to findings on the picture."""
+"""A predictor's raw outputs as each image's answers, boxes and measurements."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
-import pandas as pd
 
 from demur.anatomy.regions import Framing
+from demur.anatomy.suitability import parts_named
 from demur.imaging.geometry import Box, carry, overlaps
-from demur.inference.attention import attention_columns
 from demur.inference.predictor import RawOutput, Refusal
-from demur.results.rows import answer_columns
-from demur.results.table import is_own_column, tidy
-from demur.targets import Target
+from demur.results.record import Answer, FoundBox, ImageResult, Measurement, RegionResult, answers_of
+from demur.results.table import is_own_column
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import REFUSED, decide
 
 LEAST_SCORE = 0.05
 _SAME_FINDING = 0.3  # IoU
+BRANCHES = ("medial", "lateral")
+"""What two maps of attention are."""
+
+
+def image_results(
+    entries: Sequence[RawOutput | Refusal], calibration: Calibration, framing: Framing
+) -> list[ImageResult]:
+    """A result for each file, whose entries follow each other."""
+    read = _regions([entry for entry in entries if isinstance(entry, RawOutput)], calibration, framing)
+    has_boxes = any(target.boxes == "own" for target in calibration.questions)
+    images = []
+    for (name, patient, study), group in groupby(entries, lambda e: (e.case.image, e.case.patient, e.case.study)):
+        own = list(group)
+        regions = tuple(next(read) if isinstance(each, RawOutput) else _refused(each, calibration) for each in own)
+        locates = has_boxes and isinstance(own[0], RawOutput) and own[0].network.candidates is not None
+        images.append(ImageResult(name, regions, patient, study, locates))
+    return images
+
+
+def stacked(
+    outputs: Sequence[RawOutput], mirrored: bool
+) -> tuple[list[np.ndarray], np.ndarray | None, np.ndarray | None]:
+    """The raw outputs of each target, the features and the descriptors, as `Sample` and `decide` take them.
+
+    If `mirrored`, each is the mean of the frame's and its mirror image's. A row that lacks one is NaN.
+    """
+
+    def stack(name: str) -> np.ndarray | None:
+        views = [(each.network, each.mirror) if mirrored else (each.network,) for each in outputs]
+        arrays = [[getattr(view, name) for view in own] for own in views]
+        if (example := next((own[0] for own in arrays if own[0] is not None), None)) is None:
+            return None
+        return np.array(
+            [np.full(example.shape, np.nan) if own[0] is None else sum(own) / len(own) for own in arrays], float
+        )
+
+    answers = stack("answer")
+    assert answers is not None
+    return list(answers.swapaxes(0, 1)), stack("features"), stack("descriptor")
 
 
 def suppress(candidates: np.ndarray) -> np.ndarray:
@@ -32,104 +70,83 @@ def suppress(candidates: np.ndarray) -> np.ndarray:
     return boxes[kept]
 
 
-def boxes_of(output: RawOutput, targets: Sequence[Target], framing: Framing) -> Iterator[tuple[str, float, Box]]:
-    """An output's own region, if it has a name, and then its findings, the surest of each first, on the picture."""
-    region = output.region
-    if region.label:
-        yield region.label, region.score, output.image.placement.to_stored(region.box)
-    if output.network.candidates is None or region.empty:
-        return
-    picture = Box(0, 0, *output.image.size[::-1])
-    for target, candidates in zip(targets, output.network.candidates, strict=False):
-        found = suppress(candidates.astype(float)) if target.boxes == "own" else np.empty((0, 5))
-        corners = carry(found[:, :4], Box(0, 0, framing.columns, framing.rows), framing.window(region.box))
-        for score, box in zip(found[:, 4], corners, strict=True):
-            if min((inside := Box(*box).intersection(picture)).width, inside.height) >= 1:  # else on the padding
-                yield target.name, round(float(score), 4), output.image.placement.to_stored(inside)
-
-
-_BOX_COLUMNS = ["image", "instance", "label", "score", "x1", "y1", "x2", "y2"]
-_WITHOUT_AN_ANSWER = ["status", "reason", "familiar"]  # all that a row keeps where there is nothing to grade
-
-
-def results_table(entries: Sequence[RawOutput | Refusal], calibration: Calibration) -> pd.DataFrame:
-    """A row for each entry and target. None of them depends on another entry."""
-    read = {index: entry for index, entry in enumerate(entries) if isinstance(entry, RawOutput)}
-    refusals = {index: entry.reason for index, entry in enumerate(entries) if isinstance(entry, Refusal)}
-    refused = pd.DataFrame({"status": REFUSED, "reason": pd.Series(refusals, dtype=str)})
-    identity = pd.DataFrame([_identity(entry) for entry in entries])
-    context = pd.DataFrame([_context(entry) for entry in entries])
-
-    parts = []
-    for fitted, answers in zip(calibration.targets, _answers(list(read.values()), calibration), strict=True):
-        with_rows = [part for part in (answers.set_axis(list(read)), refused) if len(part)]
-        answers = pd.concat(with_rows or [answers]).reindex(columns=answers.columns)
-        labels = [entry.case.labels.get(fitted.target.name) for entry in entries]
-        parts.append(identity.assign(target=fitted.target.name).join(answers).assign(label=labels).join(context))
-    return tidy(pd.concat(parts).sort_index(kind="stable"))
-
-
-def box_rows(outputs: Sequence[RawOutput], targets: Sequence[Target], framing: Framing) -> pd.DataFrame:
-    rows = [
-        (output.case.image, output.instance, label, score, *np.round(box, 1))
-        for output in outputs
-        for label, score, box in boxes_of(output, targets, framing)
-    ]
-    return pd.DataFrame(rows, columns=_BOX_COLUMNS)
-
-
-def stacked(outputs: Sequence[RawOutput]) -> tuple[list[np.ndarray], np.ndarray | None, np.ndarray | None]:
-    """The raw outputs of each target, the features and the descriptors, as `Sample` and `decide` take them."""
-
-    def stack(arrays: list[np.ndarray | None]) -> np.ndarray | None:
-        return None if arrays[0] is None else np.array(arrays, float)
-
-    networks = [output.network for output in outputs]
-    answers = list(np.array([each.answer for each in networks], float).swapaxes(0, 1))
-    return answers, stack([each.features for each in networks]), stack([each.descriptor for each in networks])
-
-
-def _answers(outputs: Sequence[RawOutput], calibration: Calibration) -> list[pd.DataFrame]:
-    """For each target, the columns that say what the model made of each output."""
+def _regions(outputs: Sequence[RawOutput], calibration: Calibration, framing: Framing) -> Iterator[RegionResult]:
     if not outputs:
-        return [_no_answers(fitted.target) for fitted in calibration.targets]
-    attention = pd.DataFrame([attention_columns(output.network.attention) for output in outputs])
-    nothing_to_grade = np.array([output.region.empty for output in outputs])
-    tables = []
-    for decisions in decide(calibration, *stacked(outputs), doubts=[output.region.doubt for output in outputs]):
-        table = answer_columns(decisions).assign(u_distance=decisions.distance, familiar=1 * decisions.in_distribution)
-        table = table.join(attention)
-        answers = table.columns.difference(_WITHOUT_AN_ANSWER)
-        tables.append(table.assign(**{name: table[name].mask(nothing_to_grade) for name in answers}))
-    return tables
+        return
+    doubts = [output.region.doubt or _unproven_part(output, calibration) for output in outputs]
+    decisions = decide(calibration, *stacked(outputs, calibration.mirrored), doubts=doubts)
+    by_row = zip(*map(answers_of, decisions), strict=True)
+    for row, (output, answers) in enumerate(zip(outputs, by_row, strict=True)):
+        region, distances = output.region, decisions[0].distance
+        part = _on_file(region.label, region.score, region.box, output) if region.label else None
+        yield RegionResult(
+            output.instance,
+            output.case.side,
+            tuple(_completed(answer, position, output, framing) for position, answer in enumerate(answers)),
+            side_assumed=region.side_assumed,
+            suits=region.suits,
+            gradable=region.gradable,
+            in_distribution=bool(decisions[0].in_distribution[row]),
+            distance=None if region.empty or distances is None else float(distances[row]),
+            part=part,
+            measurements=() if region.empty else _measured_attention(output.network.attention),
+            facts=_facts(output),
+            view=Box(*map(float, region.box)),
+            attention=output.network.attention,
+        )
 
 
-def _no_answers(target: Target) -> pd.DataFrame:
-    """For a batch in which nothing could be read: the columns that every results table has."""
-    probabilities = [f"p{k}" for k in range(target.classes)]
-    scores = ["uncertainty", "u_error", "u_msp", "u_entropy", *["severity"] * target.graded]
-    answer = ["status", "reason", "prediction", *probabilities, "set", *scores, "prediction_name"]
-    return pd.DataFrame(columns=[*answer, "u_distance", "familiar"])
+def _unproven_part(output: RawOutput, calibration: Calibration) -> str:
+    """Why the body part that the header or the table names cannot be accepted, or ""."""
+    if calibration.body_parts is None:
+        return ""
+    return calibration.body_parts.objection({*parts_named(output.header), output.case.extras.get("body_part", "")})
 
 
-def _identity(entry: RawOutput | Refusal) -> dict[str, Any]:
-    instance = entry.instance if isinstance(entry, RawOutput) else 0
-    return {"image": entry.case.image, "instance": instance, "side": entry.case.side}
+def _completed(answer: Answer, position: int, output: RawOutput, framing: Framing) -> Answer:
+    """With its label and its boxes; or, where there is nothing to grade, with nothing but the reason."""
+    target, candidates = answer.target, output.network.candidates
+    label = output.case.labels.get(target.name)
+    if output.region.empty:
+        return Answer(target, answer.status, answer.reason, label=label)
+    if target.boxes != "own" or candidates is None or position >= len(candidates):
+        return replace(answer, label=label)
+    found, picture = suppress(candidates[position].astype(float)), Box(0, 0, *output.image.size[::-1])
+    corners = carry(found[:, :4], Box(0, 0, framing.columns, framing.rows), framing.window(output.region.box))
+    inside = [Box(*box).intersection(picture) for box in corners]
+    boxes = [
+        _on_file(target.name, round(float(score), 4), box, output)
+        for score, box in zip(found[:, 4], inside, strict=True)
+        if min(box.width, box.height) >= 1  # else it is on the padding
+    ]
+    return replace(answer, label=label, boxes=tuple(boxes))
 
 
-def _context(entry: RawOutput | Refusal) -> dict[str, Any]:
-    """Whose image it is, and of what kind. What the user's table says of it wins over the header."""
-    case, header = entry.case, entry.header
-    given = {f"given_{name}" if is_own_column(name) and name != "date" else name: v for name, v in case.extras.items()}
+def _on_file(label: str, score: float, box: Box, output: RawOutput) -> FoundBox:
+    return FoundBox(label, float(score), *np.round(np.array(output.image.placement.to_stored(box), float), 1).tolist())
+
+
+def _refused(refusal: Refusal, calibration: Calibration) -> RegionResult:
+    case = refusal.case
+    answers = [Answer(t, REFUSED, refusal.reason, label=case.labels.get(t.name)) for t in calibration.questions]
+    return RegionResult(0, case.side, tuple(answers), suits=refusal.suits, gradable=False, facts=_facts(refusal))
+
+
+def _facts(entry: RawOutput | Refusal) -> dict[str, str]:
+    """What kind of image it is. What the user's table says of it wins over the header."""
+    header, extras = entry.header, entry.case.extras
+    given = {f"given_{name}" if is_own_column(name) and name != "date" else name: v for name, v in extras.items()}
     age = "" if header.age is None else f"{header.age:.3g}"
     from_header = {"device": header.device, "date": header.date, "age": age, "sex": header.sex}
-    gradable, suits = (entry.region.gradable, entry.region.suits) if isinstance(entry, RawOutput) else (0, entry.suits)
-    return {
-        "patient": case.patient,
-        "study": case.study,
-        **given,
-        **{name: given.get(name) or value for name, value in from_header.items()},
-        "side_assumed": int(isinstance(entry, RawOutput) and entry.region.side_assumed),
-        "gradable": int(gradable),
-        "suits": int(suits),
-    }
+    return given | {name: given.get(name) or value for name, value in from_header.items()}
+
+
+def _measured_attention(maps: np.ndarray | None) -> tuple[Measurement, ...]:
+    """For each of two branches: how sharp it is, and how much of it lies on the picture's left."""
+    if maps is None or len(maps) != len(BRANCHES):
+        return ()
+    on_left = (maps.shape[-1] / 2 - np.arange(maps.shape[-1])).clip(0, 1)
+    branches = list(zip(BRANCHES, maps, strict=True))
+    peaks = [Measurement(f"attention_{name}_peak", float(weights.max())) for name, weights in branches]
+    halves = [Measurement(f"attention_{name}_on_left", float((weights * on_left).sum())) for name, weights in branches]
+    return (*peaks, *halves)

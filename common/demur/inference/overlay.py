@@ -2,29 +2,31 @@
 
 import io
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from demur.anatomy.regions import Region
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import Box, resize
 from demur.imaging.reading import overlay_mark
-from demur.inference.attention import attention_maps
-from demur.inference.predictor import Predictor, RawOutput
-from demur.results.wording import VALIDATION, Answer, ImageAnswers, by_image
+from demur.inference.answers import BRANCHES
+from demur.inference.predictor import Predictor
+from demur.results.record import ImageResult, RegionResult, StudyResult
+from demur.results.wording import VALIDATION
 from demur.system.console import NOTICE
-from demur.uncertainty.decision import ACCEPTED
 
 if TYPE_CHECKING:
-    from demur.inference.reader import Reader, Results
+    from demur.inference.reader import Results
 
 _NO_MAP = "Grad-CAM and other maps need the original bundle"
 
 _ORANGE, _SKY, _YELLOW = (230, 159, 0), (86, 180, 233), (240, 228, 66)  # Okabe and Ito's
 _LINE = 19
+_LETTER = 6.8  # the mean width of one, in pixels
 _WIDTH = 640  # of a single panel; several are smaller
 
 
@@ -42,11 +44,28 @@ def overlay_names(images: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def maps_of(predictor: Predictor, picture: Picture, output: RawOutput) -> dict[str, np.ndarray]:
-    """By title, maps (layers, h, w) over the region's window: the network's own, or else its attention."""
-    own = predictor.explain(picture, output.region)
-    maps = {title: weights[None] for title, weights in own.items()} or attention_maps(output.network.attention)
-    return {title: weights * (not output.region.empty) for title, weights in maps.items()}
+def maps_of(predictor: Predictor, picture: Picture, region: RegionResult) -> dict[str, np.ndarray]:
+    """By title, maps (layers, h, w) over the region's window: the network's own, or else its attention.
+
+    A branch is only trained to keep to its side, and on some knees it does not. So pictures do not name them.
+    """
+    assert region.view is not None
+    maps = {title: weights[None] for title, weights in predictor.explain(picture, Region(region.view)).items()}
+    if not maps and (attention := region.attention) is not None:
+        two = len(attention) == len(BRANCHES)
+        maps = {"Attention of the two branches, orange and blue" if two else "Strong features": attention}
+    has_answer = region.answers[0].prediction is not None
+    return {title: weights * has_answer for title, weights in maps.items()}
+
+
+def captions(study: StudyResult, image: ImageResult) -> list[str]:
+    """The study's verdict, the image's answers, and whether a person should read it."""
+    others = f" (a study of {len(study.images)} images)" if len(study.images) > 1 else ""
+    lines = [f"{study.words.verdict}{others}"]
+    for card in study.cards(image):
+        lines.append(f"{card.words.title}: {card.words.result}" + ("" if card.gradable else f", since {card.reason}"))
+    decision, validation = study.words.decision, VALIDATION[study.validated]
+    return [*lines, decision, *([] if validation in decision else [validation])]
 
 
 def map_colours(picture: Picture) -> list[tuple[int, int, int]]:
@@ -57,46 +76,35 @@ def map_colours(picture: Picture) -> list[tuple[int, int, int]]:
 class Overlays:
     """The overlay of any image that was read, as a PNG: a panel for each of the network's maps, and captions."""
 
-    def __init__(self, reader: "Reader", results: "Results") -> None:
-        self.reader = reader
-        self.results = results
+    def __init__(self, predictor: Predictor, results: "Results") -> None:
+        self.predictor, self.results = predictor, results
+        self.sources = {case.image: case.source for case in results.cases}
         self.font = ImageFont.load_default(14)
-        self.outputs: dict[str, list[RawOutput]] = {}
-        for output in results.outputs:
-            self.outputs.setdefault(output.case.image, []).append(output)
 
-    @cached_property
-    def _images(self) -> dict[str, ImageAnswers]:
-        return {each.image: each for each in by_image(self.results.table, self.results.boxes, self.reader.calibration)}
-
-    def __call__(self, image: str) -> bytes:
-        outputs, answers = self.outputs[image], self._images[image].answers
-        picture, predictor = read_image(outputs[0].case.source), self.reader.predictor
+    def __call__(self, name: str) -> bytes:
+        study, image = self.results.find(name)
+        picture, predictor, regions = read_image(self.sources[name]), self.predictor, image.regions
         no_map = {"" if predictor.runtime.has_maps else _NO_MAP: np.zeros((0, 1, 1))}
-        maps = [maps_of(predictor, picture, output) or no_map for output in outputs]
-        windows = [predictor.framing.window(output.region.box) for output in outputs]
+        maps = [maps_of(predictor, picture, region) or no_map for region in regions]
+        windows = [predictor.framing.window(region.view) for region in regions if region.view]
         scale = (_WIDTH if len(maps[0]) == 1 else 448) / max(picture.pixels.shape[:2])
+        boxes = [found for card in study.cards(image) for found in card.boxes]
         panels = []
         for title in maps[0]:
             panel = _scaled(picture, scale)
             for own, window in zip(maps, windows, strict=True):
                 _tint(panel, own[title], window, scale, map_colours(picture))
-            for output, window in zip(outputs, windows, strict=True):
-                if output.region.label:
-                    name = (output.case.side or str(output.instance)) if len(outputs) > 1 else ""
-                    self._outline(panel, window, scale, name, (255, 255, 255), inside=True)
-            for found in (found for answer in answers for found in answer.boxes):
+            for region, window in zip(regions, windows, strict=True):
+                if region.part:
+                    mark = (region.side or str(region.instance)) if len(regions) > 1 else ""
+                    self._outline(panel, window, scale, mark, (255, 255, 255), inside=True)
+            for found in boxes:
                 box = picture.placement.to_picture(Box(found.x1, found.y1, found.x2, found.y2))
                 self._outline(panel, box, scale, f"{found.label} {found.score:.2f}", _YELLOW)
             panels.append((title, panel))
-        captions = [
-            line for answer in answers for line in (f"{answer.words.title}: {answer.words.result}", _verdict(answer))
-        ]
-        captions += [
-            VALIDATION[answers[0].validated],
-            f"{self.results.context.model}, calibration {answers[0].calibration}",
-        ]
-        return self._page(panels, captions + ["This model was trained on drawn images."] * self.reader.synthetic)
+        origin = [f"{self.results.context.model}, calibration {study.calibration.identifier}"]
+        origin += ["This model was trained on drawn images."] * self.results.synthetic
+        return self._page(panels, [*captions(study, image), *origin])
 
     def _outline(
         self, panel: Image.Image, box: Box, scale: float, text: str, colour: tuple[int, ...], inside: bool = False
@@ -108,7 +116,9 @@ class Overlays:
 
     def _page(self, panels: Sequence[tuple[str, Image.Image]], captions: Sequence[str]) -> bytes:
         step = max(panels[0][1].width, *(int(self.font.getlength(title)) + 6 for title, _ in panels)) + 6
-        lines, height = [*captions, NOTICE], panels[0][1].height + _LINE + 5
+        letters = int(max(step * len(panels), _WIDTH) / _LETTER)
+        lines = [*(line for caption in captions for line in textwrap.wrap(caption, letters)), NOTICE]
+        height = panels[0][1].height + _LINE + 5
         width = max(step * len(panels), *(int(self.font.getlength(line)) + 12 for line in lines))
         page = Image.new("RGB", (width, height + _LINE * len(lines) + 10))
         pen = ImageDraw.Draw(page)
@@ -121,12 +131,6 @@ class Overlays:
         buffer = io.BytesIO()
         page.save(buffer, "PNG", pnginfo=overlay_mark())
         return buffer.getvalue()
-
-
-def _verdict(answer: Answer) -> str:
-    if answer.status == ACCEPTED or answer.tone in ("clear", "quiet"):
-        return f"    {answer.words.verdict}."
-    return f"    {answer.words.decision}"
 
 
 def _scaled(picture: Picture, scale: float) -> Image.Image:

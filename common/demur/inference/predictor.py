@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from demur.data.cache import FeatureCache
 
 Alteration = Callable[[Picture], Picture]
-_AVERAGED = ("logits", "nig", "features", "descriptor")
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,6 @@ class Predictor:
         self.suitability = suitability
         self.batch_size = max(batch_size, 1)
         self.features = features
-        self.mirrored = False  # whether to average with each frame's mirror image, which the calibration says
         self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
     @property
@@ -198,8 +196,5 @@ class Predictor:
             return
         with self._network_in_use:
             batch = self.runtime(np.stack(frames))
-            if self.mirrored:  # boxes and maps stay those of the frame as it is
-                mirror = self.runtime(np.stack(frames)[..., ::-1].copy())
-                batch |= {name: (batch[name] + mirror[name]) / 2 for name in _AVERAGED if name in batch}
         for index in range(len(frames)):
             yield NetworkOutputs.of({name: values[index] for name, values in batch.items()})

@@ -4,7 +4,7 @@ import datetime
 import io
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,40 +16,64 @@ from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
 from demur.data.sources import given_inputs, load_inputs
-from demur.inference.answers import box_rows, results_table
-from demur.inference.overlay import Overlays
+from demur.inference.answers import image_results
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
 from demur.results.context import Context
-from demur.results.naming import result_names
-from demur.results.outcomes import outcome_tally, outcomes_of
-from demur.results.rows import with_validity
-from demur.results.table import tidy
+from demur.results.record import ImageResult, StudyResult, ValidityRule, batch_validity, studies_of
+from demur.results.table import BOX_COLUMNS, box_rows, outcome_tally, outcomes_table, predictions_table
+from demur.results.wording import ELSEWHERE, HERE, result_names
 from demur.system.console import SYNTHETIC_NOTICE, count, warn
 from demur.system.errors import DemurError
 from demur.uncertainty.calibration import load_calibration
 
-_ONLY_IF_KNOWN = ("patient", "study", "age", "sex")
-
 
 @dataclass(frozen=True)
 class Results:
-    """`predictions.csv`, `boxes.csv`, `true_boxes.csv` where boxes can be scored, and `context.json`.
+    """The studies of one batch, and the tables that are written from them.
 
     Args:
-        outputs: what the rows were made from, for drawing overlays. Results that were read back have none.
+        images: those of all the studies, in the order of the input.
+        cases: what they were read from, for their true boxes and their pictures.
+        outputs: the network's own, of which `Reader.run` made them.
     """
 
-    table: pd.DataFrame
-    boxes: pd.DataFrame
-    true_boxes: pd.DataFrame | None
+    studies: list[StudyResult]
+    images: Sequence[ImageResult]
     context: Context
+    cases: Sequence[Case] = ()
     outputs: Sequence[RawOutput] = ()
+    synthetic: bool = False
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """`predictions.csv`."""
+        return predictions_table(
+            self.images, self.studies, **({"trained_on": "drawn images"} if self.synthetic else {})
+        )
 
     @cached_property
     def outcomes(self) -> pd.DataFrame:
         """`outcomes.csv`."""
-        assert self.context.calibration is not None
-        return outcomes_of(self.table, self.context.calibration, self.boxes)
+        return outcomes_table(self.studies)
+
+    @cached_property
+    def boxes(self) -> pd.DataFrame:
+        """`boxes.csv`."""
+        return pd.DataFrame(box_rows(self.images), columns=BOX_COLUMNS)
+
+    @property
+    def true_boxes(self) -> pd.DataFrame | None:
+        """`true_boxes.csv`; None unless the model locates findings, and the input has labels."""
+        can_be_scored = any(image.locates for image in self.images) and any(case.labels for case in self.cases)
+        return box_table(self.cases) if can_be_scored else None
+
+    def find(self, name: str) -> tuple[StudyResult, ImageResult]:
+        """The image of this name, and its study."""
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, tuple[StudyResult, ImageResult]]:
+        return {image.name: (study, image) for study in self.studies for image in study.images}
 
 
 class Prediction:
@@ -58,6 +82,11 @@ class Prediction:
     def __init__(self, reader: "Reader", results: Results) -> None:
         self._reader = reader
         self._results = results
+
+    @property
+    def studies(self) -> list[StudyResult]:
+        """The record of each study, from which the tables are written."""
+        return self._results.studies
 
     @property
     def table(self) -> pd.DataFrame:
@@ -86,17 +115,15 @@ class Prediction:
         name = names[0] if image is None else image.as_posix() if isinstance(image, Path) else str(image)
         if name not in names:
             raise DemurError(f'"{name}" is not in the image column of the results, which begins with "{names[0]}"')
-        if name not in self._overlays.outputs:
-            raise DemurError(f"there is no overlay of {self.table.reason[self.table.image == name].iloc[0]}")
-        return Image.open(io.BytesIO(self._overlays(name)))
+        if refusal := self._results.find(name)[1].refusal:
+            raise DemurError(f"there is no overlay of {refusal}")
+        from demur.inference.overlay import Overlays  # which a plain prediction need not load
 
-    @cached_property
-    def _overlays(self) -> Overlays:
-        return Overlays(self._reader, self._results)
+        return Image.open(io.BytesIO(Overlays(self._reader.predictor, self._results)(name)))
 
     def __repr__(self) -> str:
         images = count(self.table.image.nunique(), "image")
-        return f"<Prediction of {images} by {self._results.context.model}: {outcome_tally(self.outcomes)}>"
+        return f"<Prediction of {images} by {self._results.context.model}: {outcome_tally(self.studies)}>"
 
 
 class Reader:
@@ -113,7 +140,7 @@ class Reader:
             )
         self.calibration = load_calibration(self.bundle.calibration)
         self._require_fitting_calibration()
-        predictor.mirrored = self.calibration.mirrored
+        self.validated = validated_of(self.bundle)
 
     @property
     def class_names(self) -> dict[str, list[str]]:
@@ -143,44 +170,64 @@ class Reader:
     def __repr__(self) -> str:
         return f"<Reader of {self.bundle.name} {self.bundle.version}, calibration {self.calibration.identifier}>"
 
-    def run(self, cases: Sequence[Case], description: str = "Reading", alter: Alteration | None = None) -> Results:
-        """The one call from cases to results. Several threads may make it at once."""
-        return self.results(self.predictor.run(cases, description, alter))
-
-    def results(self, entries: Sequence[RawOutput | Refusal]) -> Results:
-        """The second half of `run`, for outputs that were made in several processes, or stored."""
-        outputs = [entry for entry in entries if isinstance(entry, RawOutput)]
-        locates = any(t.boxes == "own" for t in self.targets) and any(o.network.candidates is not None for o in outputs)
-        table, boxes = results_table(entries, self.calibration), box_rows(outputs, self.targets, self.predictor.framing)
-        return self._as_one_batch(
-            table, boxes, box_table(entry.case for entry in entries) if locates else None, outputs
-        )
-
-    def joined(self, parts: Sequence[Results]) -> Results:
-        """The results of several runs, as if they had been one."""
-        widest_first = sorted((part.table.columns for part in parts), key=len, reverse=True)
-        columns = list(dict.fromkeys(name for names in widest_first for name in names))
-        true = [part.true_boxes for part in parts if part.true_boxes is not None]
-        return self._as_one_batch(
-            tidy(pd.concat([part.table for part in parts])[columns]),
-            _concatenated([part.boxes for part in parts]),
-            _concatenated(true) if true else None,
-            [output for part in parts for output in part.outputs],
-        )
-
-    def _as_one_batch(
-        self, table: pd.DataFrame, boxes: pd.DataFrame, true_boxes: pd.DataFrame | None, outputs: Sequence[RawOutput]
+    def run(
+        self,
+        cases: Sequence[Case | Refusal],
+        description: str = "Reading",
+        alter: Alteration | None = None,
+        validity: ValidityRule | None = None,
+        for_adapting: bool = False,
+        name_files: bool = True,
     ) -> Results:
-        """Add what can be said only of a whole batch: which columns are empty, and whether it is another site's."""
-        unknown = [name for name in _ONLY_IF_KNOWN if name in table and (table[name] == "").all()]
-        unlabelled = "label" not in table or table.label.isna().all()
-        table = table.drop(columns=[*unknown, *["label"] * int(unlabelled)], errors="ignore")
-        table, warnings = with_validity(table, self.calibration, self.bundle.calibrated_here)
-        if self.synthetic:
-            table, warnings = table.assign(trained_on="drawn images"), [SYNTHETIC_NOTICE, *warnings]
+        """The one call from cases to studies. Several threads may make it at once.
+
+        Args:
+            cases: a file that is already known not to be readable is given as its refusal. It counts in its study.
+            alter: changes each picture once it is decoded.
+            validity: the caller's own rule. By default a study is void if its batch is unlike the calibration's.
+            for_adapting: whether the `outputs` must have all that a later adaptation takes.
+            name_files: whether a refusal begins with its file's name.
+        """
+        files = [each.case if isinstance(each, Refusal) else each for each in cases]
+        to_read = [each for each in cases if isinstance(each, Case)]
+        mirror = self.calibration.mirrored or (for_adapting and not self._is_symmetric)
+        entries = self.predictor.run(to_read, description, alter, mirror)
+        if len(to_read) < len(cases):
+            places = {case.image: place for place, case in enumerate(files)}
+            refusals = [each for each in cases if isinstance(each, Refusal)]
+            entries = sorted([*entries, *refusals], key=lambda entry: places[entry.case.image])
+        if not name_files:
+            entries = [_without_file_name(entry) if isinstance(entry, Refusal) else entry for entry in entries]
+        results = self.conclude(self.answers_from(entries), files, validity)
+        return replace(results, outputs=[entry for entry in entries if isinstance(entry, RawOutput)])
+
+    def answer(self, cases: Sequence[Case], description: str = "Reading") -> list[ImageResult]:
+        """The first half of `run`, for a batch that is read in parts or by several processes."""
+        return self.answers_from(self.predictor.run(cases, description, mirror=self.calibration.mirrored))
+
+    def answers_from(self, entries: Sequence[RawOutput | Refusal]) -> list[ImageResult]:
+        """The same for outputs of its network that were kept."""
+        return image_results(entries, self.calibration, self.predictor.framing)
+
+    def conclude(
+        self, images: Sequence[ImageResult], cases: Sequence[Case] = (), validity: ValidityRule | None = None
+    ) -> Results:
+        """The second half: what can be said only of a whole study, or of a whole batch."""
+        rule = validity or batch_validity(self.calibration, local=self.validated == HERE)
+        studies = studies_of(images, self.calibration, rule)
+        warnings = [*self.notices, *dict.fromkeys(text for study in studies for text in study.validity.warnings)]
         model, today = f"{self.bundle.name} {self.bundle.version}", datetime.date.today().isoformat()
         context = Context(model, self.calibration, warnings, bundle=self.bundle.as_typed, date=today)
-        return Results(table, boxes, None if unlabelled else true_boxes, context, outputs)
+        return Results(studies, images, context, cases, synthetic=self.synthetic)
+
+    @property
+    def notices(self) -> list[str]:
+        """The warnings that go with every one of its results."""
+        return [SYNTHETIC_NOTICE] if self.synthetic else []
+
+    @cached_property
+    def _is_symmetric(self) -> bool:
+        return self.predictor.is_symmetric()
 
     def _require_fitting_calibration(self) -> None:
         path, weights = self.bundle.calibration, self.bundle.weights
@@ -196,9 +243,13 @@ class Reader:
             raise DemurError(f"{path} was fitted for other targets than the config has; {way_out}")
 
 
-def _concatenated(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """An empty table has no types, and would take them from the others too."""
-    return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
+def validated_of(bundle: Bundle) -> str:
+    """Whether a bundle's promises were made on the user's own patients. Synthetic images are nobody's."""
+    return HERE if bundle.calibrated_here and not bundle.synthetic else ELSEWHERE
+
+
+def _without_file_name(refusal: Refusal) -> Refusal:
+    return replace(refusal, reason=refusal.reason.removeprefix(f"{refusal.case.path.name}: "))
 
 
 def _first_change(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str:

@@ -134,9 +134,10 @@ class ClinNetLoss(nn.Module):
 
 
 def ranked_probability_score(probabilities: Tensor, grade: Tensor) -> Tensor:
-    """``sum_k (P(grade <= k) - [grade <= k])^2`` for `probabilities` (B, K), as (B,): a far miss costs more than a near one.
+    """``sum_k (P(grade <= k) - [grade <= k])^2`` for `probabilities` (B, K), as (B,).
 
-    It is a proper score (Epstein, Journal of Applied Meteorology, 1969), so it does not distort the probabilities.
+    A far miss costs more than a near one. It is a proper score (Epstein, Journal of Applied Meteorology, 1969), so it
+    does not distort the probabilities.
     """
     reached = grade[:, None] <= torch.arange(probabilities.shape[1], device=grade.device)
     return (probabilities.cumsum(1) - reached.float()).square().sum(1)

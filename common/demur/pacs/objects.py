@@ -21,8 +21,8 @@ from demur.inference.reader import Reader
 from demur.pacs.content_items import dataset, derived_uid, reference
 from demur.pacs.sources import file_under
 from demur.pacs.structured_report import SCHEME, Provenance, Source, image_content, study_content
-from demur.results.wording import VALIDATION, ImageAnswers, StudyAnswers
-from demur.uncertainty.decision import ELSEWHERE, VOID
+from demur.results.record import ImageResult, StudyResult
+from demur.results.wording import ELSEWHERE, VALIDATION, VOID
 
 _SERIES_NUMBERS = {"study": 9000, "report": 9001, "overlay": 9002}  # after whatever the scanner made
 _MARKS = {ELSEWHERE: ", not validated", VOID: ", void"}
@@ -38,16 +38,15 @@ class DicomObject:
 
 
 class ResultObjects:
-    """Makes the objects of results that have one value of `validated`, and these `warnings`."""
+    """Makes the objects of one study."""
 
-    def __init__(self, reader: Reader, validated: str, warnings: Sequence[str]) -> None:
-        bundle, self.targets = reader.bundle, reader.targets
+    def __init__(self, reader: Reader, study: StudyResult) -> None:
+        bundle, self.study = reader.bundle, study
         identity = bundle.name, bundle.version, reader.predictor.weights_sha256, reader.calibration.identifier
-        self.provenance = Provenance(*identity, validated, list(warnings))
+        self.provenance = Provenance(*identity, study.validated, [*reader.notices, *study.validity.warnings])
 
     def study_report(
         self,
-        study: StudyAnswers,
         header: Dataset,
         sources: Mapping[str, Source],
         replaces: tuple[str, str] | None = None,
@@ -59,13 +58,14 @@ class ResultObjects:
             sources: by image. A file that is no image has none.
             replaces: the series and instance UIDs of an earlier report of the study.
         """
-        images = {image.image: image for image in study.images}
+        study = self.study
+        images = {image.name: image for image in study.images}
         said = sorted(_what_is_said(images[name], source) for name, source in sources.items())
-        own = self._uid("study", header, said, study.outcome, replaces)
+        own = self._uid("study", header, said, study.decision[:2], replaces)
         mark = _MARKS.get(study.validated, "")
         description = f"Demur {self.provenance.model[:20]}: {study.outcome}{mark} (research)"
         with discreetly():
-            content = study_content(study, sources, self.targets, self.provenance, own)
+            content = study_content(study, sources, self.provenance, own)
             identity = self._identity("study", own, derived_uid(own, "series"), 1, description)
             report = _document(content, header, list(sources.values()), identity)
             if replaces:
@@ -73,14 +73,14 @@ class ResultObjects:
                 report.PredecessorDocumentsSequence = [_references(header, earlier)]
             return _filed(report, header)
 
-    def image_report(self, image: ImageAnswers, source: Source, number: int) -> DicomObject:
+    def image_report(self, image: ImageResult, source: Source, number: int) -> DicomObject:
         """`number` is its place in the study's series of such reports."""
         identity = self._in_series("report", image, source, number)
         with discreetly():
-            content = image_content(image, source, self.provenance, identity["sop_instance_uid"])
+            content = image_content(self.study, image, source, self.provenance, identity["sop_instance_uid"])
             return _filed(_document(content, source.header, [source], identity), source.header)
 
-    def capture(self, image: ImageAnswers, source: Source, number: int, png: bytes) -> DicomObject:
+    def capture(self, image: ImageResult, source: Source, number: int, png: bytes) -> DicomObject:
         header, provenance = source.header, self.provenance
         with discreetly():
             capture = hd.sc.SCImage(
@@ -102,8 +102,8 @@ class ResultObjects:
             capture.SourceImageSequence = [reference(header.SOPClassUID, header.SOPInstanceUID)]
             return _filed(capture, header)
 
-    def _in_series(self, kind: str, image: ImageAnswers, source: Source, number: int) -> dict[str, Any]:
-        own = self._uid(kind, source.header, _what_is_said(image, source), [answer.tone for answer in image.answers])
+    def _in_series(self, kind: str, image: ImageResult, source: Source, number: int) -> dict[str, Any]:
+        own = self._uid(kind, source.header, _what_is_said(image, source), self.study.decision[:2])
         series = self._uid(f"series of {kind}", source.header)
         return self._identity(kind, own, series, number, f"Demur {self.provenance.model[:30]} {kind} (research only)")
 
@@ -157,9 +157,13 @@ def _references(header: Dataset, objects: Sequence[tuple[str, str, str]]) -> Dat
     return dataset(StudyInstanceUID=header.StudyInstanceUID, ReferencedSeriesSequence=listed)
 
 
-def _what_is_said(image: ImageAnswers, source: Source) -> str:
+def _what_is_said(image: ImageResult, source: Source) -> str:
     """Without the probabilities, whose last digits differ from one machine to the next."""
-    answers = [(each.instance, each.side, each.target, each.status, each.prediction) for each in image.answers]
+    answers = [
+        (region.instance, region.side, answer.target.name, answer.status, answer.prediction)
+        for region in image.regions
+        for answer in region.answers
+    ]
     return f"{source.header.SOPInstanceUID} {answers}"
 
 

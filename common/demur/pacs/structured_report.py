@@ -11,7 +11,8 @@ from demur import __version__
 from demur.pacs import content_items as items
 from demur.pacs.content_items import CONTEXT, MODIFIER, SELECTED_FROM, derived_uid
 from demur.pacs.sources import SIDES
-from demur.results.wording import VALIDATION, Answer, FoundBox, ImageAnswers, StudyAnswers
+from demur.results.record import FoundBox, ImageResult, StudyResult
+from demur.results.wording import VALIDATION, Card
 from demur.system.console import NOTICE
 from demur.targets import Target
 
@@ -22,6 +23,8 @@ _DEVICE_UID = "2.25.168104817277382754208266125973077514182"
 _ENGLISH = Code("en-US", "RFC5646", "English (United States)")
 _PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
 _EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
+_SIDE = Code("side", SCHEME, "Side")
+_ASSUMED_SIDE = Code("assumed_side", SCHEME, "Side, assumed from its place on the film")
 _SOURCE = Code("260753009", "SCT", "Source")
 # By tone, so that only a model that was validated here calls anything normal or absent.
 _CONCLUSIONS = {"finding": codes.SCT.Abnormal, "clear": codes.SCT.Normal}
@@ -48,34 +51,42 @@ class Provenance:
     warnings: Sequence[str]
 
 
-def image_content(image: ImageAnswers, source: Source, provenance: Provenance, uid: str) -> Dataset:
-    """A group for each answer and one for each box. `uid` is the report's, which those inside it derive from."""
-    groups = _Groups(provenance, uid, {})
-    return _report(provenance, [], [*groups.of_image(image, source)] or [groups.refusal(image.refusal, [source])])
+def image_content(study: StudyResult, image: ImageResult, source: Source, provenance: Provenance, uid: str) -> Dataset:
+    """The study's outcome in words, a group for each answer and one for each box.
+
+    `uid` is the report's, which those inside it derive from.
+    """
+    groups = _Groups(provenance, uid, {}, study.accepted)
+    content = [*groups.of_image(study.cards(image), source)] or [groups.refusal(image.refusal, [source])]
+    return _report(provenance, [_summary(study)], content)
 
 
-def study_content(
-    study: StudyAnswers, sources: Mapping[str, Source], targets: Sequence[Target], provenance: Provenance, uid: str
-) -> Dataset:
+def study_content(study: StudyResult, sources: Mapping[str, Source], provenance: Provenance, uid: str) -> Dataset:
     """The outcome, and then the same groups for every image, with standard codes beside the private ones."""
-    groups = _Groups(provenance, uid, {target.name: target for target in targets})
+    groups = _Groups(provenance, uid, {target.name: target for target in study.calibration.questions}, study.accepted)
     content: list[Dataset] = []
     refused: dict[str, list[Source]] = {}
     for image in study.images:
-        if image.answers:
-            content += groups.of_image(image, sources[image.image])
-        else:
-            refused.setdefault(image.refusal, []).extend([sources[image.image]] if image.image in sources else [])
+        own = [sources[image.name]] if image.name in sources else []
+        if image.refusal:
+            refused.setdefault(image.refusal, []).extend(own)
+        elif own:
+            content += groups.of_image(study.cards(image), own[0])
     content += [groups.refusal(reason, own) for reason, own in refused.items()]
     summary = [
         _word("outcome", "Outcome", study.outcome),
-        _word("study_status", "Study status", study.status),
-        items.coded(codes.DCM.Conclusion, _CONCLUSIONS.get(study.tone, codes.SCT.Indeterminate)),
-        _text("summary", "Summary", f"{study.verdict}. {study.decision}"),
+        _word("study_status", "Study status", study.decision.status),
+        items.coded(codes.DCM.Conclusion, _CONCLUSIONS.get(study.words.tone, codes.SCT.Indeterminate)),
+        _summary(study),
+        _text("impression", "Impression", study.words.impression),
     ]
-    if study.findings:
-        summary.append(_text("findings", "Findings", study.findings))
+    if study.words.findings:
+        summary.append(_text("findings", "Findings", study.words.findings))
     return _report(provenance, summary, content)
+
+
+def _summary(study: StudyResult) -> Dataset:
+    return _text("summary", "Summary", f"{study.words.verdict}. {study.words.decision}")
 
 
 def _report(provenance: Provenance, summary: Sequence[Dataset], groups: Sequence[Dataset]) -> Dataset:
@@ -101,10 +112,14 @@ def _report(provenance: Provenance, summary: Sequence[Dataset], groups: Sequence
 
 
 class _Groups:
-    """Makes one report's measurement groups. Answers of the `targets` also get the standard codes for disease."""
+    """Makes one report's measurement groups.
 
-    def __init__(self, provenance: Provenance, uid: str, targets: Mapping[str, Target]) -> None:
-        self.uid, self.targets, self.made = uid, targets, 0
+    Answers of the `targets` also get the standard codes for disease, which is undetermined unless their study is
+    `accepted`.
+    """
+
+    def __init__(self, provenance: Provenance, uid: str, targets: Mapping[str, Target], accepted: bool) -> None:
+        self.uid, self.targets, self.accepted, self.made = uid, targets, accepted, 0
         self.model = [
             items.text(codes.DCM.AlgorithmName, provenance.model, MODIFIER),
             items.text(codes.DCM.AlgorithmVersion, provenance.version, MODIFIER),
@@ -112,9 +127,9 @@ class _Groups:
             items.text(codes.DCM.AlgorithmParameters, f"Demur {__version__}", MODIFIER),
         ]
 
-    def of_image(self, image: ImageAnswers, source: Source) -> Iterator[Dataset]:
-        yield from (self._answer(answer, source) for answer in image.answers)
-        yield from (self._box(box, answer, source) for answer in image.answers for box in answer.boxes)
+    def of_image(self, cards: Sequence[Card], source: Source) -> Iterator[Dataset]:
+        yield from (self._answer(answer, source) for answer in cards)
+        yield from (self._box(box, answer, source) for answer in cards for box in answer.boxes)
 
     def refusal(self, reason: str, sources: Sequence[Source]) -> Dataset:
         content = [
@@ -125,7 +140,7 @@ class _Groups:
         ]
         return self._group("Not read", content, "1501")
 
-    def _answer(self, answer: Answer, source: Source) -> Dataset:
+    def _answer(self, answer: Card, source: Source) -> Dataset:
         """Where the image cannot be graded, the group has no class and no probability, only the reason."""
         words = answer.words
         measurements, evaluations = self._graded(answer) if answer.gradable else ([], [])
@@ -134,14 +149,18 @@ class _Groups:
             *measurements,
             _word("status", "Status", answer.status),
             *evaluations,
-            *([items.coded(_code("side", "Side"), SIDES[answer.side])] if answer.side else []),
+            *(
+                [items.coded(_ASSUMED_SIDE if answer.side_assumed else _SIDE, SIDES[answer.side])]
+                if answer.side
+                else []
+            ),
             items.image(codes.DCM.SourceOfMeasurement, source.header),
             _text("result", "Result", f"{words.result}. {words.set}".strip()),
             _text("decision", "Decision", words.decision),
         ]
         return self._group(words.title, content, "1501")
 
-    def _graded(self, answer: Answer) -> tuple[list[Dataset], list[Dataset]]:
+    def _graded(self, answer: Card) -> tuple[list[Dataset], list[Dataset]]:
         """The answer's measurements, and its qualitative evaluations."""
         if answer.prediction is None:
             return [], []
@@ -156,11 +175,11 @@ class _Groups:
         ]
         if (target := self.targets.get(answer.target)) and target.ill_from is not None:
             measurements.append(items.number(codes.DCM.Probability, sum(answer.probabilities[target.ill_from :])))
-            presence = _PRESENCE.get(answer.tone) if answer.status == "accepted" else None
+            presence = _PRESENCE.get(answer.tone) if self.accepted else None
             evaluations.append(items.coded(_code("disease", "Disease"), presence or codes.SCT.Undetermined))
         return measurements, evaluations
 
-    def _box(self, box: FoundBox, answer: Answer, source: Source) -> Dataset:
+    def _box(self, box: FoundBox, answer: Card, source: Source) -> Dataset:
         corners = [(box.x1, box.y1), (box.x2, box.y1), (box.x2, box.y2), (box.x1, box.y2), (box.x1, box.y1)]
         content = [
             *self._about(box.label, answer, source),
@@ -169,8 +188,10 @@ class _Groups:
         ]
         return self._group(f"Box: {box.label}", content, "1410")
 
-    def _about(self, finding: str, answer: Answer, source: Source) -> list[Dataset]:
-        side = [items.coded(codes.SCT.Laterality, SIDES[answer.side], MODIFIER)] if answer.side else []
+    def _about(self, finding: str, answer: Card, source: Source) -> list[Dataset]:
+        """A side that is only assumed gets no standard code, since a program would take that for a fact."""
+        known = answer.side and not answer.side_assumed
+        side = [items.coded(codes.SCT.Laterality, SIDES[answer.side], MODIFIER)] if known else []
         site = items.coded(codes.SCT.FindingSite, source.part, MODIFIER, side)
         return [items.coded(codes.DCM.Finding, _code(finding, finding)), *self.model, site]
 

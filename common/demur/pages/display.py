@@ -3,12 +3,11 @@
 import base64
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 from starlette.responses import Response
 
@@ -16,10 +15,10 @@ from demur.data.cases import Case
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import resize
 from demur.inference.overlay import map_colours, maps_of
-from demur.results.naming import class_names, place_name, target_title
-from demur.results.wording import VALIDATION, ImageAnswers, StudyAnswers, Tone, by_study
+from demur.results.record import ImageResult, StudyResult
+from demur.results.table import image_entry, outcome_row
+from demur.results.wording import VALIDATION, Tone, class_names, place_name, target_title
 from demur.targets import Target
-from demur.uncertainty.calibration import Calibration
 
 if TYPE_CHECKING:
     from demur.inference import Reader
@@ -31,46 +30,43 @@ _MOST_PIXELS = 36_000_000  # the largest films have half as many, and a browser'
 _STRONGEST_TINT = 170  # of 255
 
 
-def shown_studies(table: pd.DataFrame, boxes: pd.DataFrame, calibration: Calibration) -> list[dict[str, Any]]:
-    """The rows of a results table as study_view.js takes them: findings first, and the likeliest of those first."""
-    targets = [fitted.target.name for fitted in calibration.targets]
-    regions: dict[str, list[Any]] = {}
-    for row in boxes[~boxes.label.isin(targets)].itertuples():
-        regions.setdefault(row.image, []).append(row)
-    dates = dict(zip(table.image, table.date, strict=True)) if "date" in table else {}
-
-    studies = by_study(table, boxes, calibration)
-    studies.sort(key=lambda study: (URGENCY.index(study.tone), -(study.priority or 0)))
+def shown_studies(studies: Iterable[StudyResult]) -> list[dict[str, Any]]:
+    """As study_view.js takes them: findings first, and the likeliest of those first."""
+    ordered = sorted(studies, key=lambda study: (URGENCY.index(study.words.tone), -(study.priority or 0)))
     return [
         {
-            **vars(study),
-            "key": json.dumps([study.patient, study.study]) if study.patient or study.study else study.images[0].image,
-            "title": _title(study),
-            "date": dates.get(study.images[0].image, ""),
-            "validation": VALIDATION.get(study.validated, ""),
-            "images": [_shown_image(image, regions.get(image.image, [])) for image in study.images],
+            **outcome_row(study),
+            **vars(study.words),
+            "needs_reader": study.needs_reader,
+            "key": json.dumps(study.images[0].study_key),
+            "title": f"Patient {study.patient}" if study.patient else study.images[0].name,
+            "date": study.images[0].regions[0].facts.get("date", ""),
+            "validation": VALIDATION[study.validated],
+            "images": [_shown_image(study, image) for image in study.images],
         }
-        for study in studies
+        for study in ordered
     ]
 
 
-def _title(study: StudyAnswers) -> str:
-    return f"Patient {study.patient}" if study.patient else study.images[0].image
-
-
-def _shown_image(image: ImageAnswers, regions: Sequence[Any]) -> dict[str, Any]:
-    sides = {answer.instance: answer.side for answer in image.answers}
-    return asdict(image) | {
-        "tone": min((answer.tone for answer in image.answers), key=URGENCY.index, default="ungradable"),
-        "regions": [
-            {
-                "instance": int(region.instance),
-                "name": place_name(sides.get(region.instance, ""), region.label),
-                "box": [float(edge) for edge in (region.x1, region.y1, region.x2, region.y2)],
-            }
-            for region in regions
-        ],
-    }
+def _shown_image(study: StudyResult, image: ImageResult) -> dict[str, Any]:
+    entry = image_entry(study, image)
+    regions = [
+        {
+            "instance": each.instance,
+            "name": place_name(each.side, part.label),
+            "box": [part.x1, part.y1, part.x2, part.y2],
+        }
+        for each in image.regions
+        if (part := each.part)
+    ]
+    # An estimate beside the outcome, such as that for an implant, must not take the green from a clear study.
+    tones = [answer["tone"] for answer in entry["answers"]]
+    tone = (
+        study.words.tone
+        if study.outcome == "clear" and "clear" in tones
+        else min(tones, key=URGENCY.index, default="ungradable")
+    )
+    return entry | {"tone": tone, "regions": regions}
 
 
 def pixels_response(picture: Picture) -> Response:
@@ -97,11 +93,11 @@ def heat_maps(reader: "Reader", case: Case) -> list[dict[str, Any]]:
     """What the network looked at on one image, as viewer.js takes it: for each title, the tints to lay over boxes."""
     picture, predictor = read_image(case.path, case.uploaded), reader.predictor
     tints: dict[str, list[dict[str, Any]]] = {}
-    for output in reader.run([case]).outputs:
-        if output.region.empty:
+    for region in reader.answer([case])[0].regions:
+        if region.view is None or region.answers[0].prediction is None:
             continue
-        window = picture.placement.to_stored(predictor.framing.window(output.region.box))
-        for title, layers in maps_of(predictor, picture, output).items():
+        window = picture.placement.to_stored(predictor.framing.window(region.view))
+        for title, layers in maps_of(predictor, picture, region).items():
             tints.setdefault(title, []).extend(
                 {"box": [float(edge) for edge in window], "image": _tint(weights, colour)}
                 for weights, colour in zip(layers, map_colours(picture), strict=False)

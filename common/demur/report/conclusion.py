@@ -10,9 +10,10 @@ from demur.evaluation.assessment import NOT_SUPPORTED, SUPPORTED, Assessment, Ta
 from demur.evaluation.intervals import Share
 from demur.evaluation.metrics import mean_of
 from demur.evaluation.verdicts import BROKEN, UNDECIDED, Check, judge_error
+from demur.results.wording import HERE
 from demur.system.console import count
-from demur.uncertainty.decision import ACCEPTED, HERE, REFERRED
-from demur.uncertainty.statement import percent
+from demur.uncertainty.decision import ACCEPTED, REFERRED
+from demur.uncertainty.statement import percent, reservations
 
 _MOST_IMAGES_TO_ASK_FOR = 5000
 _GOOD_AUROC = 0.8
@@ -44,14 +45,7 @@ def caveats(assessment: Assessment) -> list[str]:
     calibration, notes = assessment.context.calibration, []
     if assessment.checks and not assessment.promised:
         notes.append("No promises came with these answers, so they are held to Demur's default limits.")
-    unbounded = [each.labelled.target.name for each in assessment.evidence if each.unbounded_misses]
-    if unbounded:
-        notes.append(
-            f"This calibration of {', '.join(dict.fromkeys(unbounded))} is from an earlier release, and sets no bound "
-            "on how many of the ill are accepted as healthy. `demur calibrate` adds one."
-        )
-    if calibration and calibration.cross_fitted:
-        notes.append("The thresholds were cross-fitted, so their guarantee is approximate.")
+    notes += reservations(calibration) if calibration else []
     if assessment.unlabelled:
         notes.append(f"Some answers could not be checked: {_unlabelled(assessment)}.")
     for site, rates in assessment.outcomes_within_sites.items():
@@ -114,12 +108,6 @@ def _nothing_to_judge(assessment: Assessment) -> Conclusion | None:
 
 def _blind_spot(assessment: Assessment) -> Conclusion | None:
     """What more cases of the same kind would not settle."""
-    for each in assessment.missing_too_many:
-        if missed := each.unbounded_misses:
-            place = _place(assessment, each.labelled.target.name, each.site)
-            observation = counted(missed, "ill cases were accepted as healthy")
-            sentence = f"Undecided: {place}{observation}, which no promise of this calibration limits."
-            return Conclusion(sentence, _fault(each), *_recalibration(assessment))
     if seen := assessment.context.seen:
         sentence = f"Undecided: the model was trained or calibrated on {seen:,} of these images."
         why = "A model does better on images that it has seen, so they cannot show that a promise is met."

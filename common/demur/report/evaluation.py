@@ -9,7 +9,7 @@ from demur.evaluation.assessment import Assessment, assess
 from demur.evaluation.detection import Located
 from demur.evaluation.intervals import Estimate
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.metrics import all_metrics, likeliest_finding
+from demur.evaluation.metrics import all_metrics, likeliest_finding, views_together
 from demur.evaluation.referral import Costs
 from demur.report import behaviour, performance, referral, tables
 from demur.report.first_page import by_group, first_page
@@ -17,7 +17,6 @@ from demur.report.names import site_key
 from demur.report.page import Section, write_page
 from demur.report.summary import write_summary
 from demur.results.context import Context
-from demur.results.studies import by_study
 from demur.results.table import answered, people
 from demur.system.console import count, track
 from demur.system.files import write_json
@@ -39,7 +38,7 @@ def write_report(
 ) -> Metrics:
     assessment = assess(table, targets, context)
     by_target, outcomes = _pooled(assessment, targets), assessment.outcomes.get("")
-    studies, likeliest = by_study(table), likeliest_finding(by_target)
+    likeliest = likeliest_finding(by_target)
     metrics: Metrics = {}
     chapters: dict[str, list[Section]] = {}
     for labelled in track(by_target, "Reporting"):
@@ -51,9 +50,8 @@ def write_report(
         extra = [performance.likeliest(likeliest[name])] if likeliest else []
         if located and (matched := located.matches(labelled)):
             extra.append(performance.boxes(*matched))
-        if studies is not None:
-            whole = LabelledRows.of(studies.assign(image=studies.study), labelled.target, labelled.promises)
-            extra += [performance.studies(whole)] if len(whole) else []
+        if (studies := views_together(labelled)) is not None:
+            extra.append(performance.studies(studies))
         for _, more in extra:
             measured |= more
         sections = [

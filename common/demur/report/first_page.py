@@ -15,10 +15,9 @@ from demur.report.conclusion import caveats, conclude
 from demur.report.names import VALIDATED
 from demur.report.page import FirstPage, Section, Table, write_page
 from demur.report.tables import promise_table, share_text
-from demur.results.naming import class_names
 from demur.results.table import people
+from demur.results.wording import HERE, class_names
 from demur.system.console import count
-from demur.uncertainty.decision import HERE
 
 # What one sheet holds. The rest is in the sections that follow it.
 _MOST_PROMISES = 6

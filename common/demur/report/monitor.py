@@ -22,7 +22,7 @@ def headline(monitoring: Monitoring) -> str:
     if alarm := monitoring.alarm:
         sounded, began = (_place(monitoring, row or 0) for row in (alarm.alarm_row, alarm.rise_row))
         return f"Alarm at {sounded}. {alarm.evidence} The rise began at {began}."
-    audits = sum(len(watch.rows) for watch in monitoring.watches if watch.kind == "error")
+    audits = sum(len(watch.rows) for watch in monitoring.watches if watch.kind == "error" and not watch.side)
     if not audits:
         return "No accepted answer has been audited, so no alarm can be raised. Label a random share of them."
     return f"No alarm, after {count(audits, 'audit')} of accepted answers. That does not prove that the promise holds."

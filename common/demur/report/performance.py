@@ -144,7 +144,7 @@ def clinical_use(labelled: LabelledRows, costs: Costs) -> Section | None:
 
 
 _FALSE_BOXES = np.geomspace(1 / 64, 4, 65)
-_OF_STUDIES = ("accuracy", "kappa", "auroc", "accepted_share", "accepted_error")
+_OF_STUDIES = ("accuracy", "kappa", "auroc")
 
 
 def boxes(matches: Matches, patients: np.ndarray) -> tuple[Section, dict[str, Estimate]]:
@@ -182,8 +182,8 @@ def studies(labelled: LabelledRows) -> tuple[Section, dict[str, Estimate]]:
     measured = bootstrap(quality_statistic(labelled), labelled.patients) | rates(labelled)
     metrics = {f"study_{key}": measured[key] for key in _OF_STUDIES if key in measured}
     text = (
-        f"{len(labelled):,} studies, each with the mean probability of its views. One is accepted if all its views "
-        "are, with the same answer. No promise covers these answers."
+        f"{len(labelled):,} studies, each with the mean probability of its views, as papers on such data "
+        "report them. Nothing is decided in this way."
     )
     parts = by_subgroup(labelled)
     return Section("Views taken together", text, tables=[_table(metrics), *(parts.tables if parts else [])]), metrics

@@ -7,7 +7,6 @@ import numpy as np
 from demur.evaluation.assessment import Assessment, TargetEvidence
 from demur.evaluation.intervals import Estimate, Share
 from demur.evaluation.labelled import LabelledRows
-from demur.evaluation.outcomes import covered_targets
 from demur.evaluation.subgroups import Subgroup, subgroups
 from demur.evaluation.verdicts import UNDECIDED, Check, judge_error
 from demur.report.names import metric_name, metric_text
@@ -56,7 +55,7 @@ def outcomes(assessment: Assessment) -> Section | None:
     if not assessment.outcomes or calibration is None:
         return None
     limit, rows = calibration.promises.max_missed, []
-    promised = calibration.clear is not None and calibration.clear.threshold is not None
+    promised = calibration.clear.threshold is not None
     diseases = {fitted.target.name: fitted.target.disease for fitted in calibration.targets}
     for site, rates in assessment.outcomes_within_sites.items():
         missed = {"Ill patients who are clear": rates.ill_clear}
@@ -66,7 +65,7 @@ def outcomes(assessment: Assessment) -> Section | None:
         for name, rate in (missed | unjudged).items():
             verdict = judge_error(rate, limit).verdict if promised and name in missed else ""
             rows.append((f"{site}: {name}" if site else name, _count(rate), share_text(rate), verdict))
-    covered = ", ".join(covered_targets(calibration))
+    covered = ", ".join(calibration.clear.covers)
     text = (
         f"Each study has one outcome, as in `outcomes.csv`. Here `clear` covers {covered}, and the ill are those "
         "labelled with any of that. A patient whose images are ungradable counts, as neither cleared nor missed."

@@ -1,1 +1,1 @@
-"""The results table, each study's outcome, and the words shown to people. Nothing here imports torch."""
+"""A study's one record, its words, and the tables and the folder that it is written to."""

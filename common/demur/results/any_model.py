@@ -1,5 +1,7 @@
-"""Read and check a table of predictions, from Demur or from any other model."""
+"""A table of predictions, from Demur or from any other model: reading it, calibrating on it, and deciding its rows."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +11,30 @@ from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, id
 from demur.data.formats.further_columns import further_columns
 from demur.data.formats.label_table import parse_label
 from demur.data.formats.spreadsheet import Sheet, read_sheet
-from demur.results.table import NUMBERS, WHOLE_NUMBERS, answered, is_own_column, probability_columns, tidy
+from demur.results.record import StudyResult, answers_of, batch_validity, studies_of
+from demur.results.table import (
+    KEYS,
+    NUMBERS,
+    WHOLE_NUMBERS,
+    answer_cells,
+    answered,
+    images_of,
+    is_own_column,
+    people,
+    probability_columns,
+    study_cells,
+    study_numbers,
+    tidy,
+)
 from demur.system.console import count, warn
 from demur.system.errors import DemurError
-from demur.targets import Target
-from demur.uncertainty.decision import STATUSES
+from demur.targets import UNKNOWN, Target
+from demur.uncertainty.calibration import Calibration
+from demur.uncertainty.decision import OUT_OF_DISTRIBUTION, STATUSES, decide
+from demur.uncertainty.sample import CALIBRATION, TEST, TRAINING, TUNING, Sample, unit_of
 
 _FAULTS_LISTED = 20
+_SPLITS = {"train": TRAINING, "val": TUNING, "test": TEST}
 _ALWAYS_KEPT = (
     "validated",
     "calibration",
@@ -27,6 +46,7 @@ _ALWAYS_KEPT = (
     "site",
     "audit_chance",
     "audit_drawn",
+    "audit_ungradable",
 )
 
 
@@ -93,6 +113,8 @@ def _kept_cells(sheet: Sheet, path: Path) -> pd.DataFrame:
     kept = {name: [known(cell) for cell in sheet.column(index)] for name, index in columns.items()} | further.subgroups
     order = sorted(kept, key=lambda name: columns[name] if name in columns else sheet.header.index(name))
     cells = pd.DataFrame(kept, list(sheet.rows), order, str)
+    if "needs_reader" not in cells:  # then it is the user's own column, such as what became of the patient
+        cells = cells.rename(columns={"outcome": "given_outcome"})
     for name, words in (("side", SIDE_WORDS), ("split", SPLIT_WORDS)):
         if name in cells:
             cells[name] = cells[name].str.lower().map(words).fillna(cells[name])
@@ -139,3 +161,63 @@ def _inconsistent_rows(table: pd.DataFrame, path: Path) -> dict[int, str]:
                 row: f"{name} is {k:.0f}, but classes run from 0 to {len(names) - 1}" for row, k in beyond.items()
             }
     return faults
+
+
+def table_sample(table: pd.DataFrame, targets: Sequence[Target]) -> Sample:
+    """The table has a row for each region and target, and the sample one for each region."""
+    repeat = table.groupby(KEYS).cumcount()
+    region = pd.MultiIndex.from_arrays([table.image, table.instance, repeat]).factorize()[0]
+    first = np.unique(region, return_index=True)[1]
+    raw, labels = [], np.full((len(first), len(targets)), UNKNOWN)
+    for position, target in enumerate(targets):
+        own = (table.target == target.name).to_numpy()
+        raw.append(np.full((len(first), target.classes), np.nan))
+        raw[position][region[own]] = _logits(table[own])
+        labels[region[own], position] = table.label[own].fillna(UNKNOWN)
+    regions = table.iloc[first]
+    splits = regions.split.map(_SPLITS).fillna(CALIBRATION).to_numpy(str) if "split" in regions else None
+    named = regions.get("patient", pd.Series("", regions.index)) != ""
+    return Sample(
+        raw,
+        labels,
+        people(regions),
+        splits=splits,
+        studies=study_numbers(regions),
+        eligible=_doubts(regions) == "",
+        unit=unit_of(named.tolist()),
+    )
+
+
+def apply_calibration(
+    table: pd.DataFrame, calibration: Calibration, path: Path, thresholds: Path
+) -> tuple[pd.DataFrame, list[StudyResult]]:
+    """The table with Demur's answers in place of its own, and its studies. The two paths are named in an error."""
+    by_name = {fitted.target.name: fitted for fitted in calibration.targets}
+    parts = [table.drop(answered(table).index)]
+    for name, rows in answered(table).groupby("target"):
+        fitted = by_name.get(str(name))
+        if fitted is None or fitted.target.classes != len(probability_columns(rows)):
+            known = ", ".join(f"{key} with {each.target.classes} classes" for key, each in by_name.items())
+            raise DemurError(
+                f"{path} has {name} with {len(probability_columns(rows))} classes, but {thresholds} is for {known}"
+            )
+        (decisions,) = decide(replace(calibration, targets=[fitted]), [_logits(rows)], doubts=_doubts(rows).tolist())
+        answers = pd.DataFrame(map(answer_cells, answers_of(decisions)), rows.index)
+        parts.append(rows[KEYS].join(answers).join(rows.drop(columns=[*KEYS, *answers], errors="ignore")))
+    table = tidy(pd.concat(reversed(parts)).sort_index())
+
+    images = images_of(table.to_dict("records"), calibration)
+    studies = studies_of(images, calibration, batch_validity(calibration, local=True))
+    shared = pd.DataFrame(map(study_cells, studies)).iloc[study_numbers(table)].set_axis(table.index)
+    table = table.drop(columns=list(shared), errors="ignore").join(shared)
+    return tidy(table if (table.warning != "").any() else table.drop(columns="warning")), studies
+
+
+def _logits(rows: pd.DataFrame) -> np.ndarray:
+    return np.log(rows[probability_columns(rows)].to_numpy(float).clip(1e-7))
+
+
+def _doubts(rows: pd.DataFrame) -> np.ndarray:
+    """A table has no features to judge by, but an image that Demur found out of distribution or too poor stays so."""
+    flags = rows.reindex(columns=["gradable", "familiar"]).fillna(1).to_numpy(bool)
+    return np.select(list(~flags.T), ["the image is not good enough to read", OUT_OF_DISTRIBUTION], "")

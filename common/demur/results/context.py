@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
+from pydantic import TypeAdapter
 
 from demur.results.any_model import guess_targets
 from demur.results.table import answered
@@ -13,7 +14,6 @@ from demur.targets import Target
 from demur.uncertainty.calibration import Calibration, from_json, to_json
 
 FORMAT_VERSION = 1
-_OF_ONE_RUN = ("bundle", "data", "date", "seen")  # the first release wrote none of these
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,16 @@ class Context:
     def targets_of(self, table: pd.DataFrame, ill_from: int | None = None, unordered: bool = False) -> list[Target]:
         """Those that the table has labels for: as they were calibrated, or else as its columns suggest."""
         if self.calibration and ill_from is None and not unordered:
-            targets = [fitted.target for fitted in self.calibration.targets]
+            targets = self.calibration.questions
         else:
             targets = guess_targets(table, ill_from, unordered)
         labelled = set(answered(table).dropna(subset="label").target)
         return [target for target in targets if target.name in labelled]
 
-    def save(self, folder: Path) -> None:
+    def save(self, path: Path) -> None:
+        """What only a prediction needs of the calibration is left out."""
         calibration = self.calibration and to_json(replace(self.calibration, detector=None, seen={}, adaptation=None))
-        content = {"model": self.model, "warnings": self.warnings, "calibration": calibration}
-        content |= {name: getattr(self, name) for name in _OF_ONE_RUN}
-        write_json(folder / "context.json", {"format_version": FORMAT_VERSION, **content})
+        write_json(path, {"format_version": FORMAT_VERSION, **vars(self), "calibration": calibration})
 
     @classmethod
     def beside(cls, table: Path) -> "Context":
@@ -56,8 +55,12 @@ class Context:
         if table.name != "predictions.csv" or not path.is_file():
             return cls(table.name)
         content = read_json(path)
-        if not isinstance(content, dict) or content.get("format_version") != FORMAT_VERSION:
-            raise DemurError(f"{path} is not in a format that this Demur reads; upgrade Demur, or move the file away")
-        calibration = content["calibration"] and from_json(content["calibration"], path)
-        run = {name: content[name] for name in _OF_ONE_RUN if name in content}
-        return cls(content["model"], calibration, content["warnings"], **run)
+        try:
+            if content["format_version"] != FORMAT_VERSION:
+                raise ValueError
+            context = TypeAdapter(cls).validate_python(content | {"calibration": None})
+            return replace(context, calibration=content["calibration"] and from_json(content["calibration"], path))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DemurError(
+                f"{path} is not in a format that this Demur reads; upgrade Demur, or move the file away"
+            ) from error

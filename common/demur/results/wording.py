@@ -1,50 +1,60 @@
-"""The results by image and by study, with the words that a clinician reads. Every page and DICOM report shows these.
+"""The words that a clinician reads, for a study and for each of its answers. All follow from the study's outcome.
 
-To a screener, "referred" means "send to the clinic", so these words never use it.
+An answer's own threshold may accept it while its study is referred, and the other way round. People see one decision,
+the study's. To a screener, "referred" means "send to the clinic", so these words never use it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import pandas as pd
 
-from demur.results.naming import class_names, place_name, sentence_case, target_title
-from demur.results.outcomes import outcomes_of, study_numbers
-from demur.results.table import set_members
 from demur.targets import Target
-from demur.uncertainty.calibration import Calibration, TargetCalibration
-from demur.uncertainty.decision import ACCEPTED, ELSEWHERE, HERE, REFUSED, VOID
-from demur.uncertainty.statement import NO_BOUND_ON_MISSED, conditions_cleared, listed, percent
+from demur.uncertainty.calibration import HEALTHY, Calibration
+from demur.uncertainty.decision import ACCEPTED
+from demur.uncertainty.statement import conditions_cleared, listed, percent
 
-Tone = Literal["finding", "clear", "quiet", "unsure", "ungradable"]
-"""Only "clear" may be shown in green. "quiet" is nothing found by a model that was not validated here."""
+if TYPE_CHECKING:
+    from demur.results.record import Answer, FoundBox, ImageResult, RegionResult, StudyResult
 
-VERDICTS: dict[Tone, str] = {
-    "finding": "Disease found",
-    "clear": "Nothing found",
-    "quiet": "Nothing found, not validated here",
-    "unsure": "Needs a reader",
-    "ungradable": "Could not be read",
-}
+HERE, ELSEWHERE, VOID = "here", "elsewhere", "void"
 VALIDATION = {
     HERE: "Validated here: the thresholds were set on your own cases.",
     ELSEWHERE: "Not validated here: the thresholds were set on other cases, and may not hold at this site.",
     VOID: "Not valid here: the stated error rates do not apply to these images.",
 }
 
+Tone = Literal["finding", "clear", "quiet", "unsure", "ungradable"]
+"""Only "clear" may be shown in green. "quiet" is for what finds nothing, and that nobody may rely on."""
+
+VERDICTS: dict[Tone, str] = {
+    "finding": "Finding",
+    "clear": "Nothing found",
+    "quiet": "Nothing found, not validated here",
+    "unsure": "Needs a reader",
+    "ungradable": "Could not be read",
+}
+_SIDES = {"L": "left", "R": "right"}
+_UNLIKELY = 0.1
+
 
 @dataclass(frozen=True)
-class FoundBox:
-    """In pixels of the image as displayed."""
+class StudyWords:
+    """A study for a person.
 
-    label: str
-    score: float
-    x1: float
-    y1: float
-    x2: float
-    y2: float
+    Args:
+        verdict: a few words for a badge.
+        findings: such as "right knee KL 3; left knee KL 1".
+        impression: the whole result in one sentence.
+        decision: whether a person should read it, and why.
+    """
+
+    tone: Tone
+    verdict: str
+    findings: str
+    impression: str
+    decision: str
 
 
 @dataclass(frozen=True)
@@ -67,14 +77,12 @@ class Words:
 
 
 @dataclass(frozen=True)
-class Answer:
-    """One row of the results table, with the findings of its target that are sure enough to show.
-
-    Where there is nothing to grade, `prediction` and `uncertainty` are None, and the lists are empty.
-    """
+class Card:
+    """An answer as the pages and programs get it: a row of the results table, its words, and the boxes to show."""
 
     instance: int
     side: str
+    side_assumed: bool
     target: str
     status: str
     reason: str
@@ -82,244 +90,255 @@ class Answer:
     probabilities: list[float]
     set: list[int]
     uncertainty: float | None
-    boxes: list[FoundBox]
+    boxes: list["FoundBox"]
     words: Words
     tone: Tone
     gradable: bool
     validated: str
     calibration: str
-
-
-@dataclass(frozen=True)
-class ImageAnswers:
-    """All that is said of one image: its answers, or else why it was refused."""
-
-    image: str
-    answers: list[Answer]
-    refusal: str = ""
-
-
-@dataclass(frozen=True)
-class StudyAnswers:
-    """A row of the outcomes, with its words and its images. `needs_reader` is false only where validated here."""
-
-    study: str
-    patient: str
     outcome: str
-    status: str
-    reason: str
-    findings: str
-    priority: float | None
-    validated: str
-    calibration: str
-    tone: Tone
-    verdict: str
-    decision: str
     needs_reader: bool
-    images: list[ImageAnswers]
 
 
-def by_image(table: pd.DataFrame, boxes: pd.DataFrame, calibration: Calibration) -> list[ImageAnswers]:
-    """A Reader's results, in the order of the table."""
-    images = {image.image: image for study in by_study(table, boxes, calibration) for image in study.images}
-    return [images[name] for name in table.image.unique()]
+def tone_of(outcome: str, validated: str) -> Tone:
+    tones: dict[str, Tone] = {"finding": "finding", "unsure": "unsure", "ungradable": "ungradable"}
+    return tones.get(outcome, "clear" if validated == HERE else "quiet")
 
 
-def by_study(table: pd.DataFrame, boxes: pd.DataFrame, calibration: Calibration) -> list[StudyAnswers]:
-    """The same by study, in the order of the outcomes."""
-    found: dict[tuple[str, int, str], list[FoundBox]] = {}
-    for image, instance, *box in boxes.itertuples(index=False):
-        found.setdefault((image, instance, box[0]), []).append(FoundBox(*box))
-    rows: dict[int, dict[str, list[dict[str, Any]]]] = {}
-    for number, row in zip(study_numbers(table).tolist(), table.to_dict("records"), strict=True):
-        rows.setdefault(number, {}).setdefault(row["image"], []).append(row)
-
-    studies = []
-    for outcome, images in zip(outcomes_of(table, calibration, boxes).to_dict("records"), rows.values(), strict=True):
-        cleared = outcome["outcome"] == "clear"
-        studies.append(
-            _study(outcome, calibration, [_image(own, found, calibration, cleared) for own in images.values()])
-        )
-    return studies
+def study_words(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]]) -> StudyWords:
+    """`read` has the study's answers that count."""
+    tone, findings = tone_of(study.outcome, study.validated), _findings(study, read)
+    return StudyWords(tone, VERDICTS[tone], findings, _impression(study, read, findings), _study_decision(study))
 
 
-def _study(outcome: Mapping[str, Any], calibration: Calibration, images: list[ImageAnswers]) -> StudyAnswers:
-    promises, validated = calibration.promises, outcome["validated"]
-    tone = _nothing_found(validated) if outcome["outcome"] == "clear" else outcome["outcome"]
-    if outcome["status"] != ACCEPTED:
-        decision = _needs_reader(outcome["reason"])
-    elif validated != HERE:
-        decision = _not_validated(validated)
-    elif outcome["outcome"] == "finding":
-        decision = "The model is sure enough of what it found."
-    else:
-        decision = f"No sign of {conditions_cleared(calibration)}. It needs no reader."
-        if all(fitted.bounds_missed for fitted in calibration.targets):
-            decision += f" At most {percent(promises.max_missed)} of ill patients get this answer{_hedge(calibration)}."
-        else:
-            decision += f" {NO_BOUND_ON_MISSED}"
-    return StudyAnswers(
-        **{
-            name: outcome[name]
-            for name in ("study", "patient", "outcome", "status", "reason", "findings", "calibration")
-        },
-        priority=None if np.isnan(outcome["priority"]) else float(outcome["priority"]),
-        validated=validated,
-        tone=tone,
-        verdict=VERDICTS[tone],
-        decision=decision,
-        needs_reader=outcome["status"] != ACCEPTED or validated != HERE,
-        images=images,
-    )
-
-
-def _image(
-    rows: Sequence[Mapping[str, Any]],
-    found: Mapping[tuple[str, int, str], list[FoundBox]],
-    calibration: Calibration,
-    cleared: bool,
-) -> ImageAnswers:
-    name, targets = rows[0]["image"], {fitted.target.name: fitted for fitted in calibration.targets}
-    read = [row for row in rows if row["status"] != REFUSED]
-    several = len({row["instance"] for row in read}) > 1
-    answers = [
-        _answer(
-            row,
-            targets[row["target"]],
-            calibration,
-            found.get((name, row["instance"], row["target"]), []),
-            several,
-            cleared,
-        )
-        for row in read
+def cards(study: "StudyResult", image: "ImageResult") -> list[Card]:
+    return [
+        _card(study, region, answer, len(image.regions) > 1) for region in image.regions for answer in region.answers
     ]
-    return ImageAnswers(name, answers, "" if answers else rows[0]["reason"])
 
 
-def _answer(
-    row: Mapping[str, Any],
-    fitted: TargetCalibration,
-    calibration: Calibration,
-    boxes: Sequence[FoundBox],
-    several: bool,
-    study_cleared: bool,
-) -> Answer:
-    target, gradable = fitted.target, bool(row.get("gradable", 1))
-    prediction = None if pd.isna(row["prediction"]) else int(row["prediction"])
-    probabilities = [] if prediction is None else [float(row[f"p{k}"]) for k in range(target.classes)]
-    members, validated = set_members(row["set"]), row.get("validated", ELSEWHERE)
-    cleared = study_cleared and (calibration.clear is None or target.name in calibration.clear.covers)
-    tone = _tone(target, prediction if gradable else None, row["status"] == ACCEPTED, cleared, validated)
+def _findings(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]]) -> str:
+    """What was found, the likeliest first. Grades are given for the healthy too, with a mark if they are in doubt."""
+    phrases = []
+    for region, answer in sorted(read, key=lambda pair: -pair[1].p_ill):
+        if answer.prediction is not None and (answer.is_finding or answer.target.graded):
+            place = place_name(region.side, region.part.label if region.part else "")
+            phrase = _short_finding(answer.target, answer.prediction, place)
+            phrases.append(phrase if answer.is_finding or study.accepted else f"{phrase} (not certain)")
+    assumed = phrases and any(region.side_assumed for region, _ in read)
+    return "; ".join(dict.fromkeys(phrases)) + (" (sides assumed from their place on the film)" if assumed else "")
 
-    # An answer of "nothing found" shows no box. A finding always shows its best one, however unsure that is.
-    shown = [box for n, box in enumerate(boxes) if box.score >= target.shown_score or (n == 0 and tone == "finding")]
-    shown = shown if tone in ("finding", "unsure") else []
-    place = place_name(row["side"]) or (f"number {row['instance'] + 1} from the picture's left" if several else "")
-    if row.get("side_assumed"):
-        place += " (side assumed)"
+
+def _impression(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]], findings: str) -> str:
+    conditions, found = conditions_cleared(study.calibration), [pair for pair in read if pair[1].is_finding]
+    if study.outcome == "ungradable":
+        return f"The study could not be read: {study.decision.reason}."
+    if any(answer.target.ill_from is None for _, answer in read):
+        result = sentence_case(findings) if found else "There is no sure answer"
+    elif found:
+        diseases = listed(list(dict.fromkeys(answer.target.disease for _, answer in found)), "and")
+        says_more = any(region.side or answer.target.graded for region, answer in found)
+        result = f"{'Signs' if study.accepted else 'Probable signs'} of {diseases}" + f": {findings}" * says_more
+    elif study.outcome == "clear":
+        result = f"No sign of {conditions}"
+    else:
+        result = f"{sentence_case(conditions) or 'Disease'} is not ruled out"
+    if not study.accepted:
+        return f"{result}; a person should read this study."
+    return f"{result}." if study.validated == HERE else f"{result}, by a model that was not validated here."
+
+
+def _study_decision(study: "StudyResult") -> str:
+    calibration = study.calibration
+    if not study.accepted:
+        return _for_a_reader(study.decision.reason)
+    if study.validated != HERE:
+        return f"The model is sure enough, but a person should still read this. {VALIDATION[study.validated]}"
+    if study.outcome == "finding":
+        return "The model is sure enough of what it found."
+    words = f"No sign of {conditions_cleared(calibration)}. It needs no reader."
+    covered = [calibration[name] for name in calibration.clear.covers]
+    if calibration.clear.threshold is None and not all(fitted.certifies(HEALTHY) for fitted in covered):
+        return words
+    missed = percent(calibration.promises.max_missed)
+    return f"{words} At most {missed} of ill patients get this answer{_hedge(calibration)}."
+
+
+def _card(study: "StudyResult", region: "RegionResult", answer: "Answer", several: bool) -> Card:
+    target, calibration = answer.target, study.calibration
+    tone, verdict, result = _reading(study, region, answer)
+    # An answer that finds nothing shows no box. A finding always shows its best one, however unsure that is.
+    boxes = [
+        box for n, box in enumerate(answer.boxes) if box.score >= target.shown_score or (n == 0 and tone == "finding")
+    ]
+    boxes = boxes if tone in ("finding", "unsure") else []
+    if tone == "unsure" and boxes:
+        result = f"Possible signs of {target.disease}"
+    if target.graded and tone != "ungradable":
+        name = class_names(target)[answer.prediction or 0].lower()
+        result += f" (estimated {name}{'' if target.names else f' of {target.classes - 1}'})"
+
+    place = place_name(region.side) or (f"number {region.instance + 1} from the picture's left" if several else "")
+    place += " (side assumed)" * region.side_assumed
     words = Words(
         title=target_title(target) + (f", {place}" if place else ""),
-        result=_result(target, prediction if gradable else None, row["status"] == ACCEPTED, bool(shown)),
+        result=result,
         classes=class_names(target),
-        set=_set(target, members, calibration, bool(row["familiar"]) and validated == HERE) if gradable else "",
-        decision=_decision(row, fitted, calibration, validated, cleared and gradable),
-        verdict=VERDICTS[tone],
-        note=_note(target, prediction, probabilities) if gradable else "",
+        set=_plausible(study, region, answer, tone),
+        decision=_answer_decision(study, region, answer),
+        verdict=verdict,
+        note=_note(answer) if region.gradable else "",
     )
-    return Answer(
-        instance=int(row["instance"]),
-        side=row["side"],
+    return Card(
+        instance=region.instance,
+        side=region.side,
+        side_assumed=region.side_assumed,
         target=target.name,
-        status=row["status"],
-        reason=row["reason"],
-        prediction=prediction,
-        probabilities=probabilities,
-        set=members,
-        uncertainty=None if prediction is None else float(row["uncertainty"]),
-        boxes=shown,
+        status=answer.status,
+        reason=answer.reason,
+        prediction=answer.prediction,
+        probabilities=list(answer.probabilities),
+        set=list(answer.set),
+        uncertainty=answer.uncertainty,
+        boxes=boxes,
         words=words,
         tone=tone,
-        gradable=gradable,
-        validated=validated,
+        gradable=region.gradable,
+        validated=study.validated,
         calibration=calibration.identifier,
+        outcome=study.outcome,
+        needs_reader=study.needs_reader,
     )
 
 
-def _tone(target: Target, prediction: int | None, accepted: bool, cleared: bool, validated: str) -> Tone:
-    if prediction is None:
-        return "ungradable"
+def _reading(study: "StudyResult", region: "RegionResult", answer: "Answer") -> tuple[Tone, str, str]:
+    """An answer's tone, verdict and result. It is worded as a fact only if its study is accepted."""
+    target, disease = answer.target, answer.target.disease
+    if answer.prediction is None or not region.gradable:
+        return "ungradable", "Left out" if study.accepted else VERDICTS["ungradable"], "No answer"
+    tone: Tone = "finding" if answer.is_finding else "unsure"
     if target.ill_from is None:
-        return "finding" if accepted else "unsure"
-    if prediction >= target.ill_from:
-        return "finding"
-    return _nothing_found(validated) if accepted or cleared else "unsure"
+        name = class_names(target)[answer.prediction]
+        return tone, VERDICTS[tone], name if study.accepted else f"Possibly {name.lower()}"
+    if answer.is_finding:
+        return tone, VERDICTS[tone], f"{'Signs' if study.accepted else 'Probable signs'} of {disease}"
+
+    chance = "below 1%" if answer.p_ill < 0.01 else f"{answer.p_ill:.0%}"
+    unlikely = f"{sentence_case(disease)} is unlikely ({chance})"
+    if _is_aside(study, answer):
+        return (
+            "quiet",
+            "Estimate only",
+            unlikely if answer.p_ill < _UNLIKELY else f"The chance of {disease} is {chance}",
+        )
+    if study.accepted:
+        tone = tone_of("clear", study.validated)
+        return tone, VERDICTS[tone] if study.outcome == "clear" else "Not the finding", f"No sign of {disease}"
+    is_beside_a_finding = study.outcome == "finding" and study.validated != VOID and region.in_distribution
+    if is_beside_a_finding and answer.p_ill < _UNLIKELY:
+        return tone, VERDICTS[tone], unlikely
+    return tone, VERDICTS[tone], f"{sentence_case(disease)} is not ruled out"
 
 
-def _nothing_found(validated: str) -> Tone:
-    return "clear" if validated == HERE else "quiet"
+def _is_aside(study: "StudyResult", answer: "Answer") -> bool:
+    """Whether it finds nothing, of a target that the study's outcome does not speak of, such as an implant."""
+    covers = study.calibration.clear.covers
+    return not answer.is_finding and (answer.target.name not in covers if covers else not answer.target.in_clear)
 
 
-def _result(target: Target, prediction: int | None, accepted: bool, boxed: bool) -> str:
-    """Only an accepted answer is worded as a fact. A grade is an estimate, since the promise is about the disease."""
-    if prediction is None:
-        return "No answer"
-    name, disease = class_names(target)[prediction], target.disease
-    if target.ill_from is None:
-        return name if accepted else f"Possibly {name.lower()}"
-    if prediction >= target.ill_from:
-        result = f"Signs of {disease}" if accepted else f"Probable signs of {disease}"
-    elif accepted:
-        result = f"No sign of {disease}"
-    else:
-        result = f"Possible signs of {disease}" if boxed else f"{sentence_case(disease)} is not ruled out"
-    scale = "" if target.names else f" of {target.classes - 1}"
-    return f"{result} (estimated {name.lower()}{scale})" if target.graded else result
+def _answer_decision(study: "StudyResult", region: "RegionResult", answer: "Answer") -> str:
+    if not region.gradable:
+        return (
+            f"This image is left out of the outcome: {answer.reason}."
+            if study.accepted
+            else _for_a_reader(answer.reason)
+        )
+    if _is_aside(study, answer):
+        return f"The study's outcome does not speak of {answer.target.disease}."
+    if study.needs_reader:
+        return study.words.decision
+    if answer.status != ACCEPTED:
+        return "The model is sure enough of the study as a whole."
+    promises = study.calibration.promises
+    return (
+        f"The model is sure enough. For patients like those that it was calibrated on, at most "
+        f"{percent(promises.max_error)} of accepted answers are {promises.wrong_means(answer.target)}"
+        f"{_hedge(study.calibration)}."
+    )
 
 
-def _note(target: Target, prediction: int | None, probabilities: Sequence[float]) -> str:
-    if prediction is None or prediction == np.argmax(probabilities):
+def _plausible(study: "StudyResult", region: "RegionResult", answer: "Answer", tone: Tone) -> str:
+    """The prediction set. It has no part in the decision, so it is not read out against one that found nothing."""
+    target, members = answer.target, answer.set
+    if tone == "ungradable" or (tone in ("clear", "quiet") and max(members, default=0) >= (target.ill_from or 0)):
+        return ""
+    if len(members) in (0, target.classes):
+        return "" if study.accepted else "No answer can be ruled out."
+    plausible = f"Plausible: {listed([class_names(target)[number].lower() for number in members])}."
+    if study.validated != HERE or not region.in_distribution:
+        return plausible
+    coverage = percent(1 - study.calibration.promises.alpha)
+    return f"{plausible} Such a list holds the truth {coverage} of the time or more."
+
+
+def _note(answer: "Answer") -> str:
+    if answer.prediction is None or answer.prediction == np.argmax(answer.probabilities):
         return ""
     return (
         f"The estimate weighs all the grades, so it need not be the likeliest single one. Those that count as "
-        f"{target.disease} add up to {sum(probabilities[target.ill_from :]):.0%}."
+        f"{answer.target.disease} add up to {answer.p_ill:.0%}."
     )
 
 
-def _set(target: Target, members: Sequence[int], calibration: Calibration, promised: bool) -> str:
-    if len(members) in (0, target.classes):
-        return "No answer can be ruled out."
-    plausible = f"Plausible: {listed([class_names(target)[number].lower() for number in members])}."
-    if not promised:
-        return f"{plausible} No stated rate applies to this image."
-    return f"{plausible} Such a list holds the truth {percent(1 - calibration.promises.alpha)} of the time or more."
-
-
-def _decision(
-    row: Mapping[str, Any], fitted: TargetCalibration, calibration: Calibration, validated: str, cleared: bool
-) -> str:
-    if row["status"] != ACCEPTED and not cleared:
-        return _needs_reader(row["reason"])
-    if validated != HERE:
-        return _not_validated(validated)
-    if row["status"] != ACCEPTED:
-        return "The study as a whole is clear, though this image alone would not have been enough."
-    promises, target = calibration.promises, fitted.target
-    promise = (
-        f"The model is sure enough. For patients like those that it was calibrated on, at most "
-        f"{percent(promises.max_error)} of accepted answers are {promises.wrong_means(target)}{_hedge(calibration)}."
-    )
-    return promise if fitted.bounds_missed or target.ill_from is None else f"{promise} {NO_BOUND_ON_MISSED}"
-
-
-def _needs_reader(reason: str) -> str:
+def _for_a_reader(reason: str) -> str:
     return f"A person should read this: {reason}."
 
 
-def _not_validated(validated: str) -> str:
-    why = VALIDATION.get(validated, VALIDATION[ELSEWHERE])
-    return f"The model is sure enough, but a person should still read this. {why}"
-
-
 def _hedge(calibration: Calibration) -> str:
-    roughly = "about " if calibration.cross_fitted else ""
+    roughly = "" if calibration.plan.is_exact and calibration.unit == "patient" else "about "
     return f" (with {roughly}{percent(1 - calibration.promises.delta)} confidence)"
+
+
+def target_title(target: Target) -> str:
+    """For instance "KL grade", "Fracture" or "AMD"."""
+    if target.graded:
+        return f"{sentence_case(_scale_name(target))} grade"
+    return sentence_case(_without_article(target.disease) if target.binary else target.name)
+
+
+def class_names(target: Target) -> list[str]:
+    if target.names:
+        return [sentence_case(name) for name in target.names]
+    if target.binary:
+        return ["Absent", "Present"]
+    return [f"{'Grade' if target.graded else 'Class'} {number}" for number in range(target.classes)]
+
+
+def result_names(target: Target) -> list[str]:
+    """The classes in a results table. Its own names stay as they are spelt, so that they match a label table's."""
+    return list(target.names) or class_names(target)
+
+
+def place_name(side: str, part: str = "") -> str:
+    """For instance "right knee", "right", "knee" or ""."""
+    return f"{_SIDES.get(side, '')} {part}".strip()
+
+
+def _short_finding(target: Target, prediction: int, place: str) -> str:
+    """For instance "right knee KL 3", or "glaucoma (left)"."""
+    if target.graded:
+        return f"{place} {_scale_name(target)} {target.names[prediction] if target.names else prediction}".strip()
+    name = _without_article(target.disease) if target.binary else class_names(target)[prediction].lower()
+    return f"{name} ({place})" if place else name
+
+
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _scale_name(target: Target) -> str:
+    return target.name.upper() if len(target.name) <= 3 else target.name
+
+
+def _without_article(name: str) -> str:
+    return name.removeprefix("a ").removeprefix("an ")

@@ -20,14 +20,16 @@ from demur.evaluation.monitoring import (
     monitoring_of,
     watches_of,
 )
+from demur.results.wording import HERE
 from demur.site.folder import Site, calibration_of, change_state, changes_of_calibration, latest_change
 from demur.site.schema import Answer, AuditedDevice, Change, Report, Study
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
 from demur.targets import Target
-from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.decision import ACCEPTED, HERE, REFUSED
+from demur.uncertainty.calibration import HEALTHY, ILL, Calibration
+from demur.uncertainty.decision import ACCEPTED, REFUSED
 from demur.uncertainty.monitor import is_shown_within
+from demur.uncertainty.sample import UNGRADABLE
 
 MONITOR = "the monitor"
 _OF_A_STUDY: list[Any] = [
@@ -47,6 +49,8 @@ _ABOVE_EVERY_RANK = 100
 def audit_table(session: Session, chosen: ColumnElement[bool], classes: int = 0) -> pd.DataFrame:
     """The `chosen` reports as the monitor takes them: each study's outcome, after its answers if it was audited.
 
+    An audit tests the thresholds, so a void study has the outcome that they would have given it.
+
     Args:
         classes: how many of the answers' `p` columns to fetch. The alarms need none.
     """
@@ -57,7 +61,9 @@ def audit_table(session: Session, chosen: ColumnElement[bool], classes: int = 0)
     outcomes = _outcome_rows(session, chosen)
     table = pd.concat([answers, outcomes]) if len(answers) else outcomes
     table = table.sort_values("report", kind="stable", ignore_index=True)
-    return table.astype({"prediction": "Int64", "label": "Int64", "audit_drawn": int})
+    table = table.astype({"prediction": "Int64", "label": "Int64", "audit_drawn": int})
+    not_judged = table.label.eq(UNGRADABLE).fillna(False)
+    return table.assign(label=table.label.mask(not_judged), audit_ungradable=not_judged.astype(int))
 
 
 def site_monitoring(site: Site, bundle: str) -> Monitoring | None:
@@ -66,8 +72,7 @@ def site_monitoring(site: Site, bundle: str) -> Monitoring | None:
         changes = changes_of_calibration(session, bundle)
         table = audit_table(session, Report.change_id.in_([change.id for change in changes]))
     calibration = calibration_of(site.root, changes[0])
-    targets, missed_for = _watched(calibration)
-    return monitoring_of(table, targets, calibration.promises, missed_for) if len(table) else None
+    return monitoring_of(table, _watched(calibration), calibration.promises) if len(table) else None
 
 
 def present_watches(session: Session, site: Site, changes: Sequence[Change]) -> tuple[list[Watch], pd.DataFrame]:
@@ -76,8 +81,7 @@ def present_watches(session: Session, site: Site, changes: Sequence[Change]) -> 
     table = audit_table(
         session, Report.change_id.in_([change.id for change in changes]) & Report.drawn & Report.audited
     )
-    targets, missed_for = _watched(calibration)
-    return watches_of(table, targets, calibration.promises, missed_for), table
+    return watches_of(table, _watched(calibration), calibration.promises), table
 
 
 def present_drift(session: Session, change: Change) -> list[Drift]:
@@ -133,33 +137,43 @@ def _sound(site: Site, change: Change, alarm: Watch, table: pd.DataFrame) -> Non
 
 def _clear_devices(site: Site, change: Change, table: pd.DataFrame) -> None:
     calibration = calibration_of(site.root, change)
-    promises = calibration.promises
     for device in set(table.device) - {"", *calibration.devices}:
         own = table[table.device == device]
-        watches = watches_of(own, _watched(calibration)[0], promises)
-        # The outcome is what people act on. Unordered classes have none, and then the first target stands for it.
-        faults = next((watch.faults for watch in (watches[-1], watches[0]) if len(watch.faults)), watches[0].faults)
-        if not is_shown_within(promises.max_error, faults, promises.delta):
+        if not is_every_promise_shown(watches_of(own, _watched(calibration), calibration.promises), calibration):
             continue
+        audits = own.report.nunique()
         with site.ledger.writing() as session:
             known = select(AuditedDevice.id).where(AuditedDevice.change_id == change.id, AuditedDevice.device == device)
             if session.scalar(known) is None:
-                session.add(AuditedDevice(change_id=change.id, device=device, at=time.time(), audits=len(faults)))
-                say(f"{change.bundle}: {count(len(faults), 'audit')} show that the promise holds on {device}")
+                session.add(AuditedDevice(change_id=change.id, device=device, at=time.time(), audits=audits))
+                say(f"{change.bundle}: {count(audits, 'audit')} show that every promise holds on {device}")
 
 
-def _watched(calibration: Calibration) -> tuple[list[Target], list[str]]:
-    """The targets, and the names of those whose missed disease is promised."""
-    missed_for = [fitted.target.name for fitted in calibration.targets if fitted.bounds_missed]
-    missed_for += [STUDY_OUTCOME.name] * (calibration.clear is not None)
-    return [*(fitted.target for fitted in calibration.targets), STUDY_OUTCOME], missed_for
+def is_every_promise_shown(watches: Sequence[Watch], calibration: Calibration) -> bool:
+    """Each by itself: where few are ill, a device that misses them all has a low error among its accepted answers."""
+    promised = [watch for watch in watches if _is_promised(watch, calibration)]
+    delta = calibration.promises.delta
+    return bool(promised) and all(is_shown_within(watch.cusum.limit, watch.faults, delta) for watch in promised)
+
+
+def _is_promised(watch: Watch, calibration: Calibration) -> bool:
+    about_the_healthy = watch.kind == "missed" or watch.side == "healthy"
+    if watch.target == STUDY_OUTCOME:
+        return about_the_healthy and calibration.clear.threshold is not None
+    side = HEALTHY if about_the_healthy else ILL if watch.side else None
+    fitted = calibration[watch.target.name]
+    return fitted.certifies(side) or fitted.certifies(None)
+
+
+def _watched(calibration: Calibration) -> list[Target]:
+    return [*calibration.questions, STUDY_OUTCOME]
 
 
 def _outcome_rows(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame:
     is_gradable = Report.outcome != "ungradable"
     columns = [
-        Report.status,
-        case((is_gradable, case((Report.outcome == "finding", 1), else_=0))).label("prediction"),
+        Report.threshold_status.label("status"),
+        case((is_gradable, case((Report.threshold_outcome == "finding", 1), else_=0))).label("prediction"),
         Report.audit_label.label("label"),
         Report.priority.label("p1"),
         Report.distance.label("u_distance"),

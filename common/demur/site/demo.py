@@ -31,7 +31,6 @@ from demur.system.console import logger, say
 from demur.system.errors import DemurError
 from demur.system.files import write_text
 from demur.uncertainty.statement import statement
-from demur.workflows.outputs import empty_folder
 
 _SECONDS_FOR_A_REPORT = 600
 
@@ -136,7 +135,7 @@ def demo_site(folder: Path | None, bundle: Bundle, page: Mapping[str, Any]) -> S
         raise DemurError(
             f"the demo plays knees, so it needs a bundle of five grades such as knee_kl, not {bundle.name}"
         )
-    site = create_site(empty_folder(folder, "site-demo", "the site"), [bundle], _SETTINGS | {"page": page})
+    site = create_site(folder, [bundle], _SETTINGS | {"page": page})
     write_text(site.root / SYNTHETIC_MARK, "This site's images were drawn by a program. They show no patient.\n")
     return site
 

@@ -1,31 +1,29 @@
-"""From a batch of studies to their reports, as rows for the ledger and objects for the PACS. Nothing is stored here."""
+"""From received studies to their reports, as rows for the ledger and objects for the PACS. Nothing is stored here."""
 
 import hashlib
 import json
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import pandas as pd
 from pydicom import Dataset
 
 from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case
-from demur.imaging.dicom_header import discreetly
+from demur.imaging.dicom_header import discreetly, text
 from demur.inference.overlay import Overlays
-from demur.inference.predictor import RawOutput, Refusal
-from demur.inference.reader import Reader, Results
+from demur.inference.predictor import Refusal
+from demur.inference.reader import Reader
 from demur.pacs.objects import DicomObject, ResultObjects
 from demur.pacs.sources import NotAnImage, read_header, unsuitable_entry
 from demur.pacs.writing import sources_of
-from demur.results.wording import StudyAnswers, by_study
+from demur.results.record import StudyResult, devices_of
+from demur.results.table import answer_rows, box_rows
 from demur.site.commissioning import pack
 from demur.site.folder import Site
 from demur.site.schema import Answer, Change, Instance, Report, Study
 from demur.site.spool import image_path
-from demur.site.standing import Standing, Standings
-from demur.system.console import SYNTHETIC_NOTICE
+from demur.site.standing import Standing, Standings, distance_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Intake:
         for instance in sorted(images or study.instances[:1], key=lambda instance: instance.received):
             path = image_path(site, study.uid, instance.uid)
             name = path.relative_to(site.root).as_posix()
-            cases.append(Case(name, path, patient=study.patient, study=study.uid, uploaded=True))
+            cases.append(Case(name, path, study=study.uid, uploaded=True))
             if fault or not path.is_file():
                 faults[name] = fault or "it was deleted when its time was up; send the whole study again"
             else:
@@ -64,7 +62,9 @@ class Intake:
         for name in headers.keys() - faults.keys():
             if headers[name].get("PatientID") != latest.get("PatientID"):
                 faults[name] = "it names another patient than the study's latest image does"
-        return cls(study, latest, cases, headers, faults)
+        # All are given one patient, or an image that names another would be a study of its own.
+        patient = study.patient or text(latest, "PatientID")
+        return cls(study, latest, [replace(case, patient=patient) for case in cases], headers, faults)
 
     def sorted_for(self, suitability: Suitability) -> list[Case | Refusal]:
         """For each image, a case to read or else why not."""
@@ -101,9 +101,6 @@ def _from_ledger(study: Study, instance: Instance) -> Dataset:
     return header
 
 
-Record = dict[str, Any]
-
-
 @dataclass(frozen=True)
 class Draft:
     """A report that does not yet know of the study's reads, nor of its place on the worklist."""
@@ -127,71 +124,34 @@ class Drafter:
 
     def drafts(self, routed: Sequence[tuple[Intake, Sequence[Case | Refusal]]]) -> list[Draft]:
         """The network takes all the studies' images at once, which changes no answer."""
-        intakes = {intake.study.uid: intake for intake, _ in routed}
-        results = self._read([entry for _, entries in routed for entry in entries])
-        rows = _by_study(results.table)
-        standings = {uid: self._standing(intakes[uid], own) for uid, own in rows.items()}
-        table = results.table.drop(columns="warning", errors="ignore").assign(
-            patient=[intakes[uid].study.patient for uid in results.table.study],
-            validated=[standings[uid].validated for uid in results.table.study],
-        )
-        results, boxes = replace(results, table=table), results.boxes.to_dict("records")
-        overlays = Overlays(self.reader, results) if self.with_overlays else None
+        entries = [entry for _, own in routed for entry in own]
+        # A file's name is a hash, which tells a person nothing.
+        results = self.reader.run(entries, "", validity=self.standings, for_adapting=True, name_files=False)
+        overlays = Overlays(self.reader.predictor, results) if self.with_overlays else None
         drafts = []
-        for study in by_study(table, results.boxes, self.reader.calibration):
-            intake, standing = intakes[study.study], standings[study.study]
-            own = [row | {"patient": study.patient, "validated": study.validated} for row in rows[study.study]]
-            warnings = [SYNTHETIC_NOTICE] * self.reader.synthetic + list(standing.warnings)
-            objects = self._objects(intake, study, results, warnings, overlays)
-            details = {"boxes": [box for box in boxes if box["image"] in intake.headers], "warnings": warnings}
-            report = self._report(intake, study, own, standing, objects[0], details)
+        for (intake, _), study in zip(routed, results.studies, strict=True):
+            objects = self._objects(intake, study, overlays)
             outputs = [output for output in results.outputs if output.case.study == study.study]
+            report = self._report(intake, study, objects[0])
             drafts.append(Draft(intake, report, study.needs_reader, objects, pack(outputs) if outputs else None))
         return drafts
 
-    def _read(self, entries: Sequence[Case | Refusal]) -> Results:
-        read: dict[str, list[RawOutput | Refusal]] = {}
-        for entry in self.reader.predictor.run([entry for entry in entries if isinstance(entry, Case)], ""):
-            if isinstance(entry, Refusal):  # the file's name is a hash, which tells a person nothing
-                entry = replace(entry, reason=entry.reason.removeprefix(f"{entry.case.path.name}: "))
-            read.setdefault(entry.case.image, []).append(entry)
-        return self.reader.results(
-            [each for entry in entries for each in (read[entry.image] if isinstance(entry, Case) else [entry])]
-        )
-
-    def _standing(self, intake: Intake, rows: Sequence[Record]) -> Standing:
-        leading = _leading(rows)
-        devices = [leading["device"], *(row["device"] for row in rows if row["gradable"])]
-        return self.standings.of(intake.study.patient or intake.study.uid, devices, _distance(leading))
-
-    def _objects(
-        self, intake: Intake, study: StudyAnswers, results: Results, warnings: list[str], overlays: Overlays | None
-    ) -> list[DicomObject]:
+    def _objects(self, intake: Intake, study: StudyResult, overlays: Overlays | None) -> list[DicomObject]:
         """The report, and then any overlays."""
-        maker = ResultObjects(self.reader, study.validated, warnings)
-        sources, earlier = sources_of(intake.headers, results.boxes, self.reader), self.earlier.get(intake.study.id)
-        objects = [
-            maker.study_report(study, intake.header, sources, (earlier.series_uid, earlier.uid) if earlier else None)
-        ]
+        maker, sources = ResultObjects(self.reader, study), sources_of(study.images, intake.headers)
+        earlier = self.earlier.get(intake.study.id)
+        objects = [maker.study_report(intake.header, sources, (earlier.series_uid, earlier.uid) if earlier else None)]
         if overlays:
-            answered = [image for image in study.images if image.answers]
-            for number, image in enumerate(answered, start=1):
-                objects.append(maker.capture(image, sources[image.image], number, overlays(image.image)))
+            for number, image in enumerate((image for image in study.images if not image.refusal), start=1):
+                objects.append(maker.capture(image, sources[image.name], number, overlays(image.name)))
         return objects
 
-    def _report(
-        self,
-        intake: Intake,
-        study: StudyAnswers,
-        rows: Sequence[Record],
-        standing: Standing,
-        sent: DicomObject,
-        details: Record,
-    ) -> Report:
-        leading = _leading(rows)
+    def _report(self, intake: Intake, study: StudyResult, sent: DicomObject) -> Report:
+        standing, rows = study.validity, [row for image in study.images for row in answer_rows(image, study)]
+        assert isinstance(standing, Standing)
         of_an_answer = ("image", "instance", "side", "target", "status", "prediction")
         said = sorted(json.dumps([row[name] for name in of_an_answer]) for row in rows)
-        of_the_outcome = ("outcome", "status", "reason", "findings", "priority", "validated", "calibration")
+        received = time.strftime("%Y-%m-%d", time.localtime(intake.study.first_received))
         return Report(
             study_id=intake.study.id,
             change_id=self.change.id,
@@ -200,31 +160,18 @@ class Drafter:
             series_uid=sent.series_uid,
             digest=hashlib.sha256(json.dumps([study.patient, said]).encode()).hexdigest(),
             at=time.time(),
-            **{name: getattr(study, name) for name in of_the_outcome},
-            device=leading["device"],
-            date=leading["date"] or time.strftime("%Y-%m-%d", time.localtime(intake.study.first_received)),
-            distance=_distance(leading),
+            **study.decision._asdict(),
+            threshold_outcome=study.by_thresholds.outcome,
+            threshold_status=study.by_thresholds.status,
+            findings=study.words.findings,
+            priority=study.priority,
+            validated=study.validated,
+            calibration=study.calibration.identifier,
+            device=devices_of(study.images)[0],
+            date=next((row["date"] for row in rows if row["date"]), received),
+            distance=distance_of(study.images),
             new_device=standing.new_device,
             audit_chance=standing.audit_chance,
-            details=details,
+            details={"boxes": box_rows(study.images), "warnings": [*self.reader.notices, *standing.warnings]},
             answers=[Answer(**{name: row[name] for name in of_an_answer}, row=row) for row in rows],
         )
-
-
-def _by_study(table: pd.DataFrame) -> dict[str, list[Record]]:
-    """The rows as JSON has them, with null for what is missing."""
-    studies: dict[str, list[Record]] = {}
-    for row in json.loads(
-        table.drop(columns="warning", errors="ignore").to_json(orient="records", double_precision=15)
-    ):
-        studies.setdefault(row["study"], []).append(row)
-    return studies
-
-
-def _leading(rows: Sequence[Record]) -> Record:
-    """The row that stands for its study in the monitor."""
-    return next((row for row in rows if row["gradable"]), rows[0])
-
-
-def _distance(row: Record) -> float | None:
-    return row["u_distance"] if row["gradable"] else None

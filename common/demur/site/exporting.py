@@ -2,88 +2,87 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from sqlalchemy import ColumnElement, select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, selectinload
 
 from demur.bundle.folder import Bundle
-from demur.evaluation.detection import Located
 from demur.results.context import Context
-from demur.results.table import probability_columns, tidy
+from demur.results.folder import Out, OutputFolder
+from demur.results.record import StudyResult
+from demur.results.table import BOX_COLUMNS, outcome_row, probability_columns, tidy
 from demur.site.audits import audit_table
 from demur.site.folder import Site, calibration_of, changes_of_calibration, day_and_time
-from demur.site.schema import Answer, Change, Read, Report, Study
+from demur.site.schema import Change, Read, Report, Study
+from demur.site.worklist import study_of
 from demur.system.errors import DemurError
-from demur.system.files import new_folder, write_table
-from demur.system.locks import job
+from demur.system.files import write_table
 from demur.uncertainty.decision import REFUSED
-from demur.workflows.outputs import Out, empty_folder
-
-BOX_COLUMNS = ["image", "instance", "label", "score", "x1", "y1", "x2", "y2"]
+from demur.uncertainty.sample import UNGRADABLE
 
 
-@job
 def export(site: Site, bundle: str, out: Out, present_only: bool = False) -> tuple[Path, int]:
     """Write the current report of each study; return the folder and how many. No table has a patient's name.
 
     Args:
         present_only: whether to leave out the studies of earlier calibrations.
     """
-    folder = empty_folder(out, "export", "the tables")
-    with site.ledger.reading() as session, new_folder(folder) as partial:
+    with (
+        OutputFolder.empty(out, "export", "the tables") as folder,
+        site.ledger.reading() as session,
+        folder.whole() as partial,
+    ):
         partial.chmod(0o700)  # the tables hold patient numbers
         changes = session.scalars(select(Change).where(Change.bundle == bundle).order_by(Change.id)).all()
         wanted = changes_of_calibration(session, bundle) if present_only else changes
         chosen = Report.change_id.in_([change.id for change in wanted])
-        table = _predictions(session, chosen)
-        if table.empty:
+        current = select(Report).where(chosen, Report.current).order_by(Report.id)
+        reports = session.scalars(current.options(selectinload(Report.answers), selectinload(Report.study))).all()
+        if not reports:
             raise DemurError(f"{bundle} has reported no study yet{' under this calibration' * present_only}")
+        studies = [study_of(report, calibration_of(site.root, report.change)) for report in reports]
+        table = _predictions(reports, studies, synthetic=Bundle(site.root / changes[-1].folder).synthetic)
         write_table(partial / "predictions.csv", table.drop(columns=["latest", "kept"]))
-        write_table(partial / "outcomes.csv", outcomes := _outcomes(session, chosen))
+        write_table(partial / "outcomes.csv", _outcomes(reports, studies))
         write_table(partial / "labels.csv", _labels(table, site.root))
         write_table(partial / "reads.csv", _reads(session, chosen))
         write_table(partial / "changes.csv", _changes(changes))
         audits = audit_table(session, chosen, len(probability_columns(table)))
         write_table(partial / "audits.csv", audits.drop(columns="report"))
-        details = session.scalars(select(Report.details).where(chosen, Report.current).order_by(Report.id))
-        Located(pd.DataFrame([box for each in details for box in each["boxes"]], columns=BOX_COLUMNS), None).save(
-            partial
-        )
+        boxes = [box for report in reports for box in report.details["boxes"]]
+        write_table(partial / "boxes.csv", pd.DataFrame(boxes, columns=BOX_COLUMNS))
         if table.calibration.nunique() == 1:  # a report on rows of several would judge them by one's promises
             change = next(change for change in reversed(changes) if change.calibration == table.calibration[0])
             served = Bundle(site.root / change.folder)
-            Context(f"{served.name} {served.version}", calibration_of(site.root, change)).save(partial)
-    return folder, len(outcomes)
+            Context(f"{served.name} {served.version}", calibration_of(site.root, change)).save(partial / "context.json")
+    return folder.path, len(reports)
 
 
-def _predictions(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame:
+def _predictions(reports: Sequence[Report], studies: Sequence[StudyResult], synthetic: bool) -> pd.DataFrame:
     """`label` is the blind read's alone, so that a report on this table is not flattered by reads that saw it."""
-    columns = Answer.row, Answer.audit_label, Answer.label, Study.images_kept, Report.audit_chance, Report.drawn
-    query = select(*columns).select_from(Answer).join(Report).join(Study).where(chosen, Report.current)
     rows = [
-        row | {"label": blind, "latest": latest, "kept": kept, "audit_chance": chance, "audit_drawn": int(drawn)}
-        for row, blind, latest, kept, chance, drawn in session.execute(query.order_by(Answer.id))
+        answer.row
+        | {"outcome": study.outcome, "needs_reader": int(study.needs_reader or report.recalled)}
+        | ({"trained_on": "drawn images"} if synthetic else {})
+        | {"label": None if answer.audit_label == UNGRADABLE else answer.audit_label}
+        | {"audit_chance": report.audit_chance, "audit_drawn": int(report.drawn)}
+        | {"audit_ungradable": int(answer.audit_label == UNGRADABLE)}
+        | {"latest": answer.label, "kept": report.study.images_kept}
+        for report, study in zip(reports, studies, strict=True)
+        for answer in report.answers
     ]
-    return tidy(pd.DataFrame(rows))
+    return tidy(pd.DataFrame(rows).drop(columns="warning", errors="ignore"))
 
 
-def _outcomes(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame:
-    columns: list[Any] = [
-        Study.uid.label("study"),
-        Study.patient,
-        Report.outcome,
-        Report.status,
-        Report.reason,
-        Report.findings,
-    ]
-    columns += [Report.priority, Report.validated, Report.calibration, Study.accession, Change.state, Report.device]
-    columns += [Report.date, Report.uid.label("report"), Report.drawn, Report.to_read, Report.recalled]
-    query = select(*columns).select_from(Report).join(Study).join(Change).where(chosen, Report.current)
-    result = session.execute(query.order_by(Report.id))
-    return pd.DataFrame(result.all(), columns=list(result.keys())).astype(
-        dict.fromkeys(("drawn", "to_read", "recalled"), int)
+def _outcomes(reports: Sequence[Report], studies: Sequence[StudyResult]) -> pd.DataFrame:
+    return pd.DataFrame(
+        outcome_row(study)
+        | {"findings": report.findings, "needs_reader": int(study.needs_reader or report.recalled)}
+        | {"accession": report.study.accession, "state": report.change.state, "device": report.device}
+        | {"date": report.date, "report": report.uid}
+        | {name: int(getattr(report, name)) for name in ("drawn", "to_read", "recalled")}
+        for report, study in zip(reports, studies, strict=True)
     )
 
 

@@ -12,16 +12,15 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from demur.bundle.folder import Bundle
+from demur.results.folder import OutputFolder
 from demur.site.ledger import Ledger
 from demur.site.schema import Change, State
 from demur.site.settings import Settings, checked_settings, commented, load_settings
 from demur.synthetic import SYNTHETIC_MARK
 from demur.system.console import say
 from demur.system.errors import DemurError
-from demur.system.files import new_folder, write_text
-from demur.system.locks import job
+from demur.system.files import write_text
 from demur.uncertainty.calibration import Calibration, load_calibration
-from demur.workflows.outputs import empty_folder
 
 
 def latest_change(session: Session, bundle: str) -> Change:
@@ -133,12 +132,11 @@ class Site:
         return path.read_bytes()
 
 
-@job
-def create_site(folder: Path, bundles: list[Bundle], tables: dict[str, Any] | None = None) -> Site:
+def create_site(folder: Path | None, bundles: list[Bundle], tables: dict[str, Any] | None = None) -> Site:
     """A new site with a copy of each bundle, so that upgrading Demur changes no model. `tables` are of site.toml."""
     places = [f"bundles/{bundle.root.name}" for bundle in bundles]
     settings = checked_settings({"bundles": places, **(tables or {})}, "the site's settings")
-    with new_folder(empty_folder(folder, "site", "the site")) as partial:
+    with OutputFolder.empty(folder, "site", "the site") as output, output.whole() as partial:
         partial.chmod(0o700)  # it will hold patients' images
         for bundle, place in zip(bundles, places, strict=True):
             bundle.copy_to(partial / place)
@@ -146,4 +144,4 @@ def create_site(folder: Path, bundles: list[Bundle], tables: dict[str, Any] | No
         ledger = Ledger(partial / LEDGER)
         enter_new_bundles(ledger, partial, places)
         ledger.close()
-    return Site.open(folder)
+    return Site.open(output.path)

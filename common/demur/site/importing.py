@@ -23,6 +23,7 @@ _NAMES = {
     "side": ("side", "laterality"),
     "reader": ("reader", "radiologist", "read_by", "reported_by"),
 }
+_UNGRADABLE = ("ungradable", "ungradeable", "u")
 _FAULTS_LISTED = 20
 
 
@@ -35,7 +36,7 @@ class _Row:
     number: int
     side: str
     reader: str
-    labels: Mapping[str, int]
+    labels: Mapping[str, int | None]
 
 
 @dataclass
@@ -110,7 +111,10 @@ def _rows_by_accession(
     return rows
 
 
-def _label(text: str, target: Target) -> int:
+def _label(text: str, target: Target) -> int | None:
+    """None if the reader could not judge the image."""
+    if text.lower() in _UNGRADABLE:
+        return None
     if (label := parse_label(text, target)) is None:
         raise _Fault(f'{target.name} is "{text}", but its classes run from 0 to {target.classes - 1}')
     return label

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from demur.system.console import say
 from demur.system.errors import DemurError
 
-SCHEMA_VERSION = "0001"
+SCHEMA_VERSION = "0002"
 MIGRATIONS = Path(__file__).parents[1] / "migrations" / "ledger"
 _SECONDS_TO_WAIT_FOR_A_WRITER = 60
 

@@ -3,11 +3,10 @@
 import hmac
 import threading
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import pandas as pd
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, Response
@@ -21,21 +20,19 @@ from demur.data.cases import Case
 from demur.imaging import UnreadableImage, read_image
 from demur.pages.display import heat_maps, pixels_response, questions, shown_studies
 from demur.pages.server import Guard, bad_request
-from demur.results.table import tidy
-from demur.results.wording import VERDICTS, Tone
+from demur.results.record import Validity
+from demur.results.wording import VERDICTS, VOID, tone_of
 from demur.site import worklist
 from demur.site.access import Access
 from demur.site.accounts import checked_name
 from demur.site.audits import site_monitoring
 from demur.site.commissioning import RECORD
-from demur.site.exporting import BOX_COLUMNS
 from demur.site.folder import Site, calibration_of, day_and_time, latest_change
 from demur.site.schema import Answer, Report
 from demur.site.service import Service
 from demur.site.status import status_of
-from demur.site.worklist import BLIND, asked, reads_of
+from demur.site.worklist import BLIND, asked, reads_of, study_of
 from demur.system.errors import DemurError
-from demur.uncertainty.decision import HERE, VOID
 from demur.workflows.monitoring import write_monitoring
 
 RECALLED = "An alarm put this study back on the worklist: it was accepted while the promise may have been broken."
@@ -55,8 +52,8 @@ def entry(report: Report) -> dict[str, Any]:
     }
     if facts["blind"]:
         return facts
-    trusted = report.validated == HERE and not report.recalled
-    tone: Tone = "quiet" if report.outcome == "clear" and not trusted else report.outcome  # type: ignore[assignment]
+    is_void = report.validated == VOID or report.recalled
+    tone = tone_of("unsure" if is_void and report.outcome == "clear" else report.outcome, report.validated)
     return facts | {"tone": tone, "verdict": VERDICTS[tone], "findings": report.findings, "recalled": report.recalled}
 
 
@@ -74,13 +71,10 @@ def opened_study(session: Session, site: Site, report: Report) -> dict[str, Any]
     view: dict[str, Any] = {"images": [{"image": name} for name in names.values()]}
     warnings = []
     if report.shown_as != BLIND:
-        void = {"validated": VOID} if report.recalled else {}
-        table = tidy(pd.DataFrame([answer.row | {"image": names[answer.image]} | void for answer in report.answers]))
-        boxes = pd.DataFrame(
-            [box | {"image": names[box["image"]]} for box in report.details["boxes"]], columns=BOX_COLUMNS
-        )
-        [view] = shown_studies(table, boxes, calibration)
+        study = study_of(report, calibration)
+        study = replace(study, images=tuple(replace(image, name=names[image.name]) for image in study.images))
         warnings = [RECALLED] * report.recalled + report.details["warnings"]
+        [view] = shown_studies([study.under(Validity(VOID if report.recalled else report.validated))])
     return entry(report) | {
         "description": report.study.description,
         "view": view | {"key": str(report.id)},

@@ -94,10 +94,14 @@ class Report(Base):
     Args:
         change_id: the state that the bundle was in.
         digest: of the images and their answers. A study that is read again to the same end gets no new report.
+        outcome, status, reason: as they were reported.
+        threshold_outcome, threshold_status: what the thresholds alone decided, which audits test. They differ from
+            those reported only for a void study.
         distance: of its first gradable image from the training images.
         new_device: whether it came from a device that was neither calibrated on nor audited.
         audit_chance, drawn: its chance of being drawn for a blind read, and whether it was.
-        audited, audit_label: whether that read was given; and 1 if it found disease, 0 if none, null if it cannot say.
+        audited, audit_label: whether that read was given; and 1 if it found disease, 0 if none, -2 if it found the
+            study ungradable, and null if it cannot say.
         to_read, recalled: whether it is on the worklist, and whether an alarm put it there.
         shown_as, rank: its outcome, or "blind" while that is hidden; and its place in the worklist.
         details: its "boxes" and "warnings".
@@ -122,6 +126,8 @@ class Report(Base):
     outcome: Mapped[str]
     status: Mapped[str]
     reason: Mapped[str]
+    threshold_outcome: Mapped[str] = mapped_column(server_default="")
+    threshold_status: Mapped[str] = mapped_column(server_default="")
     findings: Mapped[str]
     priority: Mapped[float | None]
     validated: Mapped[str]
@@ -150,7 +156,8 @@ class Answer(Base):
 
     Args:
         label: from the latest read.
-        audit_label: from the blind read of a study that was drawn. Only these calibrate and audit.
+        audit_label: from the blind read of a study that was drawn. Only these calibrate and audit. It is -2 where
+            the reader could not judge the image.
         row: every column of the results table.
     """
 
@@ -228,13 +235,24 @@ class AuditedDevice(Base):
     audits: Mapped[int]
 
 
-class Trial(Base):
-    """What a calibration on the first `reads` blind reads would give. `more_reads` is null if none would help."""
+class Look(Base):
+    """One of the tests, fixed beforehand, of whether a state's blind reads certify the bundle. It is taken once.
 
-    __tablename__ = "trials"
+    Args:
+        number: from 1. Each has twice the reads of the one before, and half of its share of `delta`.
+        reports: the ids of those whose reads it is taken on.
+        skipped: the studies among them that were drawn too, but had no blind read.
+        more_reads: 0 if it certifies something; else about how many more would, or null if none would help.
+    """
+
+    __tablename__ = "looks"
+    __table_args__ = (UniqueConstraint("change_id", "number"),)
 
     change_id: Mapped[int] = mapped_column(ForeignKey("changes.id"))
-    reads: Mapped[int]
+    number: Mapped[int]
+    at: Mapped[float]
+    reports: Mapped[list[Any]]
+    skipped: Mapped[int]
     more_reads: Mapped[int | None]
 
 

@@ -8,15 +8,14 @@ from pydicom import dcmread, uid
 from pynetdicom import build_context, evt
 from pynetdicom.association import Association
 from pynetdicom.status import code_to_category
-from sqlalchemy import exists, select, update
-from sqlalchemy.orm import aliased
+from sqlalchemy import select, update
 
 from demur.imaging.dicom_header import discreetly
 from demur.site.folder import Site
 from demur.site.node import new_entity, send_without_delay
 from demur.site.schema import Delivery, Report
 from demur.site.settings import Destination
-from demur.site.worklist import BLIND
+from demur.site.worklist import awaits_blind_read
 from demur.system.console import say, warn
 
 _OBJECTS_IN_AN_ASSOCIATION = 100
@@ -62,9 +61,7 @@ class Sender:
         """In the order of their times, so that an object that is always refused holds up no other."""
         query = select(Delivery).where(Delivery.due <= time.time()).order_by(Delivery.due)
         if self.settings.hold_until_read:
-            latest = aliased(Report)  # a report that a late image replaced would give the answer away too
-            unread = exists().where(latest.study_id == Report.study_id, latest.current, latest.shown_as == BLIND)
-            query = query.join(Report).where(~unread)
+            query = query.join(Report).where(~awaits_blind_read())
         with self.ledger.reading() as session:
             return session.scalars(query.limit(_OBJECTS_IN_AN_ASSOCIATION)).all()
 

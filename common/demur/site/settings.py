@@ -93,7 +93,7 @@ class Results(_Table):
     """Where reports go, as in "PACS@10.0.0.5:104". With none, they wait in the ledger as long as images are kept."""
     overlays: bool = False
     """Whether each image's overlay is sent too, as a secondary capture."""
-    hold_until_read: bool = False
+    hold_until_read: bool = True
     """Whether the results of a study that awaits a blind read are held back, so that the PACS cannot give them away."""
     timeout_seconds: float = Field(default=20, gt=0)
     """How long to wait for each answer of the PACS."""
@@ -128,7 +128,7 @@ class Audit(_Table):
     share_after_warning: Share = 0.3
     """The same, while the monitor warns that a device's images have changed."""
     reads_to_commission: int = Field(default=300, ge=20)
-    """The fewest blind reads that `demur site commission` takes."""
+    """The blind reads at the first look of `demur site commission`. Each later look has twice as many."""
 
 
 class Storage(_Table):

@@ -8,10 +8,11 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from demur.evaluation.monitoring import WINDOW, Drift
+from demur.results.record import ImageResult, Validity, devices_of
+from demur.results.wording import ELSEWHERE, HERE, VOID
 from demur.site.schema import AuditedDevice, Change, Report, Study
 from demur.site.settings import Audit
 from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.decision import ELSEWHERE, HERE, VOID
 
 SHADOW = "The model is on trial at this site, and has not been commissioned. A person reads every study."
 SUSPENDED = "The model has been suspended at this site, so this result is void. A person reads every study."
@@ -20,21 +21,24 @@ SHIFTED = (
     "stated error rates do not apply to them, so a person reads every one."
 )
 NEW_DEVICE = (
-    "The calibration never saw this device. Until audits show that the promise holds on it, its results are void."
+    "The calibration never saw this device. Until audits show that every promise holds on it, its results are void."
 )
 DRIFTED = "The monitor has noticed a change in this device's images, so more of them are being audited."
 
 
 @dataclass(frozen=True)
-class Standing:
-    validated: str
-    audit_chance: float
-    warnings: Sequence[str] = ()
+class Standing(Validity):
+    audit_chance: float = 1.0
     new_device: bool = False
 
 
+def distance_of(images: Sequence[ImageResult]) -> float | None:
+    """That of a study's first gradable region, which stands for it in the monitor."""
+    return next((region.distance for image in images for region in image.regions if region.gradable), None)
+
+
 class Standings:
-    """Judges studies in their order of arrival, each with the window of patients that came before it.
+    """The site's rule for validity. It judges each study with the window of patients that came before it.
 
     Args:
         drift: the monitor's present warnings.
@@ -49,28 +53,30 @@ class Standings:
         self.known_devices = {"", *calibration.devices, *audited}
         self._windows: dict[str, dict[str, float]] = {}
 
-    def of(self, patient: str, devices: Sequence[str], distance: float | None) -> Standing:
-        """`distance` is that of an image from the first of `devices`; None if none of the study's is gradable."""
+    def __call__(self, studies: Sequence[Sequence[ImageResult]]) -> list[Standing]:
+        return [self._of(images[0].person, devices_of(images), distance_of(images)) for images in studies]
+
+    def _of(self, patient: str, devices: Sequence[str], distance: float | None) -> Standing:
         if self.change.state == "suspended":
-            return Standing(VOID, 1.0, [SUSPENDED])
+            return Standing(VOID, [SUSPENDED])
         if distance is not None:
             window = self.window(devices[0])
             window.pop(patient, None)
             window[patient] = distance
         shifted = self.is_shifted(devices[0])
         if self.change.state == "shadow":
-            return Standing(VOID, 1.0, [SHADOW, SHIFTED]) if shifted else Standing(ELSEWHERE, 1.0, [SHADOW])
+            return Standing(VOID, [SHADOW, SHIFTED]) if shifted else Standing(ELSEWHERE, [SHADOW])
         if not self.known_devices.issuperset(devices):
-            return Standing(VOID, 1.0, [NEW_DEVICE], new_device=True)
+            return Standing(VOID, [NEW_DEVICE], new_device=True)
         if shifted:
-            return Standing(VOID, 1.0, [SHIFTED])
+            return Standing(VOID, [SHIFTED])
         if self.drifting.intersection(devices):
-            return Standing(HERE, max(self.audit.share, self.audit.share_after_warning), [DRIFTED])
-        return Standing(HERE, self.audit.share)
+            return Standing(HERE, [DRIFTED], max(self.audit.share, self.audit.share_after_warning))
+        return Standing(HERE, [], self.audit.share)
 
     def is_shifted(self, device: str) -> bool:
         distances, detector = list(self.window(device).values())[-WINDOW:], self.calibration.detector
-        return detector is not None and detector.is_shifted(np.array(distances))
+        return detector is not None and detector.is_shifted(np.array(distances), [device])
 
     def window(self, device: str) -> dict[str, float]:
         """A distance for each of the device's latest patients, the oldest first."""

@@ -12,7 +12,7 @@ from demur.site.folder import Site, calibration_of, changes_of_calibration, day_
 from demur.site.schema import Change, Delivery, Report, Study
 from demur.site.spool import MEGABYTE
 from demur.site.standing import Standings
-from demur.site.worklist import BLIND
+from demur.site.worklist import BLIND, awaits_blind_read
 from demur.system.console import count
 
 FORMAT_VERSION = 1
@@ -62,12 +62,16 @@ class BundleStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """`studies` were received, `waiting` of them have no report yet, and `undelivered` objects await the PACS."""
+    """`studies` were received, `waiting` of them have no report yet, and `undelivered` objects await the PACS.
+
+    `held` of those are not sent until their study has had its blind read.
+    """
 
     studies: int
     waiting: int
     delivered: int
     undelivered: int
+    held: int
     last_received: str
     warnings: list[str]
     bundles: list[BundleStatus]
@@ -80,6 +84,10 @@ def status_of(site: Site) -> Status:
         latest = session.scalar(select(func.max(Study.last_received)))
         delivered = _number(session, Delivery, Delivery.sent_at.is_not(None))
         undelivered = _number(session, Delivery, Delivery.due.is_not(None))
+        awaiting_a_read = Delivery.due.is_not(None) & Delivery.report_id.in_(
+            select(Report.id).where(awaits_blind_read())
+        )
+        held = _number(session, Delivery, awaiting_a_read) if site.settings.results.hold_until_read else 0
         failing = select(Delivery.error).where(Delivery.due.is_not(None), Delivery.error != "").limit(1)
         error = session.scalar(failing)
     warnings, destination = [], site.settings.results.send_to
@@ -90,14 +98,17 @@ def status_of(site: Site) -> Status:
     if shutil.disk_usage(site.root).free < site.settings.storage.least_free_megabytes * MEGABYTE:
         warnings.append("The disk is nearly full, so images are refused. Free some space, or lower keep_images_days.")
     bundles = [_bundle_status(site, name) for name in site.bundles]
-    return Status(studies, waiting, delivered, undelivered, day_and_time(latest) if latest else "", warnings, bundles)
+    return Status(
+        studies, waiting, delivered, undelivered, held, day_and_time(latest) if latest else "", warnings, bundles
+    )
 
 
 def status_lines(status: Status) -> list[str]:
     lines = [
         f"Studies: {status.studies:,} received, {status.waiting:,} awaiting a report"
         + (f"; the last came {status.last_received}" if status.last_received else ""),
-        f"Results: {status.delivered:,} delivered, {status.undelivered:,} in the outbox",
+        f"Results: {status.delivered:,} delivered, {status.undelivered:,} in the outbox"
+        + (f"; {status.held:,} of those are held until their blind read" if status.held else ""),
         *(f"Warning: {warning}" for warning in status.warnings),
     ]
     for bundle in status.bundles:
@@ -180,9 +191,13 @@ def _next_step(site: Site, name: str, ready: Readiness | None) -> str:
     given = count(len(ready.reads.reports), "blind read")
     if ready.more_reads is None:
         return f"After {given}, the model is too weak here for its promise. Allow more error, or fine-tune it."
+    if ready.look is None:
+        return f"{given} so far. It needs at least {ready.more_reads:,} more."
     if ready.more_reads:
-        at_least = len(ready.reads.reports) < site.settings.audit.reads_to_commission
-        return f"{given} so far. It needs {'at least' if at_least else 'about'} {ready.more_reads:,} more."
+        return (
+            f"{given} so far. Look {ready.look.number}, at {len(ready.look.reports):,}, certified nothing. The look "
+            f"that is likely to needs {ready.more_reads:,} more."
+        )
     which = f" --bundle {name}" if len(site.bundles) > 1 else ""
     return f'Ready, with {given}. Next: demur site commission {site.root}{which} --by "YOUR NAME"'
 

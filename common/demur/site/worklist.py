@@ -3,15 +3,19 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session, contains_eager
+from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy.orm import Session, aliased, contains_eager
 
+from demur.results.record import Outcome, StudyDecision, StudyResult, Validity
+from demur.results.table import images_of
 from demur.site.folder import Site, calibration_of, day_and_time
 from demur.site.schema import Answer, Read, Report, Study
 from demur.system.errors import DemurError
 from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.decision import REFUSED
+from demur.uncertainty.decision import ACCEPTED, REFUSED
+from demur.uncertainty.sample import UNGRADABLE
 
 BLIND = "blind"
 _ORDER = ("finding", BLIND, "unsure", "clear", "ungradable")
@@ -27,6 +31,12 @@ def question_of(answer: Answer) -> Question:
 def asked(report: Report) -> list[Answer]:
     """The answers that a reader is asked about: all but those of images that do not suit, or could not be opened."""
     return [answer for answer in report.answers if answer.status != REFUSED]
+
+
+def awaits_blind_read() -> ColumnElement[bool]:
+    """Of a report: whether its study does. One that a late image has replaced would give the answer away too."""
+    latest = aliased(Report)
+    return exists().where(latest.study_id == Report.study_id, latest.current, latest.shown_as == BLIND)
 
 
 def reads_of(session: Session, study_id: int, bundle: str) -> Sequence[Read]:
@@ -49,7 +59,8 @@ def record_read(
     for answer in report.answers:
         answer.label = labels.get(question_of(answer), answer.label)
         if is_audit:
-            answer.audit_label = answer.label
+            not_judged = question_of(answer) in labels and answer.label is None
+            answer.audit_label = UNGRADABLE if not_judged else answer.label
     if is_audit:
         report.audited, report.audit_label = True, study_label(report, calibration)
     report.to_read = False
@@ -65,16 +76,28 @@ def place(report: Report, hidden: bool) -> None:
 
 
 def study_label(report: Report, calibration: Calibration) -> int | None:
-    """Whether the audit found what the outcome speaks of: the diseases that `clear` covers, and any that were found."""
-    lines = {fitted.target.name: fitted.target.ill_from for fitted in calibration.targets}
-    covered = calibration.clear.covers if calibration.clear else list(lines)
-    found: list[bool | None] = []
-    for answer in asked(report):
-        if (line := lines[answer.target]) is None:
+    """Whether the audit found what the outcome speaks of: the diseases that `clear` covers, and any that were found.
+
+    It is 1 if so and 0 if not, unless one of the images that count was `UNGRADABLE` to its reader, or has no label.
+    """
+    found: list[int | None] = []
+    for answer in (answer for answer in asked(report) if answer.row["suits"]):
+        if (line := calibration[answer.target].target.ill_from) is None:
             return None  # unordered classes have no healthy one
-        if answer.target in covered or (answer.prediction or 0) >= line:
-            found.append(None if answer.audit_label is None else answer.audit_label >= line)
-    return 1 if True in found else 0 if found and None not in found else None
+        if answer.target in calibration.clear.covers or (answer.prediction or 0) >= line:
+            label = answer.audit_label
+            found.append(label if label is None or label == UNGRADABLE else int(label >= line))
+    return next((label for label in (1, UNGRADABLE, None, 0) if label in found), None)
+
+
+def study_of(report: Report, calibration: Calibration) -> StudyResult:
+    """The record that a report was written from."""
+    images = images_of((answer.row for answer in report.answers), calibration, report.details["boxes"])
+    reported = StudyDecision(cast(Outcome, report.outcome), report.status, report.reason)
+    reason = "" if report.threshold_status == ACCEPTED else report.reason
+    by_thresholds = StudyDecision(cast(Outcome, report.threshold_outcome), report.threshold_status, reason)
+    validity = Validity(report.validated, report.details["warnings"])
+    return StudyResult(tuple(images), calibration, validity, reported, by_thresholds)
 
 
 PAGE_SIZE = 100

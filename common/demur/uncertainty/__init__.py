@@ -15,8 +15,8 @@
 """
 
 from demur.uncertainty.decision import decide
-from demur.uncertainty.fitting import fit
-from demur.uncertainty.promises import Promises
+from demur.uncertainty.fitting import Provenance, fit
+from demur.uncertainty.promises import Plan, Promises
 from demur.uncertainty.sample import Sample
 
-__all__ = ["Promises", "Sample", "decide", "fit"]
+__all__ = ["Plan", "Promises", "Provenance", "Sample", "decide", "fit"]

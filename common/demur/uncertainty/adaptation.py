@@ -16,7 +16,7 @@ from scipy import special
 
 from demur.targets import Target
 from demur.uncertainty.predictions import CutPoints
-from demur.uncertainty.sample import TargetSample
+from demur.uncertainty.sample import StoredArray, TargetSample
 
 FOLDS = 5
 _MOST_ANCHORS = 400
@@ -34,9 +34,9 @@ class Kernel:
         anchors: (A, D), the local images' standardised features.
     """
 
-    mean: np.ndarray
-    scale: np.ndarray
-    anchors: np.ndarray
+    mean: StoredArray
+    scale: StoredArray
+    anchors: StoredArray
 
     @classmethod
     def fit(cls, inputs: np.ndarray, seed: int) -> "Kernel":
@@ -70,8 +70,8 @@ class Correction:
     """
 
     gain: float
-    bias: np.ndarray
-    weights: np.ndarray
+    bias: StoredArray
+    weights: StoredArray
     cut_points: CutPoints | None = None
 
     def __call__(self, raw: np.ndarray, likeness: np.ndarray) -> np.ndarray:

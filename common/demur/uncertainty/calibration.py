@@ -1,29 +1,111 @@
-"""What a calibration holds. `fitting` makes one, `decision` applies it, and `storage` keeps it."""
+"""What a calibration holds, which is also the format of `calibration.json`. `fit` makes one, `decide` applies it."""
 
-import base64
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import BeforeValidator, Field, PlainSerializer, TypeAdapter, ValidationError
 
+from demur.migrations.calibration import FORMAT_VERSION, upgrade_calibration
 from demur.system.errors import DemurError
 from demur.system.files import write_json
 from demur.targets import Target
-from demur.uncertainty.acceptance import HEALTHY, AcceptanceRule
-from demur.uncertainty.adaptation import Adaptation, Correction, Kernel
-from demur.uncertainty.clearing import ClearRule
-from demur.uncertainty.out_of_distribution import BodyPartCheck, FeatureModel, OodDetector
-from demur.uncertainty.predictions import SET_SIZE, CutPoints, LogitScaling, Predictions, Scaling
-from demur.uncertainty.promises import Promises
-from demur.uncertainty.risk import Shortfall
+from demur.uncertainty.adaptation import Adaptation
+from demur.uncertainty.out_of_distribution import BodyPartCheck, OodDetector
+from demur.uncertainty.predictions import SET_SIZE, Predictions, Scaling
+from demur.uncertainty.promises import Plan, Promises
+from demur.uncertainty.sample import Unit
 
+HEALTHY, ILL = 0, 1
 SWEPT_RISKS = (0.02, 0.05, 0.1, 0.15, 0.2)
 SWEPT_COVERAGES = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99)
+WAY_OUT = "restore it from a copy, or make a new bundle with `demur calibrate BUNDLE --data LABELLED --out NEW`"
+
+_Keys = Annotated[
+    Sequence[str], BeforeValidator(lambda text: str.split(text)), PlainSerializer(lambda keys: " ".join(keys))
+]
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Why nothing was certified.
+
+    Args:
+        cause: "sample": about `more_images` further labelled images would settle it. "model": no number would.
+            "unknown": there are too few cases to tell which, and even a perfect model would need `more_images`.
+    """
+
+    cause: Literal["sample", "model", "unknown"]
+    more_images: int = 0
+
+
+@dataclass(frozen=True)
+class AcceptanceRule:
+    """Accepts predictions of `classes` whose uncertainty is at most `threshold`, and none if that is None.
+
+    Args:
+        side: `HEALTHY` or `ILL`, of the disease line. None for a rule that treats all answers alike.
+        shortfall: why there is no threshold.
+    """
+
+    side: int | None
+    classes: list[int]
+    threshold: float | None = None
+    shortfall: Shortfall | None = None
+
+    def covers(self, prediction: np.ndarray) -> np.ndarray:
+        return np.isin(prediction, self.classes)
+
+    def accepts(self, prediction: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:
+        return self.covers(prediction) & (uncertainty <= (-math.inf if self.threshold is None else self.threshold))
+
+
+def accepted_by(rules: Sequence[AcceptanceRule], prediction: np.ndarray, uncertainty: np.ndarray) -> np.ndarray:
+    return np.any([rule.accepts(prediction, uncertainty) for rule in rules], axis=0)
+
+
+@dataclass(frozen=True)
+class ClearRule:
+    """Clears studies whose `study_score` is at most `threshold`, and none if that is None.
+
+    Args:
+        covers: the targets that "clear" speaks of. Others had too few ill patients, or are not meant to count.
+        usual_regions: the median number of regions, such as eyes, in a calibration study.
+        patients: how many set the threshold.
+        cleared_share: of their healthy studies, an estimate of the work saved.
+        by_answers: whether studies have no threshold of their own, so that every answer must be accepted by itself.
+    """
+
+    covers: list[str]
+    usual_regions: int = 1
+    threshold: float | None = None
+    shortfall: Shortfall | None = None
+    patients: int = 0
+    cleared_share: float = 0.0
+    by_answers: bool = False
+
+
+def study_score(p_ill: np.ndarray, usual_regions: int) -> float:
+    """``1 - prod(1 - p)`` over a study's probabilities of disease (regions, targets).
+
+    A study with fewer regions than usual is scored as if the missing ones were like those that it has. Otherwise one
+    eye would be cleared more easily than two.
+
+    >>> round(study_score(np.array([[0.1], [0.2]]), 2), 2), round(study_score(np.array([[0.1]]), 2), 2)
+    (0.28, 0.19)
+    """
+    return float(1 - np.prod(1 - p_ill.clip(0, 1)) ** max(usual_regions / len(p_ill), 1))
+
+
+def asks_one_question(targets: Sequence[Target]) -> bool:
+    """Whether "clear" hangs on one target. A study of one region then takes the decision on that answer."""
+    return sum(target.in_clear for target in targets) == 1
 
 
 @dataclass(frozen=True)
@@ -53,7 +135,7 @@ class TargetCalibration:
         patients: how many set the thresholds.
         accepted_share: of their images, an estimate of the work saved.
         risk_sweep, coverage_sweep: for reports only.
-        set_sizes: for each class, how many patients set its conformal threshold. Empty before format 4.
+        set_sizes: for each class, how many patients set its conformal threshold.
     """
 
     target: Target
@@ -67,10 +149,9 @@ class TargetCalibration:
     coverage_sweep: list[CoveragePoint] = field(default_factory=list)
     set_sizes: list[int] = field(default_factory=list)
 
-    @property
-    def bounds_missed(self) -> bool:
-        """Whether `max_missed` applies. Before format 4, grades had one rule for both sides, and no such bound."""
-        return any(rule.side == HEALTHY for rule in self.rules)
+    def certifies(self, side: int | None) -> bool:
+        """Whether it has a threshold for the answers of one side, and so a promise about them."""
+        return any(rule.side == side and rule.threshold is not None for rule in self.rules)
 
     @property
     def absent_classes(self) -> list[int]:
@@ -84,34 +165,38 @@ class TargetCalibration:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What `calibration.json` holds. One for another model's table has no detector, weights or settings.
+    """The thresholds, how they were made, and what they belong to. For a table it has no detector or weights.
 
     Args:
-        weights: the SHA-256 of the weights that it belongs to.
-        exported_from: for an ONNX graph, that of the torch weights, so that an export keeps its `identifier`.
-        settings: the inference settings that it was fitted under.
-        seen: the start of the SHA-256 of each image that the model was "trained" on, or "calibrated" on.
-        clear: the rule for whole studies. There is none before format 4, nor for unordered classes.
+        unit: what the counts of `patients` are of.
         adaptation: what corrects the raw outputs for a site.
-        mirrored: whether the raw outputs are the mean of each frame's and its mirror image's.
-        cross_fitted: whether the thresholds were set on out-of-fold outputs, which makes the guarantees approximate.
-        devices: those that took the calibration images, as far as their headers said.
         body_parts: refers the body parts of which it has too few ill cases.
+        weights, settings, seen, mirrored, devices: as in `Provenance`.
+        exported_from: where `weights` is an ONNX graph's hash, that of the torch weights, which `identifier` takes.
     """
 
     promises: Promises
     targets: list[TargetCalibration]
+    clear: ClearRule
+    plan: Plan = field(default_factory=Plan)
+    unit: Unit = "patient"
     detector: OodDetector | None = None
-    weights: str | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    seen: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    clear: ClearRule | None = None
     adaptation: Adaptation | None = None
-    mirrored: bool = False
-    cross_fitted: bool = False
-    devices: Sequence[str] = ()
     body_parts: BodyPartCheck | None = None
+    weights: Annotated[str | None, Field(alias="weights_sha256")] = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    seen: Mapping[str, _Keys] = field(default_factory=dict)
+    mirrored: bool = False
+    devices: tuple[str, ...] = ()
     exported_from: str | None = None
+
+    def __getitem__(self, name: str) -> TargetCalibration:
+        return next(fitted for fitted in self.targets if fitted.target.name == name)
+
+    @property
+    def questions(self) -> list[Target]:
+        """The targets themselves."""
+        return [fitted.target for fitted in self.targets]
 
     @cached_property
     def identifier(self) -> str:
@@ -121,16 +206,12 @@ class Calibration:
             for fitted in self.targets
         ]
         limits = self.promises.alpha, self.promises.max_error, self.promises.max_missed, self.promises.delta
-        content = json.dumps(
-            [self.exported_from or self.weights, limits, per_target, self.clear and self.clear.threshold]
-        )
+        content = json.dumps([self.exported_from or self.weights, limits, per_target, self.clear.threshold])
         # A spreadsheet would take a hash such as 1234e567 for a number, so it starts with a letter.
         return "c" + hashlib.sha256(content.encode()).hexdigest()[:9]
 
 
-FORMAT_VERSION = 4
-"""An earlier one lacks keys whose defaults say what it meant. It also has "gates", which `_rule_of_gate` reads."""
-WAY_OUT = "restore it from a copy, or make a new bundle with `demur calibrate BUNDLE --data LABELLED --out NEW`"
+_FORMAT = TypeAdapter(Calibration)
 
 
 def save_calibration(calibration: Calibration, path: Path) -> None:
@@ -147,126 +228,17 @@ def load_calibration(path: Path) -> Calibration:
 
 
 def to_json(calibration: Calibration) -> dict[str, Any]:
-    content = {
-        "format_version": FORMAT_VERSION,
-        "identifier": calibration.identifier,
-        "weights_sha256": calibration.weights,
-        "exported_from": calibration.exported_from,
-        "settings": calibration.settings,
-        "promises": asdict(calibration.promises),
-        "targets": [asdict(target) for target in calibration.targets],
-        "clear": calibration.clear and asdict(calibration.clear),
-        "cross_fitted": calibration.cross_fitted,
-        "devices": list(calibration.devices),
-        "mirrored": calibration.mirrored,
-        "adaptation": calibration.adaptation and _adaptation_to_json(calibration.adaptation),
-        "body_parts": calibration.body_parts and _body_parts_to_json(calibration.body_parts),
-        "familiarity": None,
-        "seen": {use: " ".join(digests) for use, digests in calibration.seen.items()},
-    }
-    if (detector := calibration.detector) is not None:
-        arrays = {**asdict(detector.model), "reference": detector.reference}
-        content["familiarity"] = {name: _pack(array) for name, array in arrays.items()}
-    return content
+    content = _FORMAT.dump_python(calibration, mode="json", by_alias=True)
+    return {"format_version": FORMAT_VERSION, "identifier": calibration.identifier, **content}
 
 
 def from_json(content: Any, path: Path) -> Calibration:
+    """`path` is named in an error."""
     try:
-        if content["format_version"] > FORMAT_VERSION:
-            raise DemurError(
-                f"{path} has format version {content['format_version']}, and this Demur reads up to {FORMAT_VERSION}; "
-                "upgrade Demur"
-            )
-        detector = None
-        if content["familiarity"]:
-            arrays = {name: _unpack(**packed) for name, packed in content["familiarity"].items()}
-            reference = arrays.pop("reference")
-            detector = OodDetector(FeatureModel(**arrays), reference)
-        return Calibration(
-            Promises(**content["promises"]),
-            [_target(entry) for entry in content["targets"]],
-            detector,
-            content["weights_sha256"],
-            content["settings"],
-            {use: digests.split() for use, digests in content["seen"].items()},
-            clear=ClearRule(**_with_shortfall(content["clear"])) if content.get("clear") else None,
-            adaptation=_adaptation(content["adaptation"]) if content.get("adaptation") else None,
-            exported_from=content.get("exported_from"),
-            mirrored=content.get("mirrored", False),
-            cross_fitted=content.get("cross_fitted", False),
-            devices=tuple(content.get("devices", ())),
-            body_parts=_body_parts(content["body_parts"]) if content.get("body_parts") else None,
-        )
+        return _FORMAT.validate_python(upgrade_calibration(content, path))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].lower()}"
+        raise DemurError(f"{path} is not a whole calibration ({cause}); {WAY_OUT}") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DemurError(f"{path} is not a whole calibration ({error!r}); {WAY_OUT}") from error
-
-
-def _body_parts_to_json(check: BodyPartCheck) -> dict[str, Any]:
-    return asdict(check) | {"weights": _pack(check.weights), "bias": _pack(check.bias)}
-
-
-def _body_parts(entry: dict[str, Any]) -> BodyPartCheck:
-    return BodyPartCheck(
-        entry["names"], entry["without_evidence"], _unpack(**entry["weights"]), _unpack(**entry["bias"])
-    )
-
-
-def _target(entry: dict[str, Any]) -> TargetCalibration:
-    target, scaling = Target(**entry["target"]), entry["scaling"]
-
-    def rules(entries: list[dict[str, Any]]) -> list[AcceptanceRule]:
-        if "gates" in entry:
-            return [_rule_of_gate(gate, target) for gate in entries]
-        return [AcceptanceRule(**_with_shortfall(rule)) for rule in entries]
-
-    records: dict[str, Any] = {
-        "target": target,
-        "scaling": CutPoints(**scaling) if "cuts" in scaling else LogitScaling(**scaling),
-        "rules": rules(entry["gates"] if "gates" in entry else entry["rules"]),
-        "risk_sweep": [RiskPoint(p["risk"], rules(p["certified"]), rules(p["plain"])) for p in entry["risk_sweep"]],
-        "coverage_sweep": [CoveragePoint(**point) for point in entry["coverage_sweep"]],
-    }
-    return TargetCalibration(**{key: value for key, value in entry.items() if key != "gates"} | records)
-
-
-def _rule_of_gate(gate: dict[str, Any], target: Target) -> AcceptanceRule:
-    """A gate of formats 1 to 3 was for one answer of a binary target, or else for all answers alike.
-
-    Its "more_patients" is not carried over: it counted calibration patients alone, and promised them to any model.
-    """
-    side = gate["prediction"]
-    return AcceptanceRule(side, list(range(target.classes)) if side is None else [side], gate["threshold"])
-
-
-def _with_shortfall(entry: dict[str, Any]) -> dict[str, Any]:
-    return entry | {"shortfall": entry["shortfall"] and Shortfall(**entry["shortfall"])}
-
-
-def _adaptation_to_json(adaptation: Adaptation) -> dict[str, Any]:
-    corrections = {
-        name: asdict(each) | {"bias": _pack(each.bias), "weights": _pack(each.weights)}
-        for name, each in adaptation.corrections.items()
-    }
-    kernel = {name: _pack(array) for name, array in vars(adaptation.kernel).items()}
-    return {"kernel": kernel, "corrections": corrections}
-
-
-def _adaptation(entry: dict[str, Any]) -> Adaptation:
-    corrections = {
-        name: Correction(
-            each["gain"],
-            _unpack(**each["bias"]),
-            _unpack(**each["weights"]),
-            each["cut_points"] and CutPoints(**each["cut_points"]),
-        )
-        for name, each in entry["corrections"].items()
-    }
-    return Adaptation(Kernel(**{name: _unpack(**packed) for name, packed in entry["kernel"].items()}), corrections)
-
-
-def _pack(array: np.ndarray) -> dict[str, Any]:
-    return {"shape": list(array.shape), "float32": base64.b64encode(array.astype("<f4").tobytes()).decode()}
-
-
-def _unpack(shape: list[int], float32: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(float32), "<f4").reshape(shape)

@@ -9,28 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demur.targets import UNKNOWN, Target
+from demur.uncertainty.calibration import ClearRule, study_score
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.risk import Bound, Cases, Shortfall, certify, fewest_cases, plan
-from demur.uncertainty.sample import one_per_patient
-
-
-@dataclass(frozen=True)
-class ClearRule:
-    """Clears studies whose `study_score` is at most `threshold`, and none if that is None.
-
-    Args:
-        covers: the targets that "clear" speaks of. Others had too few ill patients, or are not meant to count.
-        usual_regions: the median number of regions, such as eyes, in a calibration study.
-        patients: how many set the threshold.
-        cleared_share: of their healthy studies, an estimate of the work saved.
-    """
-
-    covers: list[str]
-    usual_regions: int = 1
-    threshold: float | None = None
-    shortfall: Shortfall | None = None
-    patients: int = 0
-    cleared_share: float = 0.0
+from demur.uncertainty.risk import Bound, Cases, certify, fewest_cases, plan
+from demur.uncertainty.sample import UNGRADABLE, one_per_patient
 
 
 @dataclass(frozen=True)
@@ -41,6 +23,8 @@ class StudyRows:
         p_ill, labels: (N, T).
         blocked: (N,), true for a region that keeps its study from being clear: it has a finding, or a doubt.
         studies, groups: (N,).
+        alone: (N,), for a region that would be its study's one question: 1 if that answer is accepted, and 0 if not.
+            NaN where there are several targets to clear.
     """
 
     p_ill: np.ndarray
@@ -48,6 +32,7 @@ class StudyRows:
     blocked: np.ndarray
     studies: np.ndarray
     groups: np.ndarray
+    alone: np.ndarray
 
     def __getitem__(self, rows: np.ndarray) -> "StudyRows":
         return StudyRows(*(values[rows] for values in vars(self).values()))
@@ -55,27 +40,22 @@ class StudyRows:
 
 @dataclass(frozen=True)
 class _Studies:
-    """One entry for each study whose truth is known."""
+    """One entry for each study whose truth is known. `alone` is NaN but for a study of one question."""
 
     score: np.ndarray
     blocked: np.ndarray
+    alone: np.ndarray
     ill: np.ndarray
+    ungradable: np.ndarray
     groups: np.ndarray
 
-    def cases(self, bad: np.ndarray) -> Cases:
-        return Cases(np.where(self.blocked, np.inf, self.score), bad)
+    def by_score(self) -> np.ndarray:
+        """The least threshold that would clear each."""
+        return np.where(self.blocked, np.inf, self.score)
 
-
-def study_score(p_ill: np.ndarray, usual_regions: int) -> float:
-    """``1 - prod(1 - p)`` over a study's probabilities of disease (regions, targets).
-
-    A study with fewer regions than usual is scored as if the missing ones were like those that it has. Otherwise one
-    eye would be cleared more easily than two.
-
-    >>> round(study_score(np.array([[0.1], [0.2]]), 2), 2), round(study_score(np.array([[0.1]]), 2), 2)
-    (0.28, 0.19)
-    """
-    return float(1 - np.prod(1 - p_ill.clip(0, 1)) ** max(usual_regions / len(p_ill), 1))
+    def as_decided(self) -> np.ndarray:
+        """The same, but a study of one question takes the decision on its answer, whatever the threshold."""
+        return np.select([self.blocked | (self.alone == 0), self.alone == 1], [np.inf, 0.0], self.score)
 
 
 def fit_clear_rule(
@@ -102,25 +82,34 @@ def fit_clear_rule(
     patients = one_per_patient(tested.groups, seed)
     ill_patients = np.flatnonzero(tested.ill)[one_per_patient(tested.groups[tested.ill], seed)]
 
-    def bounds(layout: Cases) -> list[Bound]:
-        cases = tested.cases(tested.ill)
-        missed = Bound(promises.max_missed, layout, cases[ill_patients], of_accepted=False)
-        return [Bound(promises.max_error, layout, cases[patients]), missed]
+    # The threshold must hold by the score, since later studies may have more regions than these. Where some of these
+    # are decided by their one answer and others by the score, the promise must hold for that mixture too.
+    is_alone = np.isfinite(tested.alone)
+    ways = [_Studies.by_score, *([_Studies.as_decided] if is_alone.any() and not is_alone.all() else [])]
+
+    def bounds(layout: _Studies, expected_ill: np.ndarray) -> list[Bound]:
+        found = []
+        for way in ways:
+            expected = Cases(way(layout), expected_ill)
+            wrong, missed = Cases(way(tested), tested.ill | tested.ungradable), Cases(way(tested), tested.ill)
+            found.append(Bound(promises.max_error, expected, wrong[patients]))
+            found.append(Bound(promises.max_missed, expected, missed[ill_patients], of_accepted=False))
+        return found
 
     expected_ill = trust_in_labels * planned.ill + (1 - trust_in_labels) * planned.score
-    threshold = certify(bounds(planned.cases(expected_ill)), promises.delta)
+    threshold = certify(bounds(planned, expected_ill), promises.delta)
     rule = replace(rule, threshold=threshold, patients=len(patients))
     healthy = patients[~tested.ill[patients]]
     if threshold is None:
         evidence, true = -tested.score[patients], ~tested.ill[patients]
-        smoothed = bounds(tested.cases(tested.score))
+        smoothed = bounds(tested, tested.score)
         return replace(rule, shortfall=plan(smoothed, promises.delta, evidence, true, len(healthy), images))
-    return replace(rule, cleared_share=float(np.mean(tested.cases(tested.ill).score[healthy] <= threshold)))
+    return replace(rule, cleared_share=float(np.mean(tested.as_decided()[healthy] <= threshold)))
 
 
 def _covered(targets: Sequence[Target], rows: StudyRows, promises: Promises) -> np.ndarray:
     """A mask (T,) of the targets with enough ill patients to be spoken of; if none has, of all that are labelled."""
-    wanted = np.array([target.in_clear for target in targets]) & (rows.labels != UNKNOWN).any(0)
+    wanted = np.array([target.in_clear for target in targets]) & (rows.labels >= 0).any(0)
     ill = rows.labels >= [target.ill_from for target in targets]
     ill_patients = np.array([len(np.unique(rows.groups[column])) for column in ill.T])
     enough = wanted & (ill_patients >= fewest_cases(promises.max_missed, promises.delta))
@@ -138,6 +127,8 @@ def _known_studies(rows: StudyRows, targets: Sequence[Target], covered: np.ndarr
     return _Studies(
         score=np.array([study_score(rows.p_ill[own][:, scored], usual_regions) for own in usable]),
         blocked=np.array([rows.blocked[own].any() for own in usable], bool),
+        alone=np.array([rows.alone[own[0]] if len(own) == 1 else np.nan for own in usable]),
         ill=np.array([ill[own].any() for own in usable], bool),
+        ungradable=np.array([(rows.labels[own][:, covered] == UNGRADABLE).any() for own in usable], bool),
         groups=np.array([rows.groups[own[0]] for own in usable]),
     )

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 _ODDS_TO_CATCH = 3
-_THRESHOLD_SCALE = 2750  # puts false alarms about 4,000 audits apart, so that two tests together stay above 2,000
+_THRESHOLD_SCALE = 2750  # puts false alarms about 4,000 audits apart, and a target's tests together 2,000
 _SHIFT_P = 0.001  # a window is tested again with every patient
 _LEAST_AREA_SHIFT = 0.15
 _LEAST_SHARE_SHIFT = 0.1

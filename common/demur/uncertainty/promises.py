@@ -1,8 +1,8 @@
-"""What a calibration is asked to guarantee."""
+"""What a calibration is asked to guarantee, and the plan by which it is made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -70,3 +70,37 @@ class Promises:
             return "wrong"
         line = f"on the wrong side of the {target.condition} line"
         return {"side": line, "grade": "of another grade than the label", "far": "two or more grades off"}[self.wrong]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How labelled cases become thresholds. A calibration keeps its plan, and its promises are worded from it.
+
+    Args:
+        seed: for dividing the patients, and for choosing one image of each.
+        adapt: whether the raw outputs are first corrected for this site, from the network's features.
+        rows: which cases set the thresholds. "held_out": patients who settled no choice, so that the promises are
+            exact. "pooled": the tuning patients as well, for a rare disease. "cross_fitted": patients who are each
+            answered for by a fit on the others. The last two make the promises approximate.
+        look: where a growing sample is tested again until it passes, the number of this test, from 1. The first
+            spends half of `delta`, the second a quarter and so on, so that all of them together keep it. With 0,
+            this is the only test.
+    """
+
+    seed: int = 0
+    adapt: bool = False
+    rows: Literal["held_out", "pooled", "cross_fitted"] = "held_out"
+    look: int = 0
+
+    @classmethod
+    def of_options(cls, seed: int = 0, adapt: bool = False, pool: bool = False) -> "Plan":
+        """The plan of `demur calibrate`. A few hundred labels are too few to divide between adapting and testing."""
+        return cls(seed, adapt, "pooled" if pool else "cross_fitted" if adapt else "held_out")
+
+    @property
+    def is_exact(self) -> bool:
+        return self.rows == "held_out"
+
+    def tested(self, promises: Promises) -> Promises:
+        """The promises with this look's share of `delta`."""
+        return replace(promises, delta=promises.delta / 2**self.look)

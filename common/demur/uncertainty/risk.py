@@ -6,10 +6,11 @@ Where none is, `plan` says whether the sample is too small or the model too weak
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import scipy
+
+from demur.uncertainty.calibration import Shortfall
 
 _CANDIDATES = 400
 _PREFERENCE_FOR_WIDTH = 0.3  # an exponent: of two starts that are about as likely to pass, the wider is taken
@@ -127,19 +128,6 @@ _LARGEST_GROWTH = 100
 _LIKELY = 0.95  # on the estimated curve, which is itself uncertain: in simulations the advice then holds 9 times in 10
 _BETTER_THAN_CHANCE_P = 0.01
 _ENOUGH_TO_JUDGE = 20  # cases on each side, with which a useful model (AUROC 0.8) is told from chance nine times in ten
-
-
-@dataclass(frozen=True)
-class Shortfall:
-    """Why nothing was certified.
-
-    Args:
-        cause: "sample": about `more_images` further labelled images would settle it. "model": no number would.
-            "unknown": there are too few cases to tell which, and even a perfect model would need `more_images`.
-    """
-
-    cause: Literal["sample", "model", "unknown"]
-    more_images: int = 0
 
 
 def plan(

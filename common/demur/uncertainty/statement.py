@@ -3,14 +3,26 @@
 from collections.abc import Sequence
 
 from demur.system.console import count
-from demur.uncertainty.acceptance import HEALTHY, AcceptanceRule
-from demur.uncertainty.calibration import Calibration, TargetCalibration
-from demur.uncertainty.clearing import ClearRule
+from demur.uncertainty.calibration import (
+    HEALTHY,
+    AcceptanceRule,
+    Calibration,
+    Shortfall,
+    TargetCalibration,
+    asks_one_question,
+)
 from demur.uncertainty.promises import Promises
-from demur.uncertainty.risk import Shortfall
 
-NO_BOUND_ON_MISSED = "This calibration has no bound on the ill who are accepted as healthy; calibrate again to get one."
-APPROXIMATE = "The thresholds were cross-fitted, so these rates are approximate. Check them on later cases."
+APPROXIMATE = {
+    "cross_fitted": "The thresholds were cross-fitted, so these rates are approximate. Check them on later cases.",
+    "pooled": (
+        "The same cases scaled the probabilities and set the thresholds, so these rates are approximate. Check them "
+        "on later cases."
+    ),
+}
+UNKNOWN_PATIENTS = (
+    "It is not known whose images these were. If a patient had several, the confidence is lower than it is stated."
+)
 
 
 def percent(share: float) -> str:
@@ -24,38 +36,50 @@ def listed(names: Sequence[str], joint: str = "or") -> str:
 
 def conditions_cleared(calibration: Calibration) -> str:
     """What a clear study shows no sign of, such as "glaucoma or AMD"."""
-    covers = calibration.clear.covers if calibration.clear else [fitted.target.name for fitted in calibration.targets]
-    return listed([fitted.target.disease for fitted in calibration.targets if fitted.target.name in covers])
+    return listed([target.disease for target in calibration.questions if target.name in calibration.clear.covers])
 
 
 def statement(calibration: Calibration) -> list[str]:
     """What can be promised and how much reading it saves, or what is lacking: a line for each fact."""
-    lines = [line for fitted in calibration.targets for line in _about_target(fitted, calibration.promises)]
-    if calibration.clear and calibration.clear.patients:
-        lines += _about_studies(calibration, calibration.clear)
-    elif calibration.clear and not calibration.clear.covers:
-        wanted = [fitted.target.disease for fitted in calibration.targets if fitted.target.in_clear]
-        lines += [f"No study is called clear, since that needs labels for {listed(wanted)}."] * bool(wanted)
-    return lines + [APPROXIMATE] * calibration.cross_fitted + [f"This is calibration {calibration.identifier}."]
+    lines = [line for fitted in calibration.targets for line in _about_target(fitted, calibration)]
+    wanted = [target.disease for target in calibration.questions if target.in_clear]
+    if calibration.clear.patients:
+        lines += _about_studies(calibration)
+    elif wanted and not calibration.clear.covers:
+        lines.append(f"No study is called clear, since that needs labels for {listed(wanted)}.")
+    return [*lines, *reservations(calibration), f"This is calibration {calibration.identifier}."]
 
 
-def _about_target(fitted: TargetCalibration, promises: Promises) -> list[str]:
-    target = fitted.target
+def reservations(calibration: Calibration) -> list[str]:
+    """What the way in which it was made means for its promises."""
+    plan, lines = calibration.plan, []
+    if not plan.is_exact:
+        lines.append(APPROXIMATE[plan.rows])
+    if calibration.unit != "patient":
+        lines.append(UNKNOWN_PATIENTS)
+    if plan.look:
+        lines.append(f"This is look {plan.look} at a growing sample. The confidence allows for every look.")
+    return lines
+
+
+def _about_target(fitted: TargetCalibration, calibration: Calibration) -> list[str]:
+    target, promises = fitted.target, calibration.promises
     if not fitted.patients:
         return [f"{target.name}: too few cases had a label for it, so every answer is referred."]
     facts = [f"The set holds the true answer {percent(1 - promises.alpha)} of the time or more, on average."]
     if max(fitted.set_thresholds) >= 1:
-        facts[0] += " There were too few patients to rule some answers out, so sets are wider than they need be."
+        facts[0] += " There were too few cases to rule some answers out, so sets are wider than they need be."
     facts += [fact for rule in fitted.rules for fact in _about_rule(rule, fitted, promises)]
-    if target.ill_from is not None and not fitted.bounds_missed:
-        facts.append(NO_BOUND_ON_MISSED)
     if absent := [str(target.names[k] if target.names else k) for k in fitted.absent_classes]:
         kind = "grade" if target.graded else "class"
         facts.append(f"No calibration case had {kind} {listed(absent)}, so such answers are referred.")
     if fitted.accepted_share:
         facts.append(f"About {fitted.accepted_share:.0%} of such images would be accepted; the rest are referred.")
-    patients = count(fitted.patients, "patient")
-    return [f"{target.name}, for one image of a patient like the {patients} who set the thresholds:", *_bullets(facts)]
+    whose = "one image of a patient" if calibration.unit == "patient" else "an image"
+    return [
+        f"{target.name}, for {whose} like {_cases(fitted.patients, calibration)} set the thresholds:",
+        *_bullets(facts),
+    ]
 
 
 def _about_rule(rule: AcceptanceRule, fitted: TargetCalibration, promises: Promises) -> list[str]:
@@ -69,23 +93,28 @@ def _about_rule(rule: AcceptanceRule, fitted: TargetCalibration, promises: Promi
     return facts
 
 
-def _about_studies(calibration: Calibration, rule: ClearRule) -> list[str]:
-    promises = calibration.promises
+def _about_studies(calibration: Calibration) -> list[str]:
+    promises, rule, one_question = calibration.promises, calibration.clear, asks_one_question(calibration.questions)
+    facts = ["A study with only one answer takes the decision on that answer."] if one_question else []
     if rule.threshold is None:
-        facts = [f"No study is called clear: {_lack(rule.shortfall, promises, missed=True)}"]
+        facts.append(
+            f"No {'other ' * one_question}study is called clear: {_lack(rule.shortfall, promises, missed=True)}"
+        )
     else:
-        facts = [
-            f"A clear study shows no sign of {conditions_cleared(calibration)}.",
-            f"{_confidence(promises)}, at most {percent(promises.max_missed)} of the ill patients are cleared, and at "
-            f"most {percent(promises.max_error)} of the cleared are ill.",
-            f"About {rule.cleared_share:.0%} of the healthy patients would be cleared.",
+        facts.append(f"A clear study shows no sign of {conditions_cleared(calibration)}.")
+        if others := [target.disease for target in calibration.questions if target.name not in rule.covers]:
+            facts.append(f"It does not rule out {listed(others)}.")
+        facts += [
+            f"{_confidence(promises)}, at most {percent(promises.max_missed)} of the ill {calibration.unit}s are "
+            f"cleared, and at most {percent(promises.max_error)} of the cleared are ill.",
+            f"About {rule.cleared_share:.0%} of the healthy {calibration.unit}s would be cleared.",
         ]
-        if others := [fitted.target.disease for fitted in calibration.targets if fitted.target.name not in rule.covers]:
-            facts.insert(1, f"It does not rule out {listed(others)}.")
-    return [
-        f"Whole studies, like those of the {count(rule.patients, 'patient')} who set their threshold:",
-        *_bullets(facts),
-    ]
+    return [f"Whole studies, like those of {_cases(rule.patients, calibration)} set their threshold:", *_bullets(facts)]
+
+
+def _cases(number: int, calibration: Calibration) -> str:
+    """For instance "the 288 patients who", or "the 704 images that"."""
+    return f"the {count(number, calibration.unit)} {'who' if calibration.unit == 'patient' else 'that'}"
 
 
 def _lack(shortfall: Shortfall | None, promises: Promises, missed: bool) -> str:

@@ -8,18 +8,20 @@ from demur.evaluation.labelled import LabelledRows
 from demur.report.comparison import Origin, write_comparison
 from demur.results.any_model import read_results
 from demur.results.context import Context
+from demur.results.folder import Out, OutputFolder
 from demur.results.table import KEYS, probability_columns
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
-from demur.system.locks import job
 from demur.uncertainty import Promises
-from demur.workflows.outputs import Out, output_folder
 
 
-@job
 def compare(paths: Sequence[Path], out: Out, overwrite: bool = False) -> None:
     """Each path is a table, a folder of results, or a training run."""
-    folder = output_folder(out, "compare", ("comparison.html", "comparison.json"), overwrite, paths)
+    with OutputFolder(out, "compare", ("comparison.html", "comparison.json"), overwrite, paths) as folder:
+        _write_comparison(paths, folder.path)
+
+
+def _write_comparison(paths: Sequence[Path], folder: Path) -> None:
     if len(set(paths)) < 2:
         raise DemurError("give at least two different runs or tables to compare")
     files = {path: _predictions_at(path) for path in paths}

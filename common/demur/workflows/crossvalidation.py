@@ -18,6 +18,7 @@ from demur.data.data_sets import DataSets, Source
 from demur.data.splits import write_label_table
 from demur.evaluation.detection import Located
 from demur.evaluation.subgroups import to_levels
+from demur.inference.calibrating import draw_folds
 from demur.report.evaluation import write_report
 from demur.results.any_model import read_results
 from demur.results.context import Context
@@ -27,7 +28,6 @@ from demur.system.console import count, say
 from demur.system.errors import DemurError
 from demur.system.files import write_table
 from demur.system.processes import first_only
-from demur.workflows.cross_fitting import draw_folds
 from demur.workflows.reporting import closing_lines, log_evaluation
 from demur.workflows.training import train_or_resume
 
@@ -119,7 +119,7 @@ def _report_pooled(table: pd.DataFrame, context: Context, bundle: Bundle, folder
     metrics = write_report(
         table, bundle.trainable_targets, context, folder, located=Located.beside(folder / "predictions.csv")
     )
-    context.save(folder)
+    context.save(folder / "context.json")
     write_table(folder / "predictions.csv", table)
     log_evaluation(metrics, folder, bundle.name, {"folds": table.fold.nunique(), "leave_out": leave_out})
     say("\n".join(["All folds together:", *closing_lines(metrics, folder)]))

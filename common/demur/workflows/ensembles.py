@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from demur.bundle.folder import Bundle, RunFolder
@@ -10,25 +9,23 @@ from demur.bundle.writing import data_licenses, network_data_format
 from demur.config.entries import Config, model_keys
 from demur.data.cases import Case, any_synthetic
 from demur.data.sources import load_labelled
-from demur.inference.calibrating import fit_outputs, tied_to, usable
+from demur.inference.calibrating import calibrate, out_of_fold_outputs
 from demur.inference.graphs import write_manifest
 from demur.inference.loading import load_predictor
 from demur.inference.predictor import Predictor
 from demur.networks.averaging import ensemble_weights
 from demur.networks.weights import load_tensors, save_tensors
+from demur.results.folder import OutputFolder
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
-from demur.system.files import new_folder, write_json, write_text
-from demur.system.locks import job
+from demur.system.files import write_json, write_text
+from demur.uncertainty import Plan
 from demur.uncertainty.calibration import Calibration, load_calibration, save_calibration
 from demur.uncertainty.statement import statement
-from demur.workflows.calibration import fair_cases, log_calibration
-from demur.workflows.cross_fitting import out_of_fold_outputs
+from demur.workflows.calibration import log_calibration
 from demur.workflows.crossvalidation import finished_folds
-from demur.workflows.outputs import empty_folder
 
 
-@job
 def write_ensemble(
     runs: Sequence[str], out: str | os.PathLike[str], data: Path | None = None, device: str = "auto"
 ) -> Calibration:
@@ -47,29 +44,27 @@ def write_ensemble(
     trained = sorted({key for calibration in theirs for key in calibration.seen["trained"]})
     promises = theirs[0].promises
 
-    folder = empty_folder(out, "ensemble", "the ensemble")
-    with new_folder(folder) as partial:
+    with OutputFolder.empty(out, "ensemble", "the ensemble") as folder, folder.whole() as partial:
         ensemble = _write_networks(members, partial)
         predictor = load_predictor(ensemble, device)
         if folds and data is None:
             outputs = [
                 output
-                for fold in folds
-                for output in out_of_fold_outputs(fold, load_predictor(fold, device), _test_cases(fold))
+                for fold, own in zip(folds, theirs, strict=True)
+                for output in out_of_fold_outputs(load_predictor(fold, device), own, _test_cases(fold))
             ]
-            calibration = fit_outputs(outputs, predictor.targets, promises, cross_fitted=True)
-            calibration = replace(calibration, detector=theirs[0].detector)  # its features are the first member's
-        else:
-            cases = fair_cases(
-                load_labelled(data or first.splits, predictor.targets), set(trained), data or first.splits
+            cases, plan = [output.case for output in outputs], Plan(rows="cross_fitted")
+            # The ensemble's features are its first member's, and so is its detector.
+            calibration = calibrate(
+                predictor, [], promises, plan, trained=trained, earlier=theirs[0], out_of_fold=outputs
             )
-            outputs = usable(predictor.run(cases, "Calibrating"))
-            calibration = fit_outputs(outputs, predictor.targets, promises)
-        cases = [output.case for output in outputs]
-        calibration = tied_to(predictor, calibration, trained, cases)
+        else:
+            cases = load_labelled(data or first.splits, predictor.targets)
+            calibration = calibrate(predictor, cases, promises, Plan(), trained=trained)
         save_calibration(calibration, ensemble.calibration)
-        _write_description(ensemble, predictor, members, calibration, cases)
-    log_calibration(calibration, folder, first.name, {"members": len(members), "images": len(outputs)})
+        _write_description(ensemble, predictor, members, calibration, any_synthetic(cases))
+    images = len(calibration.seen["calibrated"])
+    log_calibration(calibration, folder.path, first.name, {"members": len(members), "images": images})
     return calibration
 
 
@@ -110,13 +105,13 @@ def _write_networks(members: Sequence[Bundle], folder: Path) -> Bundle:
 
 
 def _write_description(
-    ensemble: Bundle, predictor: Predictor, members: Sequence[Bundle], calibration: Calibration, cases: Sequence[Case]
+    ensemble: Bundle, predictor: Predictor, members: Sequence[Bundle], calibration: Calibration, on_synthetic: bool
 ) -> None:
-    """The metadata and the card, in place of the first member's. `cases` are those that it was calibrated on."""
-    synthetic = any_synthetic(cases) or any(member.synthetic for member in members)
+    """The metadata and the card, in place of the first member's. `on_synthetic`: was it calibrated on such images?"""
+    synthetic = on_synthetic or any(member.synthetic for member in members)
     metadata = {key: value for key, value in ensemble.metadata.items() if key != "training"} | {
         "ensemble": {"members": [member.metadata.get("training", {}) for member in members]},
-        "recalibrated": {"images": len(cases), "calibration": calibration.identifier},
+        "recalibrated": {"images": len(calibration.seen["calibrated"]), "calibration": calibration.identifier},
         "trained_on_drawn_images": synthetic,
         "network_data_format": network_data_format(ensemble, predictor.frame, predictor.runtime),
         "changelog": {ensemble.metadata["version"]: f"The average of {len(members)} trained networks"},

@@ -1,11 +1,13 @@
-"""Score a bundle on labelled images."""
+"""`demur evaluate`: score a bundle on labelled images."""
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from demur.config.running import end_with
@@ -14,21 +16,26 @@ from demur.data.seen import among, image_keys, of_seen_patients
 from demur.data.sources import load_labelled
 from demur.evaluation import Costs
 from demur.evaluation.detection import Located
+from demur.imaging import Picture
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
-from demur.inference.robustness import robustness_study
 from demur.report.evaluation import Metrics, write_report
-from demur.results.table import tally
+from demur.results.folder import RESULT_FILES, OutputFolder
+from demur.synthetic.degradations import Degradation, add_noise, blur, rotate
 from demur.system.console import count, say
 from demur.system.errors import DemurError
-from demur.system.locks import job
 from demur.system.processes import first_only
-from demur.workflows.outputs import RESULT_FILES, output_folder
-from demur.workflows.prediction import shared_results, write_results
+from demur.workflows.prediction import in_shares, write_results
 from demur.workflows.reporting import closing_lines, log_evaluation
 
+_MOST_CHANGED = 200
+_CHANGES: dict[str, tuple[Degradation, tuple[float, ...]]] = {
+    "Rotation (degrees)": (rotate, (5, 15, 30)),
+    "Noise (% of grey range)": (add_noise, (2, 5, 10)),
+    "Blur (% of width)": (blur, (0.5, 1, 2)),
+}
 
-@job
+
 def evaluate(
     reader: Reader,
     data: str | os.PathLike[str],
@@ -39,17 +46,14 @@ def evaluate(
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """With no `split`: the table's test rows, or if it has no splits, the images that the bundle has not seen."""
-    folder = output_folder(out, "evaluate", RESULT_FILES, overwrite, [data])
-    cases = load_labelled(data, reader.targets)
-    seen = {key for used in reader.calibration.seen.values() for key in used}
-    cases = _chosen(cases, split, seen, data)
-    keys = image_keys(cases)
-    known = sum(among(keys, seen))
-
-    table, metrics = score(reader, cases, folder, robustness, costs, str(data), known)
+    with OutputFolder(out, "evaluate", RESULT_FILES, overwrite, [data]) as folder:
+        seen = {key for used in reader.calibration.seen.values() for key in used}
+        cases = _chosen(load_labelled(data, reader.targets), split, seen, data)
+        keys = image_keys(cases)
+        table, metrics = _score(reader, cases, folder, robustness, costs, str(data), sum(among(keys, seen)))
     fingerprint = hashlib.sha256(" ".join(sorted(keys)).encode()).hexdigest()
     settings = {"weights_sha256": reader.calibration.weights, "split": split, "data.fingerprint": fingerprint}
-    log_evaluation(metrics, folder, reader.bundle.name, settings | vars(reader.calibration.promises))
+    log_evaluation(metrics, folder.path, reader.bundle.name, settings | vars(reader.calibration.promises))
     return table
 
 
@@ -68,17 +72,23 @@ def evaluate_step(
     return end_with(evaluate(reader, data, out, split, robustness, costs, overwrite))
 
 
-def score(
+def score(reader: Reader, cases: Sequence[Case], folder: Path) -> tuple[pd.DataFrame, Metrics]:
+    """Write the results and the report for a training run's test rows, in place of any that are there."""
+    with OutputFolder(folder, "test") as output:
+        return _score(reader, cases, output)
+
+
+def _score(
     reader: Reader,
     cases: Sequence[Case],
-    folder: Path,
+    folder: OutputFolder,
     robustness: bool = False,
     costs: Costs | None = None,
     data: str = "",
     seen: int = 0,
 ) -> tuple[pd.DataFrame, Metrics]:
     """Write the results and the report for these cases of `data`, of which the model has `seen` so many."""
-    results = shared_results(reader, cases, "Scoring")
+    results = reader.conclude(in_shares(partial(reader.answer, description="Scoring"), cases), cases)
     warnings = list(results.context.warnings)
     if seen:
         warnings.append(
@@ -87,12 +97,12 @@ def score(
     if any_synthetic(cases) and not reader.synthetic:
         warnings.append("These images were drawn by a program, so the figures say nothing about real patients.")
     results = replace(results, context=replace(results.context, warnings=warnings, data=data, seen=seen))
-    first_only(write_results)(results, folder)
+    write_results(results, folder)
     study = robustness_study(reader, cases) if robustness else None
-    overlays, located = Overlays(reader, results), Located(results.boxes, results.true_boxes)
+    overlays, located = Overlays(reader.predictor, results), Located(results.boxes, results.true_boxes)
     report = first_only(write_report)
-    metrics = report(results.table, reader.targets, results.context, folder, costs, overlays, study, located)
-    say("\n".join([tally(results.table), *closing_lines(metrics, folder)]))
+    metrics = report(results.table, reader.targets, results.context, folder.path, costs, overlays, study, located)
+    say("\n".join(closing_lines(metrics, folder.path)))
     return results.table, metrics
 
 
@@ -113,3 +123,20 @@ def _chosen(cases: list[Case], split: str | None, seen: set[str], data: object) 
     if len(chosen) < len(cases):
         say(f"Left out {count(len(cases) - len(chosen), 'row')} of patients that the bundle has seen")
     return chosen
+
+
+def robustness_study(reader: Reader, cases: Sequence[Case]) -> dict[str, dict[float, pd.DataFrame]]:
+    """A results table for each kind and strength of change, on a seeded subset. The whole picture is changed."""
+    chosen = [cases[index] for index in np.sort(np.random.default_rng(0).permutation(len(cases))[:_MOST_CHANGED])]
+
+    def altered(change: Degradation, strength: float, picture: Picture) -> Picture:
+        return replace(picture, pixels=change(picture.pixels, strength).clip(0, 1).astype(np.float32))
+
+    def table(description: str, alter: Callable[[Picture], Picture] | None) -> pd.DataFrame:
+        return reader.run(chosen, description, alter).table
+
+    unchanged = {0.0: table("Unchanged", None)}
+    return {
+        name: unchanged | {s: table(f"{name} {s}", partial(altered, change, s)) for s in strengths}
+        for name, (change, strengths) in _CHANGES.items()
+    }

@@ -13,18 +13,16 @@ from demur.report.monitor import cautions, headline, sections
 from demur.report.page import write_page
 from demur.results.any_model import guess_targets, read_results
 from demur.results.context import Context
+from demur.results.folder import Out, OutputFolder
 from demur.results.table import tidy
 from demur.system.console import say, warn
 from demur.system.errors import DemurError
 from demur.system.files import write_json
-from demur.system.locks import job
 from demur.uncertainty import Promises
-from demur.workflows.outputs import Out, output_folder
 
 FORMAT_VERSION = 1
 
 
-@job
 def monitor(
     tables: Sequence[Path],
     out: Out,
@@ -35,22 +33,17 @@ def monitor(
 ) -> Monitoring:
     """Write `monitor.json` and `monitor.html`. `changes` replace the promises that came with the last table."""
     table = _joined(tables)
-    folder = output_folder(out, "monitor", ("monitor.json", "monitor.html"), overwrite, tables)
     context = Context.beside(tables[-1])
     targets = {target.name: target for target in guess_targets(table, ill_from, unordered)}
-    promises, missed_for = Promises(), []
-    if calibration := context.calibration:
-        promises = calibration.promises
-        missed_for = [fitted.target.name for fitted in calibration.targets if fitted.bounds_missed]
-        if ill_from is None and not unordered:
-            targets |= {f.target.name: f.target for f in calibration.targets if f.target.name in targets}
-    if "max_missed" in changes:
-        missed_for = list(targets)
-    monitoring = monitoring_of(table, list(targets.values()), replace(promises, **changes), missed_for)
-    write_monitoring(monitoring, folder, context.model)
+    if (calibration := context.calibration) and ill_from is None and not unordered:
+        targets |= {target.name: target for target in calibration.questions if target.name in targets}
+    promises = replace(calibration.promises if calibration else Promises(), **changes)
+    with OutputFolder(out, "monitor", ("monitor.json", "monitor.html"), overwrite, tables) as folder:
+        monitoring = monitoring_of(table, list(targets.values()), promises)
+        write_monitoring(monitoring, folder.path, context.model)
     for caution in cautions(monitoring):
         warn(caution)
-    say(f"{headline(monitoring)}\nThe charts are in {folder / 'monitor.html'}")
+    say(f"{headline(monitoring)}\nThe charts are in {folder.path / 'monitor.html'}")
     return monitoring
 
 
@@ -86,7 +79,7 @@ def _joined(paths: Sequence[Path]) -> pd.DataFrame:
         parts.append(table.assign(image=f"{len(parts)} " + table.image))  # two tables may both have a "row 2"
     table = pd.concat(parts, ignore_index=True)
     table = tidy(table if "label" in table else table.assign(label=None))
-    for name in {"audit_chance", "audit_drawn"} & set(table):
+    for name in {"audit_chance", "audit_drawn", "audit_ungradable"} & set(table):
         numbers = pd.to_numeric(table[name], errors="coerce")
         if (faulty := (table[name] != "") & ~numbers.between(0, 1)).any():
             raise DemurError(f'{name} is "{table[name][faulty].iloc[0]}" in one row, but must be from 0 to 1')
@@ -98,6 +91,7 @@ def _watch_entry(watch: Watch) -> dict[str, Any]:
     return {
         "target": watch.target.name,
         "kind": watch.kind,
+        "side": watch.side or None,
         "limit": watch.cusum.limit,
         "threshold": watch.cusum.threshold,
         "audits": len(watch.rows),

@@ -11,12 +11,11 @@ from demur.report.names import metric_name, metric_text, without_site
 from demur.report.summary import SUMMARY_FILE
 from demur.results.any_model import read_results
 from demur.results.context import Context
+from demur.results.folder import REPORT_FILES, Out, OutputFolder
 from demur.system import processes
 from demur.system.console import NOTICE, say
 from demur.system.files import read_json
-from demur.system.locks import job
 from demur.tracking.runs import Tracker
-from demur.workflows.outputs import REPORT_FILES, Out, output_folder
 
 Metrics = Mapping[str, Mapping[str, Estimate]]
 HEADLINE = (
@@ -81,14 +80,12 @@ def log_evaluation(metrics: Metrics, folder: Path, experiment: str, settings: Ma
     tracker.end()
 
 
-@job
 def report(
     path: Path, out: Out, costs: Costs, ill_from: int | None = None, unordered: bool = False, overwrite: bool = False
 ) -> None:
-    folder = output_folder(out, "report", REPORT_FILES, overwrite, [path])
-    table, context = read_results(path), Context.beside(path)
-    metrics = write_report(
-        table, context.targets_of(table, ill_from, unordered), context, folder, costs, located=Located.beside(path)
-    )
-    log_evaluation(metrics, folder, "reports", {"model": context.model})
-    say("\n".join(closing_lines(metrics, folder)))
+    with OutputFolder(out, "report", REPORT_FILES, overwrite, [path]) as folder:
+        table, context = read_results(path), Context.beside(path)
+        targets = context.targets_of(table, ill_from, unordered)
+        metrics = write_report(table, targets, context, folder.path, costs, located=Located.beside(path))
+    log_evaluation(metrics, folder.path, "reports", {"model": context.model})
+    say("\n".join(closing_lines(metrics, folder.path)))

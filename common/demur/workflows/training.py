@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +29,11 @@ from demur.engines.distillation import Distillation
 from demur.engines.distributed import distribute
 from demur.handlers import CheckpointHandler
 from demur.inference import Predictor, Reader
-from demur.inference.calibrating import calibrate_trained
+from demur.inference.calibrating import calibrate, draw_folds, out_of_fold_outputs
 from demur.inference.graphs import write_manifest
 from demur.inference.loading import Loader
 from demur.inference.predictor import RawOutput
+from demur.inference.reader import validated_of
 from demur.networks.weights import save_weights
 from demur.pyfunc import log_model
 from demur.report.names import metric_name, metric_text
@@ -43,15 +43,13 @@ from demur.system.errors import DemurError
 from demur.system.files import read_json, remove_partial_files, sha256, write_json
 from demur.system.processes import first_only
 from demur.tracking.runs import Tracker, code_version
-from demur.uncertainty import Promises
+from demur.uncertainty import Plan, Promises
 from demur.uncertainty.calibration import load_calibration, save_calibration
-from demur.uncertainty.decision import HERE
 from demur.uncertainty.statement import statement
 from demur.workflows.checking import advice_before_fine_tuning, too_few
 from demur.workflows.configs import run_config
-from demur.workflows.cross_fitting import calibrate_cross_fitted, draw_folds, out_of_fold_outputs
 from demur.workflows.evaluation import score
-from demur.workflows.prediction import shared_outputs
+from demur.workflows.prediction import in_shares
 from demur.workflows.reporting import Metrics, headline_keys, log_report
 from demur.workflows.settings import current_settings, require_no_run
 
@@ -225,15 +223,18 @@ class TrainingRun:
         first_only(write_metadata)(folder, self.state["drawn"], training, data_format)
         trained = {self.data.key(case) for case in cases if case.split in ("train", "val")}
         seen = sorted({*trained, *self.state["trained_before"]})
-        seed = self.settings.seed
-        if self.settings.cross_fit:
-            calibration = calibrate_cross_fitted(predictor, cases, self._train_folds(), self.promises, seen, seed)
-        else:
-            calibration = calibrate_trained(
-                predictor, cases, self.promises, seen, seed, partial(shared_outputs, predictor)
-            )
+        settings = self.settings
+        plan = (
+            Plan(settings.seed, rows="cross_fitted")
+            if settings.cross_fit
+            else Plan.of_options(settings.seed, pool=settings.pool)
+        )
+        out_of_fold = self._train_folds() if settings.cross_fit else []
+        calibration = calibrate(
+            predictor, cases, self.promises, plan, trained=seen, out_of_fold=out_of_fold, read=in_shares
+        )
         first_only(save_calibration)(calibration, folder.calibration)
-        identity = {"calibration": calibration.identifier, "validated": HERE}
+        identity = {"calibration": calibration.identifier, "validated": validated_of(folder)}
         self.tracker.log_settings({}, identity)  # as tags, since training on changes the calibration
         say("\n".join(statement(calibration)))
 
@@ -275,7 +276,7 @@ class TrainingRun:
                     f"a target has only one class outside the test split of {self.folder.splits}; add cases"
                 )
             held_out = [case for case in rows if case.split == "calibration"]
-            outputs += out_of_fold_outputs(run, self._predictor(run), held_out)
+            outputs += out_of_fold_outputs(self._predictor(run), load_calibration(run.calibration), held_out, in_shares)
         return outputs
 
     def _predictor(self, run: RunFolder) -> Predictor:

@@ -17,10 +17,9 @@ from demur.anatomy.suitability import Suitability
 from demur.apps.deploy.results import RESULTS, read_selection, write_folder_results
 from demur.inference import Reader
 from demur.pacs.sources import select
+from demur.results.folder import OutputFolder
 from demur.system.console import count
 from demur.system.errors import DemurError
-from demur.system.locks import job
-from demur.workflows.outputs import output_folder
 
 
 class SelectImages(Operator):
@@ -72,7 +71,6 @@ class DemurApplication(Application):
         self.add_flow(reading, writing, {("reading", "reading")})
 
 
-@job
 def run_application(argv: list[str], models: Path) -> None:
     """Paths come from the SDK's usual options, or else from its environment variables, as in a container."""
     given, usual = parse_args(argv), RuntimeEnv({"model": ("HOLOSCAN_MODEL_PATH", str(models))})
@@ -81,11 +79,11 @@ def run_application(argv: list[str], models: Path) -> None:
     study, out = Path(given.input or usual.input), Path(given.output or usual.output)
     if not study.is_dir():
         raise DemurError(f"{study} is not a folder; give the folder of a DICOM study as --input")
-    output_folder(out, "deploy", ())
-    if (out / RESULTS).exists():
-        raise DemurError(f"{out} already holds {RESULTS}; give another folder as --output")
-    reader = demur.load(_bundle_in(Path(given.model or usual.model)))
-    DemurApplication(reader, study, out).run()
+    with OutputFolder(out, "deploy"):
+        if (out / RESULTS).exists():
+            raise DemurError(f"{out} already holds {RESULTS}; give another folder as --output")
+        reader = demur.load(_bundle_in(Path(given.model or usual.model)))
+        DemurApplication(reader, study, out).run()
 
 
 def _bundle_in(folder: Path) -> Path:

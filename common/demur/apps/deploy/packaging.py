@@ -14,13 +14,12 @@ import yaml
 import demur
 from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import Bundle
+from demur.results.folder import OutputFolder
 from demur.system.console import say
 from demur.system.errors import DemurError
 from demur.system.extras import how_to_set_up
-from demur.system.files import new_folder, write_json, write_text
-from demur.system.locks import job
+from demur.system.files import write_json, write_text
 from demur.workflows.export import export
-from demur.workflows.outputs import empty_folder
 
 _MAIN = '''"""A Demur bundle as a MONAI Deploy app:  python THIS_FOLDER --input STUDY --output OUT"""
 
@@ -65,12 +64,10 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
     return built
 
 
-@job
 def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
-    folder = empty_folder(out, f"{bundle.name}-app", "the app")
     requirements = _requirements("demur[dicom]")
     Suitability.of(bundle)
-    with new_folder(folder) as partial:
+    with OutputFolder.empty(out, f"{bundle.name}-app", "the app") as folder, folder.whole() as partial:
         # Loading it now shows a broken bundle here, and not at the hospital.
         export(bundle, partial / "models" / bundle.name, with_torch=True)
         source = Path(demur.__file__).parent
@@ -80,7 +77,7 @@ def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
         write_text(partial / "requirements.txt", requirements)
         write_text(partial / "app.yaml", yaml.safe_dump(_configuration(bundle), sort_keys=False))
         write_json(partial / "artifacts.json", _MANIFEST)
-    return folder
+    return folder.path
 
 
 def deploy_programs() -> Path:

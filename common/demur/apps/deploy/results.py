@@ -9,24 +9,24 @@ from demur.data.cases import Case
 from demur.inference.overlay import Overlays
 from demur.inference.reader import Reader, Results
 from demur.pacs.sources import NotAnImage, Selection, read_header, unsuitable_entry
-from demur.pacs.writing import DicomWriter
-from demur.results.wording import StudyAnswers
+from demur.pacs.writing import write_objects
+from demur.results.record import StudyResult
+from demur.results.table import image_entry, outcome_row
+from demur.results.wording import VOID
 from demur.system.console import NOTICE, count, say, warn
 from demur.system.files import write_json
-from demur.uncertainty.decision import ELSEWHERE, HERE, VOID
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
-_OF_A_STUDY = ("outcome", "status", "reason", "findings", "priority", "validated", "calibration", "needs_reader")
+_OF_A_STUDY = ("outcome", "status", "reason", "findings", "priority", "validated", "calibration", "impression")
 
 
 @dataclass(frozen=True)
 class FolderResults:
-    """A folder's results; None if it has no image. The `unsuitable` images have rows, but were not decoded."""
+    """A folder's results. Images that do not suit count in their studies, but were not decoded."""
 
     selection: Selection
-    unsuitable: list[Case]
-    results: Results | None
+    results: Results
 
 
 def read_selection(reader: Reader, folder: Path, selection: Selection) -> FolderResults:
@@ -38,27 +38,22 @@ def read_selection(reader: Reader, folder: Path, selection: Selection) -> Folder
             )
             if entry and not entry.header.is_own_result:
                 unsuitable.append(entry)
-    entries = [*reader.predictor.run(selection.cases), *unsuitable]
-    return FolderResults(selection, [entry.case for entry in unsuitable], reader.results(entries) if entries else None)
+    return FolderResults(selection, reader.run([*selection.cases, *unsuitable]))
 
 
 def write_folder_results(reader: Reader, reading: FolderResults, folder: Path) -> None:
     """The DICOM objects, and last of all `results.json`, so that its presence means that the folder is complete."""
     selection, results = reading.selection, reading.results
-    images, studies, warnings = [], [], ["No image of this study suits the bundle."]
-    if results is not None:
-        writer = DicomWriter(reader, selection.cases, results, Overlays(reader, results), reading.unsuitable)
-        filed = writer.save(folder)
-        images = [asdict(writer.images[case.image]) | asdict(filed[case.image]) for case in selection.cases]
-        studies = [_study_entry(study, report) for study, report in writer.studies]
-        warnings = results.context.warnings if images else warnings
-    usual = HERE if reader.bundle.calibrated_here else ELSEWHERE
+    written = write_objects(reader, results, Overlays(reader.predictor, results), folder, selection.passed_over)
+    images = [image_entry(*results.find(case.image)) | asdict(written.images[case.image]) for case in selection.cases]
+    studies = [_study_entry(uid, study, report) for uid, (study, report) in written.studies.items()]
+    warnings = results.context.warnings if images else ["No image of this study suits the bundle."]
     model = {"name": reader.bundle.name, "version": reader.bundle.version}
     content = {
         "format_version": FORMAT_VERSION,
         "notice": NOTICE,
         "model": model | {"weights_sha256": reader.predictor.weights_sha256},
-        "validated": VOID if any(study["validated"] == VOID for study in studies) else usual,
+        "validated": VOID if any(study["validated"] == VOID for study in studies) else reader.validated,
         "calibration": reader.calibration.identifier,
         "warnings": warnings,
         "studies": studies,
@@ -75,7 +70,7 @@ def write_folder_results(reader: Reader, reading: FolderResults, folder: Path) -
     )
 
 
-def _study_entry(study: StudyAnswers, report: str) -> dict[str, Any]:
-    facts = {name: getattr(study, name) for name in _OF_A_STUDY}
-    words = {"verdict": study.verdict, "decision": study.decision}
-    return {"study_instance_uid": study.study, **facts, "words": words, "report": report}
+def _study_entry(uid: str, study: StudyResult, report: str) -> dict[str, Any]:
+    row, words = outcome_row(study), {"verdict": study.words.verdict, "decision": study.words.decision}
+    facts = {name: row[name] for name in _OF_A_STUDY} | {"needs_reader": study.needs_reader}
+    return {"study_instance_uid": uid, **facts, "words": words, "report": report}

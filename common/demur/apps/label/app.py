@@ -19,11 +19,11 @@ from demur.apps.label.studies import Studies
 from demur.apps.label.suggestions import Suggester
 from demur.apps.label.worklist import STRATEGIES, Holds, Ranking, Worklist
 from demur.bundle.folder import Bundle
+from demur.inference.reader import validated_of
 from demur.pages.display import questions
 from demur.results.wording import VALIDATION
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
-from demur.uncertainty.decision import ELSEWHERE, HERE
 
 
 class Suggest(InferTask):
@@ -113,7 +113,7 @@ class DemurLabelApp(MONAILabelApp):
 
     def info(self) -> dict[str, Any]:
         model = self.rounds.current()
-        validated = HERE if model.bundle.calibrated_here else ELSEWHERE
+        validated = validated_of(model.bundle)
         own = {
             "model": model.name,
             "round": model.round,

@@ -22,6 +22,7 @@ from demur.system.console import count, watching_progress
 from demur.system.errors import DemurError, explain
 from demur.system.files import read_json, write_json
 from demur.targets import Target
+from demur.uncertainty import Plan
 from demur.uncertainty.calibration import Calibration, load_calibration
 from demur.uncertainty.statement import statement
 
@@ -188,7 +189,7 @@ class Learner:
 
         self.report("Adapting")
         write_label_table(cases, table := self.cache / "adapting" / "labels.csv")  # the round's folder must be empty
-        recalibrate(self.base, table, folder, {}, device=self.device, adapt=True, cross_fitted=False)
+        recalibrate(self.base, table, folder, {}, Plan(adapt=True), self.device)
         write_label_table(cases, folder / "labels.csv")
 
     def _finetune(self, cases: Sequence[Case], folder: Path, epochs: int | None) -> None:
@@ -235,7 +236,9 @@ class Learner:
 
 def _learnt_from(calibration: Calibration) -> list[str]:
     """The images that shaped a model's answers. `demur calibrate --adapt` learns from those that it calibrates on."""
-    adapted_on = calibration.seen.get("calibrated", []) if calibration.cross_fitted else []
+    adapted_on = (
+        calibration.seen.get("calibrated", []) if calibration.plan.adapt and not calibration.plan.is_exact else []
+    )
     return [*calibration.seen.get("trained", []), *adapted_on]
 
 

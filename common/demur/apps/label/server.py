@@ -28,11 +28,11 @@ from demur.bundle.folder import Bundle
 from demur.imaging import read_image
 from demur.pages.display import pixels_response
 from demur.pages.server import Guard, app_with_page, bad_request
-from demur.results.naming import class_names, target_title
+from demur.results.folder import OutputFolder
+from demur.results.wording import class_names, target_title
 from demur.system.console import count, say
 from demur.system.errors import DemurError
 from demur.targets import Target
-from demur.workflows.outputs import output_folder
 
 if TYPE_CHECKING:
     from demur.apps.label.app import DemurLabelApp
@@ -129,7 +129,8 @@ def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "au
     """The server's ASGI app. MONAI Label keeps its settings in globals, so a process has one at a time."""
     if not studies.is_dir():
         raise DemurError(f"{studies} is not a folder; give the folder of the images to label as --studies")
-    folder = output_folder(out or studies / ".demur" / bundle.name, "label", ()).resolve()
+    with OutputFolder(out or studies / ".demur" / bundle.name, "label") as checked:  # its rounds lock their own
+        folder = checked.path.resolve()
     with ExitStack() as stack:
         uploads = stack.enter_context(_private_temporary_folder())
         conf = {"bundle": str(bundle.root), "out": str(folder), "uploads": str(uploads), "device": device}

@@ -12,7 +12,7 @@ from demur.data.cases import Case, match_cases
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader
-from demur.results.wording import ImageAnswers, by_image
+from demur.results.wording import Card
 from demur.system.console import NOTICE
 from demur.system.errors import DemurError
 
@@ -78,18 +78,19 @@ class Suggester:
 
 def _suggestion(model: Model, reader: Reader, cases: list[Case]) -> dict[str, Any]:
     results = reader.run(cases)
-    [image] = by_image(results.table, results.boxes, reader.calibration)
+    study, image = results.find(cases[0].image)
     if image.refusal:
         raise DemurError(image.refusal)
     about = {"notice": NOTICE, "model": model.name, "warnings": [*model.warnings, *results.context.warnings]}
-    return about | {"answers": [asdict(answer) for answer in image.answers], "label": _prefilled(image)}
+    cards = study.cards(image)
+    return about | {"answers": [asdict(card) for card in cards], "label": _prefilled(cards)}
 
 
-def _prefilled(image: ImageAnswers) -> dict[str, Any]:
+def _prefilled(cards: list[Card]) -> dict[str, Any]:
     """A label that lacks only its annotator."""
     sides: dict[str, dict[str, int]] = {}
     boxes = []
-    for answer in image.answers:
+    for answer in cards:
         labels = sides.setdefault(answer.side, {})
         if answer.prediction is None or not answer.gradable:
             continue

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -25,7 +25,7 @@ from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.pages.display import heat_maps, pixels_response, png_url, shown_studies
 from demur.pages.server import MEGABYTE, Guard, app_with_page
-from demur.results.wording import by_image
+from demur.results.table import image_entry
 from demur.system.console import NOTICE, printable
 from demur.system.errors import DemurError
 from demur.system.files import csv_text
@@ -118,9 +118,9 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
         with as_cases([file]) as [case]:
             if in_folder and not find_images(case.path.parent)[0]:
                 return {"image": False}
-            results = batch.reader.run([replace(case, image=name)])
+            [image] = batch.reader.answer([replace(case, image=name)])
         if not from_thread.run(request.is_disconnected):  # else it was cancelled meanwhile
-            batch.add(name, results)
+            batch.add(image)
         return {"image": True}
 
     @routes.get("/{key}")
@@ -128,7 +128,7 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
         batch = batches[key]
         if (results := batch.results()) is None:
             return JSONResponse({"model": "", "warnings": [], "studies": []})
-        shown = shown_studies(results.table, results.boxes, batch.reader.calibration)
+        shown = shown_studies(results.studies)
         return JSONResponse({"model": results.context.model, "warnings": results.context.warnings, "studies": shown})
 
     @routes.get("/{key}/{name}.csv")
@@ -147,14 +147,14 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
 
 def _answer(reader: Reader, cases: Sequence[Case]) -> dict[str, Any]:
     results = reader.run(cases)
-    images, draw = by_image(results.table, results.boxes, reader.calibration), Overlays(reader, results)
-    drawn = [image.image for image in images if not image.refusal][:MOST_OVERLAYS]
+    images, draw = results.images, Overlays(reader.predictor, results)
+    drawn = [image.name for image in images if not image.refusal][:MOST_OVERLAYS]
     overlays = {name: png_url(draw(name)) for name in drawn}
     return {
         "notice": NOTICE,
         "model": results.context.model,
         "warnings": results.context.warnings,
-        "images": [asdict(image) | {"overlay": overlays.get(image.image)} for image in images],
+        "images": [image_entry(*results.find(image.name)) | {"overlay": overlays.get(image.name)} for image in images],
         "table": csv_text(results.table),
         "outcomes": csv_text(results.outcomes),
         "boxes": csv_text(results.boxes),

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import demur
@@ -15,6 +15,7 @@ from demur.bundle.folder import SHIPPED, Bundle
 from demur.imaging import Picture
 from demur.inference.loading import Loader
 from demur.inference.reader import Reader, Results
+from demur.results.record import ImageResult
 from demur.system.errors import DemurError
 
 
@@ -92,25 +93,20 @@ class Batch:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.used = time.monotonic()
-        self._images: set[str] = set()
-        self._parts: list[Results] = []
+        self._images: dict[str, ImageResult] = {}
         self._lock = threading.Lock()
 
-    def add(self, image: str, results: Results) -> None:
+    def add(self, image: ImageResult) -> None:
         """An image that is sent again, because the reply was lost, counts once."""
         with self._lock:
-            if image in self._images:
-                return
-            if len(self._images) >= MOST_IN_A_BATCH:
+            if image.name not in self._images and len(self._images) >= MOST_IN_A_BATCH:
                 raise DemurError(f"a batch holds at most {MOST_IN_A_BATCH:,} images; use `demur predict` for more")
-            self._images.add(image)
-            self._parts.append(replace(results, outputs=()))
+            self._images.setdefault(image.name, image.without_maps())
 
     def results(self) -> Results | None:
         with self._lock:
-            if len(self._parts) > 1:
-                self._parts = [self.reader.joined(self._parts)]
-            return self._parts[0] if self._parts else None
+            images = list(self._images.values())
+        return self.reader.conclude(images) if images else None
 
 
 class Batches:
