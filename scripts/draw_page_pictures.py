@@ -11,25 +11,24 @@ from pathlib import Path
 
 from PIL import Image
 from playwright.sync_api import Page, expect, sync_playwright
-from starlette.types import ASGIApp
 
 from demur.apps.label.server import label_app
 from demur.apps.web import offered_bundles, web_app
 from demur.apps.web.examples import example_files
 from demur.bundle.folder import Bundle
-from demur.pages.server import listen, server_for
+from demur.pages.server import Guard, listen, server_for
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 @contextmanager
-def served(app: ASGIApp) -> Iterator[str]:
+def served(app: Guard) -> Iterator[str]:
     server = server_for(app)
     with listen(0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield app.link(f"http://127.0.0.1:{listener.getsockname()[1]}/")
         finally:
             server.should_exit = True
             thread.join()
@@ -63,7 +62,7 @@ def draw_labelling(page: Page, out: Path) -> None:
             Path(folder, name).write_bytes(content)
         with label_app(Bundle.find("knee_kl"), Path(folder), None) as app, served(app) as address:
             for number, grades in ((1, "00"), (3, "21"), (2, "14")):
-                page.goto(f"{address}/?image=synthetic-knees-{number}.dcm")
+                page.goto(f"{address}&image=synthetic-knees-{number}.dcm")
                 page.wait_for_selector("body[aria-busy=false]")
                 page.fill("#annotator", "AB")
                 press(page, "Enter", *grades, *["Enter"] * (number != 2))

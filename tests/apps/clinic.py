@@ -23,6 +23,8 @@ from samples import film, knee, save_dicom
 
 BUNDLES = ("knee_kl", "fundus_screening", "bone_abnormality", "bone_findings")
 NAME, BORN = "Zoë Müller^Anna", "19510203"
+TOKEN = "the-token-of-every-test-server"
+WITH_TOKEN = {"Authorization": f"Bearer {TOKEN}"}
 DEPLOY_PYTHON = Path(sys.prefix, "deploy", "bin", "python")
 
 

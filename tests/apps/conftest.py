@@ -1,8 +1,9 @@
 from contextlib import ExitStack
 
 import pytest
+import requests
 
-from clinic import program
+from clinic import TOKEN, WITH_TOKEN, program
 
 DESKTOP = {"width": 1360, "height": 860}
 OWN_ADDRESSES = ("http://127.0.0.1:", "blob:", "data:")
@@ -28,7 +29,8 @@ def new_page(browser):
     with ExitStack() as contexts:
 
         def open_tab(**options):
-            context = contexts.enter_context(browser.new_context(**{"viewport": DESKTOP} | options))
+            options = {"viewport": DESKTOP, "extra_http_headers": WITH_TOKEN} | options
+            context = contexts.enter_context(browser.new_context(**options))
             context.set_default_timeout(60_000)
             context.on("weberror", lambda error: faults.append(error.error))
             context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
@@ -49,6 +51,12 @@ def phone(new_page):
     return new_page(viewport={"width": 390, "height": 844}, has_touch=True, is_mobile=True)
 
 
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+@pytest.fixture(scope="module", autouse=True)
+def known_token():
+    """Every server gets one token, which `requests` sends unless it is given `{"Authorization": None}`."""
+    usual = requests.sessions.default_headers
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("DEMUR_TOKEN", TOKEN)
+        patch.setattr(requests.sessions, "default_headers", lambda: type(usual())({**usual(), **WITH_TOKEN}))
+        yield

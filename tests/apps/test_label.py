@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import requests
 
-from clinic import label_server, need_label, put_label, save_sample, save_study_image, wait_for
+from clinic import TOKEN, label_server, need_label, put_label, save_sample, save_study_image, wait_for
 from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.system.errors import DemurError
@@ -34,8 +34,8 @@ def studies(tmp_path_factory):
 
 
 @pytest.fixture
-def server(trained, studies, tmp_path):
-    with label_server(trained, studies, tmp_path / "out") as address:
+def server(studies, tmp_path):
+    with label_server("knee_kl", studies, tmp_path / "out") as address:
 
         def call(method, path, **options):
             return requests.request(method, address + path, **options)
@@ -57,6 +57,9 @@ def test_monai_labels_own_client_works(server, studies, tmp_path):
     from monailabel.client import MONAILabelClient
 
     client = MONAILabelClient(server.address, tmpdir=str(tmp_path))
+    with pytest.raises(Exception, match="Status: 403"):
+        client.info()
+    client.update_auth({"token_type": "Bearer", "access_token": TOKEN})
     info = client.info()
     assert (list(info["models"]), list(info["strategies"])) == (["knee_kl"], ["uncertain", "unfamiliar", "random"])
     assert info["datastore"]["total"] == 23
@@ -70,15 +73,13 @@ def test_monai_labels_own_client_works(server, studies, tmp_path):
     stored = server.call("GET", "/datastore/label", params={"label": image, "tag": "final"}).json()
     assert (stored["format_version"], stored["label"]["annotator"]) == (1, "Tester")
     assert stored["label"]["sides"][0]["labels"] == {"kl": suggestion["answers"][0]["prediction"]}
-    assert stored["suggested_by"] == "knee_kl 0.2.0"
+    assert stored["suggested_by"] == info["demur"]["model"]
 
 
-def test_strategies_take_the_highest_score_and_keep_up_the_blind_share(server, trained, studies):
-    import demur
-
+def test_strategies_take_the_highest_score_and_keep_up_the_blind_share(server, shipped, studies):
     wait_for(lambda: not server.call("GET", "/info/").json()["demur"]["unranked"])
     blind = blind_images(studies)
-    table = demur.load(trained).read(studies)
+    table = shipped.read(studies)
     table = table.assign(image=table.image.str.removeprefix(f"{studies}/"))
     table = table[~table.image.isin([*blind, "link.png"])]
     for strategy, column in (("uncertain", "u_error"), ("unfamiliar", "u_distance")):
@@ -255,7 +256,8 @@ def test_no_file_outside_the_studies_is_served_and_no_other_origin(server, studi
         assert [response.status_code for response in responses] == [404] * 5
     for path in ("/logs/", "/model/knee_kl", "/session/", "/docs", "/ohif/", "/infer/wsi/knee_kl"):
         assert "no such route" in server.call("GET", path).json()["detail"]
-    for headers in ({"Origin": "http://other.example"}, {"Host": "other.example"}, {"Sec-Fetch-Site": "cross-site"}):
+    strangers = {"Origin": "http://other.example", "Host": "other.example", "Sec-Fetch-Site": "cross-site"}
+    for headers in ({name: value} for name, value in (strangers | {"Authorization": None}).items()):
         response = server.call("GET", "/datastore/image?image=01.png", headers=headers)
         assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
 

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 import requests
 
-from clinic import BORN, command_server, save_sample, served, wait_for
-from demur.pages.server import Guard, app_with_page
+from clinic import BORN, TOKEN, WITH_TOKEN, command_server, save_sample, served, wait_for
+from demur.pages.server import Guard, app_with_page, launch_token
 from demur.system.console import NOTICE
+from demur.system.errors import DemurError
 from samples import STORED, knee, run_cli, save_png
 
 
@@ -104,6 +105,30 @@ def test_no_other_origin_is_answered(server, picture, headers):
     assert requests.get(f"{server.address}/info", headers=headers).status_code == 403
 
 
+def test_without_the_token_a_caller_gets_only_the_answers_for_its_own_files(server, picture):
+    assert f"{server.address}/?token={TOKEN} in a browser" in server.log.read_text()
+    for wrong in (None, "Bearer ", f"Bearer {TOKEN}x"):
+        for method, path in (("GET", "/"), ("GET", "/info"), ("POST", "/batches?task=knee_kl"), ("GET", "/?token=")):
+            assert requests.request(method, server.address + path, headers={"Authorization": wrong}).status_code == 403
+    assert upload(server, ("knee.png", picture.read_bytes()), headers={"Authorization": None}).ok
+
+
+def test_the_printed_address_gives_a_browser_a_cookie_and_leaves_the_token_out_of_its_history(server):
+    with requests.Session() as browser:
+        del browser.headers["Authorization"]
+        opened = browser.get(f"{server.address}/?image=a&token={TOKEN}", headers={"Sec-Fetch-Dest": "document"})
+        assert (opened.status_code, opened.url) == (200, f"{server.address}/?image=a")
+        assert browser.get(f"{server.address}/info").ok
+
+
+def test_each_launch_has_another_token_unless_a_long_one_is_given(monkeypatch):
+    monkeypatch.setenv("DEMUR_TOKEN", "")
+    assert launch_token() != launch_token()
+    monkeypatch.setenv("DEMUR_TOKEN", "short")
+    with pytest.raises(DemurError, match="at least 16"):
+        launch_token()
+
+
 def test_a_stated_address_is_answered_under_its_own_origin_only():
     address = "https://demur.example:8443"
     with served(Guard(app_with_page("read.html"), 1, address)) as own:
@@ -119,7 +144,7 @@ def test_a_stated_address_is_answered_under_its_own_origin_only():
 @pytest.mark.parametrize("path", ["/static/../guard.py", "/static/%2e%2e/guard.py", "/docs", "/openapi.json"])
 def test_only_the_page_is_served(server, path):
     connection = http.client.HTTPConnection(server.address.removeprefix("http://"))  # which leaves the path as it is
-    connection.request("GET", path)
+    connection.request("GET", path, headers=WITH_TOKEN)
     assert connection.getresponse().status == 404
     connection.close()
 

@@ -1,7 +1,11 @@
 """What every server shares: its socket, its page's files, errors as messages, and the guard in front of it."""
 
+import os
+import re
+import secrets
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +14,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -20,6 +24,7 @@ from demur.system.console import NOTICE, say
 from demur.system.errors import DemurError
 
 MEGABYTE = 1_000_000
+TOKEN_VARIABLE = "DEMUR_TOKEN"
 
 _OWN_NAMES = ("127.0.0.1", "localhost")
 _POLICY = "Content-Security-Policy"  # the one header that a route may set for itself
@@ -30,20 +35,45 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_NO_TOKEN = (
+    "this server shows patients only to those who have its token, which is new at each start. Open the address that "
+    "it printed when it started; a page that is open in another tab then works again"
+)
+
+
+def launch_token() -> str:
+    """A new secret; or that in `DEMUR_TOKEN`, for scripts and for annotators who must get through a restart."""
+    token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(24)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{16,}", token):
+        raise DemurError(f"{TOKEN_VARIABLE} must be at least 16 letters and digits; `openssl rand -hex 24` makes one")
+    return token
 
 
 class Guard:
-    """Refuses other sites' pages, other host names, and bodies above `megabytes`.
+    """Refuses whoever lacks the token, other sites' pages, other host names, and bodies above `megabytes`.
 
     Listening on the loopback is not enough: any page in the user's browser can send requests there, and can read the
     answers if it points a name of its own at 127.0.0.1. Any port is allowed in `Host`, so that an SSH tunnel works.
+    Every other user of the machine can reach the loopback too. So, as with Jupyter, a request must have the token: in
+    its address, in an `Authorization` header, or in the cookie that a browser gets for opening that address.
 
     Args:
         address: the origin under which other machines reach the server, such as "https://demur.example.org:8443".
+        token: as `launch_token` gives it. With none, the app must see to its users by itself.
+        is_open: whether a path needs no token, since it shows no patient or has a login. The page's files never do.
     """
 
-    def __init__(self, app: ASGIApp, megabytes: int, address: str = "") -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        megabytes: int,
+        address: str = "",
+        token: str = "",
+        is_open: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self.app = app
+        self.token = token
+        self.is_open = is_open
         self.address = address.rstrip("/")
         self.names = [*_OWN_NAMES, *filter(None, [urlsplit(address).hostname])]
         self.limit = megabytes * MEGABYTE
@@ -69,7 +99,35 @@ class Guard:
                 headers.update(_HEADERS | own_policy)
             await send(message)
 
-        await (self._refusal(scope) or self.app)(scope, receive_within_limit, send_guarded)
+        responder = self._refusal(scope) or self._token_check(Request(scope)) or self.app
+        await responder(scope, receive_within_limit, send_guarded)
+
+    def link(self, page: str) -> str:
+        """The address of a page, such as "http://127.0.0.1:8000/", with the token that opens it."""
+        return f"{page}?token={self.token}" if self.token else page
+
+    def _token_check(self, request: Request) -> Response | None:
+        """None to let the request through. A browser is first sent on to the same address without the token."""
+        path, headers = request.scope["path"], request.headers
+        if not self.token:
+            return None
+        cookie = f"demur-token-{request.url.port or 0}"  # a browser shares a host's cookies between its ports
+        is_page = request.method == "GET" and headers.get("sec-fetch-dest") == "document"
+        if is_page and self._is_token(request.query_params.get("token", "")):
+            query = request.url.remove_query_params("token").query
+            onward = RedirectResponse("/" + path.lstrip("/\\") + f"?{query}" * bool(query), 303)
+            onward.set_cookie(cookie, self.token, httponly=True, samesite="lax")
+            return onward
+        in_header = headers.get("authorization", "").rpartition(" ")[2]
+        offered = (request.query_params.get("token", ""), in_header, request.cookies.get(cookie, ""))
+        if any(map(self._is_token, offered)) or path.startswith("/static/") or self.is_open(path):
+            return None
+        if is_page:
+            return PlainTextResponse(f"{_NO_TOKEN[0].upper()}{_NO_TOKEN[1:]}.", 403)
+        return JSONResponse({"detail": _NO_TOKEN, "needs_token": True}, 403)
+
+    def _is_token(self, text: str) -> bool:
+        return secrets.compare_digest(text.encode(), self.token.encode())
 
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
@@ -104,9 +162,10 @@ def server_for(app: ASGIApp, **options: Any) -> uvicorn.Server:
     return uvicorn.Server(uvicorn.Config(app, **settings | options))
 
 
-def run(app: ASGIApp, listener: socket.socket) -> None:
+def run(app: Guard, listener: socket.socket) -> None:
     """Serve until Ctrl+C or SIGTERM, and then return, so that the caller can tidy up."""
-    say(f"{NOTICE}\nOpen http://127.0.0.1:{listener.getsockname()[1]}/ in a browser. Ctrl+C stops the server.")
+    link = app.link(f"http://127.0.0.1:{listener.getsockname()[1]}/")
+    say(f"{NOTICE}\nOpen {link} in a browser. Ctrl+C stops the server.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         server_for(app).run([listener])

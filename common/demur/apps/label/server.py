@@ -27,7 +27,7 @@ from demur.apps.label.suggestions import Withheld
 from demur.bundle.folder import Bundle
 from demur.imaging import read_image
 from demur.pages.display import pixels_response
-from demur.pages.server import Guard, app_with_page, bad_request
+from demur.pages.server import Guard, app_with_page, bad_request, launch_token
 from demur.results.folder import OutputFolder
 from demur.results.wording import class_names, target_title
 from demur.system.console import count, say
@@ -125,8 +125,9 @@ _STATUS_CODES = {Withheld: 403, UnknownImage: 404, Superseded: 409}
 
 
 @contextmanager
-def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "auto") -> Iterator[ASGIApp]:
+def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "auto") -> Iterator[Guard]:
     """The server's ASGI app. MONAI Label keeps its settings in globals, so a process has one at a time."""
+    token = launch_token()
     if not studies.is_dir():
         raise DemurError(f"{studies} is not a folder; give the folder of the images to label as --studies")
     with OutputFolder(out or studies / ".demur" / bundle.name, "label") as checked:  # its rounds lock their own
@@ -152,7 +153,7 @@ def label_app(bundle: Bundle, studies: Path, out: Path | None, device: str = "au
         label.ranking.start()
         stack.callback(label.ranking.stop)
         stack.callback(AsyncTask.stop, "train")
-        yield Guard(app, _UPLOAD_MEGABYTES)
+        yield Guard(app, _UPLOAD_MEGABYTES, token=token)
 
 
 def _monai_label() -> FastAPI:

@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal
 from anyio import from_thread
 from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
-from starlette.types import ASGIApp
 
 from demur.apps.web.examples import EXAMPLES, example_files
 from demur.apps.web.tasks import Batches, Suggestion, Tasks, UnknownBatch
@@ -24,7 +23,7 @@ from demur.imaging import UnreadableImage, find_images, read_image
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.pages.display import heat_maps, pixels_response, png_url, shown_studies
-from demur.pages.server import MEGABYTE, Guard, app_with_page
+from demur.pages.server import MEGABYTE, Guard, app_with_page, launch_token
 from demur.results.table import image_entry
 from demur.system.console import NOTICE, printable
 from demur.system.errors import DemurError
@@ -55,7 +54,7 @@ MOST_OVERLAYS = 8
 _MOST_LOOKED_AT = 3  # files from which the task is suggested
 
 
-def web_app(bundles: Mapping[str, Bundle], megabytes: int, device: str = "auto") -> ASGIApp:
+def web_app(bundles: Mapping[str, Bundle], megabytes: int, device: str = "auto") -> Guard:
     app, tasks = app_with_page("read.html"), Tasks(bundles, device)
     app.add_exception_handler(UnknownBatch, lambda _, error: JSONResponse({"detail": str(error)}, 404))
     app.include_router(_batch_routes(tasks))
@@ -98,7 +97,8 @@ def web_app(bundles: Mapping[str, Bundle], megabytes: int, device: str = "auto")
             raise DemurError(f"there are no examples of {kind}; choose one of {', '.join(EXAMPLES)}")
         return {name: base64.b64encode(content).decode() for name, content in example_files(kind).items()}
 
-    return Guard(app, megabytes)
+    # A script's reply holds nothing but the answers for the files that it sent itself.
+    return Guard(app, megabytes, token=launch_token(), is_open=lambda path: path.startswith("/read/"))
 
 
 def _batch_routes(tasks: Tasks) -> APIRouter:
