@@ -5,6 +5,7 @@ only the stored ones are compared.
 """
 
 import shutil
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -59,7 +60,9 @@ def test_there_is_a_bundle_of_every_format_version():
 def test_a_stored_bundle_gives_the_results_that_its_release_gave(name, tmp_path):
     assert run_cli("predict", STORED / name, STORED / name / "images", "--out", tmp_path) == 0
     assert_same_results(tmp_path, STORED / name / "results")
-    assert Context.beside(STORED / name / "results/predictions.csv") == Context.beside(tmp_path / "predictions.csv")
+    then, now = (Context.beside(folder / "predictions.csv") for folder in (STORED / name / "results", tmp_path))
+    plan = replace(now.calibration.plan, adapt=then.calibration.plan.adapt)  # which older results did not record
+    assert then == replace(now, calibration=replace(now.calibration, plan=plan))
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,9 @@ class Target:
         in_clear: whether a clear study must be free of it. A finding of it is reported either way.
         grade_column, from_grade, grades: where a table has no label for it, a column of that many grades to take one
             from. It is ill from `from_grade` on.
+        urgent_from: for grades, the first that cannot wait. Studies are then also ranked by their grade.
+        title: what a person calls the question, if that is not plain from its name or its condition.
+        advice: a sentence on what to do about a finding of it.
     """
 
     name: str
@@ -40,6 +43,9 @@ class Target:
     grade_column: str = ""
     from_grade: int = 1
     grades: int = 5
+    urgent_from: int | None = None
+    title: str = ""
+    advice: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(map(str, self.names)))

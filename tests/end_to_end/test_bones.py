@@ -41,7 +41,7 @@ def test_all_three_findings_are_learnt_and_located(run, predicted):
         assert matches.average_precision(np.ones(len(patients))) > 0.6
 
 
-def test_boxes_are_in_the_pixels_of_the_original_and_are_drawn_on_both_overlays(run, tmp_path):
+def test_boxes_are_in_the_pixels_of_the_original_and_are_drawn_on_the_overlay(run, tmp_path):
     pixels, marks = draw_bone(FINDINGS, np.random.default_rng(1), pixels=640)
     assert run_cli("predict", run, save_png(tmp_path / "large.png", pixels), "--explain", "--out", tmp_path) == 0
     boxes = pd.read_csv(tmp_path / "boxes.csv").drop_duplicates("label").set_index("label")
@@ -49,7 +49,7 @@ def test_boxes_are_in_the_pixels_of_the_original_and_are_drawn_on_both_overlays(
         assert overlaps(boxes.loc[[label], "x1":"y2"].to_numpy(), np.array([box])) > 0.4
     (overlay,) = (tmp_path / "overlays").iterdir()
     yellow = (np.asarray(Image.open(overlay)) == (240, 228, 66)).all(2)
-    assert all(half.sum() > 200 for half in np.array_split(yellow, 2, axis=1))
+    assert yellow.sum() > 200
 
 
 def test_a_negative_is_referred(run, tmp_path):

@@ -84,7 +84,9 @@ def test_an_exported_bundle_runs_under_monai_and_says_that_grad_cam_needs_the_or
     places = {"dataset_dir": str(EXPORTED / "images"), "output_dir": str(tmp_path), "explain": True}
     table = run_config(Bundle(EXPORTED), "inference", places)
     np.testing.assert_allclose(table.p1, pd.read_csv(EXPORTED / "results/predictions.csv").p1, atol=1e-4)
-    assert "no Grad-CAM" in capsys.readouterr().err and len(list((tmp_path / "overlays").iterdir())) == 4
+    assert len(list((tmp_path / "overlays").iterdir())) == 4
+    assert run_cli("predict", EXPORTED, EXPORTED / "images", "--maps", "--out", tmp_path / "maps") == 0
+    assert "no Grad-CAM" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_a_site_that_labels_one_disease_is_calibrated_for_it_and_refers_the_othe
 
 
 def test_the_overlay_has_a_panel_for_each_disease(run, tmp_path):
-    assert run_cli("predict", run, rows_of(run, "test").image.iloc[0], "--explain", "--out", tmp_path) == 0
+    assert run_cli("predict", run, rows_of(run, "test").image.iloc[0], "--maps", "--out", tmp_path) == 0
     (overlay,) = (tmp_path / "overlays").iterdir()
     assert Image.open(overlay).width > 3 * 448
 

@@ -94,7 +94,7 @@ def test_the_shipped_model_accepts_no_blank_and_no_noise(shipped, tmp_path):
 def test_a_bilateral_dicom_gives_two_rows_two_boxes_and_an_overlay_with_no_name(tmp_path, capsys):
     pixels = film([knee(0, "R"), knee(4, "L")], (400, 600), [(100, 60), (110, 380)])
     path = save_dicom(tmp_path / "film.dcm", pixels, PatientID="007", PatientName="Doe^Jane", ImageLaterality="L")
-    assert run_cli("predict", "knee_kl", path, "--out", tmp_path, "--explain") == 0
+    assert run_cli("predict", "knee_kl", path, "--out", tmp_path, "--maps") == 0
     table, boxes = (
         pd.read_csv(tmp_path / "predictions.csv", dtype={"patient": str}),
         pd.read_csv(tmp_path / "boxes.csv"),

@@ -125,3 +125,13 @@ def test_a_reports_figures_are_not_read_as_patients_and_go_with_their_results(da
     assert [case.path.name for case in load_inputs([data / "figures"], [])] == ["mine.png"]
     assert run_cli("predict", BUNDLE, data / "0010.png", "--out", data, "--overwrite") == 0
     assert [path.name for path in (data / "figures").iterdir()] == ["mine.png"]
+
+
+def test_each_study_gets_a_page_which_goes_with_its_results_unless_it_was_signed(data, tmp_path):
+    assert run_cli("predict", BUNDLE, data, "--pdf", "--out", tmp_path / "out") == 0
+    signed, *others = sorted((tmp_path / "out/pages").iterdir())
+    assert 1 + len(others) == len((tmp_path / "out/outcomes.csv").read_text().splitlines()) - 1
+    signed.write_bytes(signed.read_bytes() + b"a signature is appended\n%%EOF\n")
+    assert run_cli("predict", BUNDLE, data, "--pdf", "--out", tmp_path / "out", "--overwrite") == 2
+    assert run_cli("predict", BUNDLE, data, "--out", tmp_path / "out", "--overwrite") == 0
+    assert list(signed.parent.iterdir()) == [signed]

@@ -60,6 +60,7 @@ class Manifest(_Record):
 
     Args:
         config_sha256: of the entries of inference.json that it was written from.
+        measurers: the parts that measure and outline each region.
         batch_size: the files whose frames go through the network at once.
         networks: `MODEL`, and any that the locator or the framing uses.
         files: the SHA-256 of every model file.
@@ -70,6 +71,7 @@ class Manifest(_Record):
     targets: list[Target] = Field(min_length=1)
     locator: Part
     framing: Part
+    measurers: list[Part] = []
     batch_size: int
     networks: dict[str, Network]
     files: dict[FileName, str] = {}
@@ -103,6 +105,7 @@ class Manifest(_Record):
             targets=targets_of(inlined("@targets", config)),
             locator=locator,
             framing=framing,
+            measurers=inlined(config.get("measurers", []), config),
             batch_size=inlined("@batch_size", config),
             networks=networks,
         )

@@ -19,7 +19,9 @@ def predict(
     bundle: BundleName,
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Image files, folders, or a table of images.")],
     out: Out = None,
-    explain: Annotated[bool, Option("--explain", help="Save an overlay of what the model saw in each image.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Save each image with its marks and its answers.")] = False,
+    maps: Annotated[bool, Option("--maps", help="The same, with the network's attention or Grad-CAM.")] = False,
+    pdf: Annotated[bool, Option("--pdf", help="Write one page for each study, to print and sign.")] = False,
     dicom: Annotated[bool, Option("--dicom", help="For DICOM images, add a report and an overlay as DICOM.")] = False,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -29,8 +31,8 @@ def predict(
     If a long prediction is stopped, repeat the command with the same --out to go on.
     """
     if (Path(bundle) / "calibration.json").is_file():
-        if dicom:
-            raise DemurError(f"{bundle} holds thresholds for a table, which has no images; leave --dicom out")
+        if dicom or pdf:
+            raise DemurError(f"{bundle} holds thresholds for a table, which has no images; leave --dicom and --pdf out")
         from demur.workflows.prediction import apply_thresholds
 
         table = apply_thresholds(Path(bundle), paths, out, overwrite)
@@ -39,7 +41,7 @@ def predict(
         from demur.workflows import prediction
 
         processes.join(found, paths, out)
-        table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite, dicom)
+        table = prediction.predict(demur.load(found.root, device), paths, out, explain, overwrite, dicom, pdf, maps)
     if len(table) <= _ROWS_SHOWN and processes.rank() == 0:
         shown = ["image", "side", "target", "prediction", "set", "outcome", "needs_reader", "validated", "reason"]
         print(table.filter(shown).astype("string").fillna("").to_string(index=False))

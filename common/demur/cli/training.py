@@ -79,6 +79,22 @@ def ensemble(
     say(f"Use the ensemble with: demur predict {out} IMAGES\n{NOTICE}")
 
 
+def train_measurer(
+    bundle: BundleName,
+    name: Annotated[str, Argument(metavar="NAME", help="The bundle's measurer: joint_space, optic_disc or lesions.")],
+    data: Annotated[Path, Option(help="A table of images, with a column of masks for each structure.")],
+    out: Annotated[Path, Option(help="The folder for the new bundle.")],
+    steps: Annotated[int | None, Option(min=1, help="Batches to train on. By default, as the shipped one was.")] = None,
+    seed: Annotated[int, Option(min=0, help="For the first weights and the order of images.")] = 0,
+    device: Device = "auto",
+) -> None:
+    """Train the network behind a bundle's measurements or marks, on your own outlines."""
+    found = Bundle.find(bundle)
+    from demur.workflows import measuring
+
+    say(f"The new bundle is {measuring.train_measurer(found, name, data, out, steps, seed, device)}\n{NOTICE}")
+
+
 def _texts(paths: list[Path] | None) -> list[str] | None:
     return [str(path) for path in paths] if paths else None
 
@@ -88,4 +104,5 @@ COMMANDS = (
     check,
     crossval,
     ensemble,
+    train_measurer,
 )

@@ -15,7 +15,7 @@ PER_CALL = ("bundle_root", "output_dir", "resume", "device", "workers", "compile
 """Settings that say where and how a run is carried out, not what it is. A trained bundle does not keep them."""
 PER_FILE = (*PER_CALL, *ENTRY_POINTS, "dataset_dir", "batch_size", "network", "evaluator")
 """Keys that train.json and inference.json both have, but each for itself."""
-MODEL_ENTRIES = ("targets", "locator", "framing", "network", "batch_size")
+MODEL_ENTRIES = ("targets", "locator", "framing", "measurers", "network", "batch_size")
 """The entries of inference.json that a bundle's manifest is written from."""
 
 BUNDLE_PATH = re.compile(r"\$(?:@bundle_root and )?@bundle_root \+ '/([\w./-]*)'")

@@ -56,7 +56,9 @@ def among(keys: Sequence[str], seen: Collection[str]) -> list[bool]:
     known = _signs([key for key in seen if key[KEY_LENGTH:]]).T
     # Mirroring an axis changes the sign of every odd wave along it, and inverting changes every sign.
     odd = (-1.0) ** np.arange(_FREQUENCIES.start, _FREQUENCIES.stop)
-    mirrorings = np.float32([np.outer(down, across).ravel() for down in (odd, odd**2) for across in (odd, odd**2)])
+    mirrorings = np.array(
+        [np.outer(down, across).ravel() for down in (odd, odd**2) for across in (odd, odd**2)], np.float32
+    )
 
     def is_copy(key: str) -> bool:
         agreement = np.abs((_signs([key]) * mirrorings) @ known).max(initial=0)

@@ -210,6 +210,8 @@ class Augmentation:
             truth = in_view(truth, rows, columns)
         theta = torch.cat([matrix * half, offset[..., None]], 2) / (half + margin)[:, None]
         grid = functional.affine_grid(theta, [batch, channels, rows, columns], align_corners=False)
+        if "masks" in truth:
+            truth["masks"] = functional.grid_sample(truth["masks"], grid, padding_mode="border", align_corners=False)
         # Bilinear sampling would leave every training image softer than those that the model later reads.
         return functional.grid_sample(frames, grid, mode="bicubic", padding_mode="border", align_corners=False), truth
 

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+Point = tuple[float, float]
+"""Its x and y."""
+
 
 class Box(NamedTuple):
     """In pixels of the upright picture; the whole of one that is 4 wide and 3 high is (0, 0, 4, 3)."""
@@ -81,6 +84,19 @@ def cut(grey: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
     return np.array(part.resize(size[::-1], Image.Resampling.BICUBIC, box=within))
 
 
+def cut_colour(pixels: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
+    """The same for a colour picture, as (3, rows, columns). Outside the picture it is black."""
+    left, top = math.floor(box.x1), math.floor(box.y1)
+    within = (box.x1 - left, box.y1 - top, box.x2 - left, box.y2 - top)
+    step = max(int(min(box.width / size[1], box.height / size[0]) / 3), 1)  # a camera's file is mostly not needed
+    shown = pixels[max(top, 0) : max(math.ceil(box.y2), 0) : step, max(left, 0) : max(math.ceil(box.x2), 0) : step]
+    part = Image.new("RGB", (math.ceil(within[2] / step), math.ceil(within[3] / step)))
+    part.paste(Image.fromarray((255 * shown + 0.5).astype(np.uint8)), (max(-left, 0) // step, max(-top, 0) // step))
+    x1, y1, x2, y2 = (edge / step for edge in within)
+    scaled = part.resize(size[::-1], Image.Resampling.BICUBIC, box=(x1, y1, x2, y2))
+    return np.divide(np.asarray(scaled), 255, dtype=np.float32).transpose(2, 0, 1)
+
+
 def resize(grey: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """The whole picture resampled to `size` (rows, columns), antialiased."""
     image = Image.fromarray(grey.astype(np.float32, copy=False))
@@ -111,6 +127,21 @@ class Placement:
         left, right = sorted((x - self.x_shift) / self.x_scale + 0.0 for x in (box.x1, box.x2))  # never -0.0
         top, bottom = sorted((y - self.y_shift) / self.y_scale + 0.0 for y in (box.y1, box.y2))
         return self._swapped(Box(left, top, right, bottom))
+
+    def points_to_picture(self, points: np.ndarray) -> np.ndarray:
+        """Of (N, 2)."""
+        swapped = points[:, ::-1] if self.transposed else points
+        return swapped * (self.x_scale, self.y_scale) + (self.x_shift, self.y_shift)
+
+    def points_to_stored(self, points: np.ndarray) -> np.ndarray:
+        """Of (N, 2)."""
+        unscaled = (points - (self.x_shift, self.y_shift)) / (self.x_scale, self.y_scale)
+        return unscaled[:, ::-1] if self.transposed else unscaled
+
+    def layer_on_picture(self, layer: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """Values for each stored pixel, such as a mask, as values for each pixel of a picture of this `size`."""
+        turned = layer.T if self.transposed else layer
+        return resize(turned[:: 1 if self.y_scale > 0 else -1, :: 1 if self.x_scale > 0 else -1].copy(), size)
 
     def stored_size(self, size: Sequence[int]) -> tuple[int, int]:
         """The stored rows and columns of a picture that has these."""

@@ -13,6 +13,7 @@ _BEGINNINGS = {
     "predictions.csv": rb"image,instance,.*\bstatus\b",
     "boxes.csv": rb"image,instance,label,score,x1,y1,x2,y2",
     "true_boxes.csv": rb"image,label,x1,y1,x2,y2",
+    "measurements.csv": rb"image,side,name,value,unit,instance,note",
     "studies.csv": rb".*\btarget,views\b",
     "outcomes.csv": rb"(?=.*\boutcome\b).*\bpriority\b",
     "context.json": rb'\{\s*"format_version": \d+,\s*"model":',
@@ -33,7 +34,8 @@ _COMPANIONS = {
 }
 _BYTES_READ = 100_000
 
-PICTURE_FOLDERS = ("overlays", "figures", "dicom")
+PICTURE_FOLDERS = ("overlays", "figures", "dicom", "pages")
+PAGE_CREATOR = "Demur: one page for a study"
 
 
 def is_own_file(path: Path) -> bool:
@@ -56,6 +58,12 @@ def is_own_figure(path: Path) -> bool:
     return all(path.with_suffix(ending).is_file() for ending in formats) and any(map(is_own_file, beside))
 
 
+def is_own_page(path: Path) -> bool:
+    """Whether `path` is a study's page. A PDF that was signed, or saved again, is the user's."""
+    content = path.read_bytes() if path.suffix == ".pdf" and path.is_file() else b""
+    return f"/Creator ({PAGE_CREATOR})".encode() in content and content.count(b"%%EOF") == 1
+
+
 def is_own_picture(path: Path) -> bool:
-    """Whether `path` is an overlay, a report's figure or a DICOM result, and so no patient's image."""
-    return is_own_figure(path) or is_own_image(path)
+    """Whether `path` is an overlay, a figure, a study's page or a DICOM result, and so no patient's image."""
+    return is_own_figure(path) or is_own_page(path) or is_own_image(path)

@@ -48,6 +48,24 @@ class Header:
         return self.attributes.get(keyword, "").upper()
 
     @property
+    def spacing(self) -> tuple[tuple[float, float] | None, str]:
+        """A stored pixel's millimetres across and down, or None; and in words where that holds (DICOM PS3.3, 10.7)."""
+        stated = self._spacing("PixelSpacing")
+        at_detector = self._spacing("ImagerPixelSpacing") or self._spacing("NominalScannedPixelSpacing")
+        if stated and (self.text("PixelSpacingCalibrationType") or at_detector not in (None, stated)):
+            return stated, "corrected for magnification, as the header states"
+        if at_detector:
+            return at_detector, "at the detector, so not corrected for magnification"
+        return stated, "by a spacing of which the header does not say whether it is at the detector"
+
+    def _spacing(self, keyword: str) -> tuple[float, float] | None:
+        try:
+            down, across = map(float, self.text(keyword).split("\\"))
+        except ValueError:
+            return None
+        return (across, down) if min(across, down) > 0 else None
+
+    @property
     def is_own_result(self) -> bool:
         return self.text("Manufacturer") == MANUFACTURER.upper()
 

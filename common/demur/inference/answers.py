@@ -10,7 +10,7 @@ from demur.anatomy.regions import Framing
 from demur.anatomy.suitability import parts_named
 from demur.imaging.geometry import Box, carry, overlaps
 from demur.inference.predictor import RawOutput, Refusal
-from demur.results.record import Answer, FoundBox, ImageResult, Measurement, RegionResult, answers_of
+from demur.results.record import Answer, FoundBox, ImageResult, RegionResult, answers_of
 from demur.results.table import is_own_column
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import REFUSED, decide
@@ -89,7 +89,8 @@ def _regions(outputs: Sequence[RawOutput], calibration: Calibration, framing: Fr
             in_distribution=bool(decisions[0].in_distribution[row]),
             distance=None if region.empty or distances is None else float(distances[row]),
             part=part,
-            measurements=() if region.empty else _measured_attention(output.network.attention),
+            evidence=output.evidence,
+            figures={} if region.empty else _attention_figures(output.network.attention),
             facts=_facts(output),
             view=Box(*map(float, region.box)),
             attention=output.network.attention,
@@ -109,7 +110,7 @@ def _completed(answer: Answer, position: int, output: RawOutput, framing: Framin
     label = output.case.labels.get(target.name)
     if output.region.empty:
         return Answer(target, answer.status, answer.reason, label=label)
-    if target.boxes != "own" or candidates is None or position >= len(candidates):
+    if not target.boxes or candidates is None or position >= len(candidates):
         return replace(answer, label=label)
     found, picture = suppress(candidates[position].astype(float)), Box(0, 0, *output.image.size[::-1])
     corners = carry(found[:, :4], Box(0, 0, framing.columns, framing.rows), framing.window(output.region.box))
@@ -141,12 +142,11 @@ def _facts(entry: RawOutput | Refusal) -> dict[str, str]:
     return given | {name: given.get(name) or value for name, value in from_header.items()}
 
 
-def _measured_attention(maps: np.ndarray | None) -> tuple[Measurement, ...]:
+def _attention_figures(maps: np.ndarray | None) -> dict[str, float]:
     """For each of two branches: how sharp it is, and how much of it lies on the picture's left."""
     if maps is None or len(maps) != len(BRANCHES):
-        return ()
+        return {}
     on_left = (maps.shape[-1] / 2 - np.arange(maps.shape[-1])).clip(0, 1)
     branches = list(zip(BRANCHES, maps, strict=True))
-    peaks = [Measurement(f"attention_{name}_peak", float(weights.max())) for name, weights in branches]
-    halves = [Measurement(f"attention_{name}_on_left", float((weights * on_left).sum())) for name, weights in branches]
-    return (*peaks, *halves)
+    peaks = {f"attention_{name}_peak": float(weights.max()) for name, weights in branches}
+    return peaks | {f"attention_{name}_on_left": float((weights * on_left).sum()) for name, weights in branches}

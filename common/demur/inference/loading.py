@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from demur.anatomy.evidence import Measurer
 from demur.anatomy.regions import Framing, Locator
 from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import Bundle
@@ -52,7 +53,14 @@ class Loader:
             made_them = any(getattr(part, "identity", None) == features.encoder.identity for part in parts)
             features = features if made_them else None
         return Predictor(
-            manifest.targets, self.locator(), self.framing(), runtime, rules, manifest.batch_size, features
+            manifest.targets,
+            self.locator(),
+            self.framing(),
+            runtime,
+            rules,
+            manifest.batch_size,
+            features,
+            self.measurers(),
         )
 
     def locator(self) -> Locator:
@@ -60,6 +68,9 @@ class Loader:
 
     def framing(self) -> Framing:
         return self.build(self.manifest.framing)
+
+    def measurers(self) -> list[Measurer]:
+        return self.build(self.manifest.measurers)
 
     def build(self, part: Part) -> Any:
         if isinstance(part, list):

@@ -1,4 +1,4 @@
-"""A picture with what the network looked at, what it found, and its answers."""
+"""An image with its marks and its answers; and for researchers, with the maps of where the network looked."""
 
 import io
 import re
@@ -11,12 +11,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from demur.anatomy.regions import Region
 from demur.imaging import Picture, read_image
-from demur.imaging.geometry import Box, resize
+from demur.imaging.geometry import Box
 from demur.imaging.reading import overlay_mark
 from demur.inference.answers import BRANCHES
 from demur.inference.predictor import Predictor
+from demur.results.marks import key_to, marked_picture, marks_of, plain_picture
 from demur.results.record import ImageResult, RegionResult, StudyResult
-from demur.results.wording import VALIDATION
+from demur.results.wording import VALIDATION, measurement_lines
 from demur.system.console import NOTICE
 
 if TYPE_CHECKING:
@@ -24,14 +25,14 @@ if TYPE_CHECKING:
 
 _NO_MAP = "Grad-CAM and other maps need the original bundle"
 
-_ORANGE, _SKY, _YELLOW = (230, 159, 0), (86, 180, 233), (240, 228, 66)  # Okabe and Ito's
+_ORANGE, _SKY = (230, 159, 0), (86, 180, 233)  # Okabe and Ito's
 _LINE = 19
 _LETTER = 6.8  # the mean width of one, in pixels
-_WIDTH = 640  # of a single panel; several are smaller
+_WIDTH, _NARROWER = 640, 448  # of a single panel, and of each of several
 
 
-def overlay_names(images: Iterable[str]) -> dict[str, str]:
-    """A file name for each image's overlay, which no other has in any letter case."""
+def file_names(images: Iterable[str], ending: str) -> dict[str, str]:
+    """For each of these names, that of a file about it, which no other has in any letter case."""
     names: dict[str, str] = {}
     taken: set[str] = set()
     for image in dict.fromkeys(images):
@@ -40,7 +41,7 @@ def overlay_names(images: Iterable[str]) -> dict[str, str]:
         while name.lower() in taken:
             name = f"{name}_{len(taken)}"
         taken.add(name.lower())
-        names[image] = f"{name}.png"
+        names[image] = name + ending
     return names
 
 
@@ -64,6 +65,7 @@ def captions(study: StudyResult, image: ImageResult) -> list[str]:
     lines = [f"{study.words.verdict}{others}"]
     for card in study.cards(image):
         lines.append(f"{card.words.title}: {card.words.result}" + ("" if card.gradable else f", since {card.reason}"))
+    lines += measurement_lines(study, image)
     decision, validation = study.words.decision, VALIDATION[study.validated]
     return [*lines, decision, *([] if validation in decision else [validation])]
 
@@ -74,45 +76,47 @@ def map_colours(picture: Picture) -> list[tuple[int, int, int]]:
 
 
 class Overlays:
-    """The overlay of any image that was read, as a PNG: a panel for each of the network's maps, and captions."""
+    """The overlay of any image that was read, as a PNG: the image with its marks, and captions.
 
-    def __init__(self, predictor: Predictor, results: "Results") -> None:
-        self.predictor, self.results = predictor, results
+    Args:
+        maps: add a panel for each of the network's own maps. They are no evidence of disease.
+    """
+
+    def __init__(self, predictor: Predictor, results: "Results", maps: bool = False) -> None:
+        self.predictor, self.results, self.maps = predictor, results, maps
         self.sources = {case.image: case.source for case in results.cases}
         self.font = ImageFont.load_default(14)
 
     def __call__(self, name: str) -> bytes:
         study, image = self.results.find(name)
-        picture, predictor, regions = read_image(self.sources[name]), self.predictor, image.regions
-        no_map = {"" if predictor.runtime.has_maps else _NO_MAP: np.zeros((0, 1, 1))}
-        maps = [maps_of(predictor, picture, region) or no_map for region in regions]
-        windows = [predictor.framing.window(region.view) for region in regions if region.view]
-        scale = (_WIDTH if len(maps[0]) == 1 else 448) / max(picture.pixels.shape[:2])
-        boxes = [found for card in study.cards(image) for found in card.boxes]
-        panels = []
-        for title in maps[0]:
-            panel = _scaled(picture, scale)
-            for own, window in zip(maps, windows, strict=True):
-                _tint(panel, own[title], window, scale, map_colours(picture))
-            for region, window in zip(regions, windows, strict=True):
-                if region.part:
-                    mark = (region.side or str(region.instance)) if len(regions) > 1 else ""
-                    self._outline(panel, window, scale, mark, (255, 255, 255), inside=True)
-            for found in boxes:
-                box = picture.placement.to_picture(Box(found.x1, found.y1, found.x2, found.y2))
-                self._outline(panel, box, scale, f"{found.label} {found.score:.2f}", _YELLOW)
-            panels.append((title, panel))
+        picture, marks = read_image(self.sources[name]), marks_of(study, image)
+        marked = marked_picture(picture, marks, Box.whole(picture.pixels), _NARROWER if self.maps else _WIDTH)
+        self._name_sides(marked, picture, image.regions)
+        panels = [("", marked), *(self._map_panels(picture, image.regions) if self.maps else [])]
         origin = [f"{self.results.context.model}, calibration {study.calibration.identifier}"]
         origin += ["This model was trained on drawn images."] * self.results.synthetic
-        return self._page(panels, [*captions(study, image), *origin])
+        return self._page(panels, [*captions(study, image), key_to(marks), *origin])
 
-    def _outline(
-        self, panel: Image.Image, box: Box, scale: float, text: str, colour: tuple[int, ...], inside: bool = False
-    ) -> None:
-        pen, (left, top, right, bottom) = ImageDraw.Draw(panel), (edge * scale for edge in box)
-        pen.rectangle((left, top, right, bottom), outline=colour, width=1 if inside else 2)
-        x = min(max(left, 0) + 4 * inside, panel.width - self.font.getlength(text) - 2)
-        pen.text((x, max(top + (2 if inside else -_LINE), 0)), text, colour, self.font, stroke_width=2, stroke_fill=0)
+    def _name_sides(self, panel: Image.Image, picture: Picture, regions: Sequence[RegionResult]) -> None:
+        """Where a picture has several regions, each gets its side or its number at its top."""
+        pen, scale = ImageDraw.Draw(panel), panel.width / picture.pixels.shape[1]
+        for region in regions if len(regions) > 1 else ():
+            if region.view is not None:
+                place = scale * region.view.centre[0], max(scale * region.view.y1, 0) + 2
+                text = region.side or str(region.instance + 1)
+                pen.text(place, text, "white", self.font, "ma", stroke_width=2, stroke_fill="black")
+
+    def _map_panels(self, picture: Picture, regions: Sequence[RegionResult]) -> list[tuple[str, Image.Image]]:
+        no_map = {} if self.predictor.runtime.has_maps else {_NO_MAP: np.zeros((0, 1, 1))}
+        maps = [maps_of(self.predictor, picture, region) or no_map for region in regions]
+        windows = [self.predictor.framing.window(region.view) for region in regions if region.view]
+        panels = []
+        for title in maps[0]:
+            panel = plain_picture(picture, Box.whole(picture.pixels), _NARROWER)
+            for own, window in zip(maps, windows, strict=True):
+                _tint(panel, own[title], window, _NARROWER / max(picture.pixels.shape[:2]), map_colours(picture))
+            panels.append((title, panel))
+        return panels
 
     def _page(self, panels: Sequence[tuple[str, Image.Image]], captions: Sequence[str]) -> bytes:
         step = max(panels[0][1].width, *(int(self.font.getlength(title)) + 6 for title, _ in panels)) + 6
@@ -131,12 +135,6 @@ class Overlays:
         buffer = io.BytesIO()
         page.save(buffer, "PNG", pnginfo=overlay_mark())
         return buffer.getvalue()
-
-
-def _scaled(picture: Picture, scale: float) -> Image.Image:
-    rows, columns = (max(1, round(pixels * scale)) for pixels in picture.pixels.shape[:2])
-    planes = [resize(plane, (rows, columns)) for plane in np.atleast_3d(picture.pixels).transpose(2, 0, 1)]
-    return Image.fromarray((255 * np.dstack(planes * (3 // len(planes)))).astype(np.uint8))
 
 
 def _tint(panel: Image.Image, maps: np.ndarray, window: Box, scale: float, colours: Sequence[tuple[int, ...]]) -> None:

@@ -1,13 +1,14 @@
 """From files to a network's raw outputs."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from demur.anatomy.evidence import Evidence, Measurer
 from demur.anatomy.regions import Framing, Locator, Region, blank_frame, describe, find_regions
 from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case, by_file, match_cases, with_header
@@ -42,6 +43,7 @@ class RawOutput:
     image: ImageSummary
     network: NetworkOutputs[np.ndarray]
     mirror: NetworkOutputs[np.ndarray] | None = None
+    evidence: Evidence = field(default_factory=Evidence)
 
     @property
     def header(self) -> Header:
@@ -67,6 +69,7 @@ class _Framed:
     region: Region
     image: ImageSummary
     frame: np.ndarray
+    evidence: Evidence
 
 
 class Predictor:
@@ -87,6 +90,7 @@ class Predictor:
         suitability: Suitability,
         batch_size: int = 16,
         features: "FeatureCache | None" = None,
+        measurers: Sequence[Measurer] = (),
     ) -> None:
         self.targets = targets
         self.locator = locator
@@ -95,6 +99,7 @@ class Predictor:
         self.suitability = suitability
         self.batch_size = max(batch_size, 1)
         self.features = features
+        self.measurers = measurers
         self._network_in_use = threading.Lock()  # Grad-CAM hooks into the network, and one batch fills every core
 
     @property
@@ -110,7 +115,8 @@ class Predictor:
     def settings(self) -> dict[str, Any]:
         """All that changes the outputs, beside the weights."""
         network = {} if self.runtime.settings is None else {"network": self.runtime.settings}
-        return {"locator": describe(self.locator), "framing": describe(self.framing), **network}
+        checks = {each.name: describe(each.network) for each in self.measurers if each.can_doubt}
+        return {"locator": describe(self.locator), "framing": describe(self.framing), **network, **checks}
 
     @property
     def frame(self) -> tuple[int, ...]:
@@ -135,6 +141,13 @@ class Predictor:
         files = by_file(cases)
         return [entry for own in track(self._by_file(files, alter, mirror), description, len(files)) for entry in own]
 
+    def marks(self, output: RawOutput, findings: Collection[str]) -> Evidence:
+        """What the measurers that wait for one of these `findings` show of a region. Its file is read again."""
+        if not (waiting := [each for each in self.measurers if each.only_for in findings]):
+            return Evidence()
+        picture = read_image(output.case.source, output.case.uploaded)
+        return Evidence.joined(measure(picture, output.region) for measure in waiting)
+
     def explain(self, picture: Picture, region: Region) -> dict[str, np.ndarray]:
         """The network's own maps (h, w) over a region's window, by title. There may be none."""
         frame = self.framing(picture, region.box)
@@ -158,7 +171,8 @@ class Predictor:
                     yield [file]
                 else:
                     yield [
-                        RawOutput(f.case, f.instance, f.region, f.image, next(outputs), next(mirrored)) for f in file
+                        RawOutput(f.case, f.instance, f.region, f.image, next(outputs), next(mirrored), f.evidence)
+                        for f in file
                     ]
 
     @property
@@ -168,14 +182,15 @@ class Predictor:
     def _open(
         self, rows: list[Case], cache: "FeatureCache | None", alter: Alteration | None
     ) -> list[_Framed] | Refusal:
-        path = rows[0].path
+        path, measurers = rows[0].path, [each for each in self.measurers if not each.only_for]
         try:
+            if cache is None or measurers:
+                picture = read_image(rows[0].source, rows[0].uploaded)
+                picture = alter(picture) if alter else picture
             if cache is not None:
                 image, regions = cache.summaries.get(path) or cache.summarise(path), cache.regions[path]
                 frames = [cache.features(path, number, self._seeds) for number in range(len(regions))]
             else:
-                picture = read_image(rows[0].source, rows[0].uploaded)
-                picture = alter(picture) if alter else picture
                 image, regions = ImageSummary.of(picture), find_regions(picture, self.locator, self.framing)
                 frames = [self.framing(picture, region.box) for region in regions]
         except UnreadableImage as error:
@@ -186,10 +201,15 @@ class Predictor:
             suits = objection == image.header.doubt  # which leaves it in its study, as an image that was not read
             regions = [replace(each, doubt=objection, gradable=False, empty=True, suits=suits) for each in regions]
         frame_of = {region.box: frame for region, frame in zip(regions, frames, strict=True)}
-        return [
-            _Framed(with_header(case, image.header), instance, region, image, frame_of[region.box])
-            for instance, (case, region) in enumerate(match_cases(rows, regions, image.header.side))
-        ]
+        framed = []
+        for instance, (case, region) in enumerate(match_cases(rows, regions, image.header.side)):
+            sided = replace(region, side=case.side)
+            evidence = Evidence.joined(measure(picture, sided) for measure in measurers if region.gradable)
+            region = replace(region, doubt=region.doubt or evidence.doubt)
+            framed.append(
+                _Framed(with_header(case, image.header), instance, region, image, frame_of[region.box], evidence)
+            )
+        return framed
 
     def _forward(self, frames: Sequence[np.ndarray]) -> Iterator[NetworkOutputs[np.ndarray]]:
         if not frames:

@@ -6,25 +6,39 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from PIL import Image
 
+from demur.anatomy.evidence import Evidence
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.data.formats.boxes import box_table
 from demur.data.sources import given_inputs, load_inputs
+from demur.imaging import read_image
 from demur.inference.answers import image_results
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
 from demur.results.context import Context
-from demur.results.record import ImageResult, StudyResult, ValidityRule, batch_validity, studies_of
-from demur.results.table import BOX_COLUMNS, box_rows, outcome_tally, outcomes_table, predictions_table
+from demur.results.record import ImageResult, RegionResult, StudyResult, ValidityRule, batch_validity, studies_of
+from demur.results.table import (
+    BOX_COLUMNS,
+    MEASUREMENT_COLUMNS,
+    box_rows,
+    measurement_rows,
+    outcome_tally,
+    outcomes_table,
+    predictions_table,
+)
 from demur.results.wording import ELSEWHERE, HERE, result_names
 from demur.system.console import SYNTHETIC_NOTICE, count, warn
 from demur.system.errors import DemurError
+from demur.system.machine import prefetch
 from demur.uncertainty.calibration import load_calibration
+
+_MARKED_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,11 @@ class Results:
         """`boxes.csv`."""
         return pd.DataFrame(box_rows(self.images), columns=BOX_COLUMNS)
 
+    @cached_property
+    def measurements(self) -> pd.DataFrame:
+        """`measurements.csv`."""
+        return pd.DataFrame(measurement_rows(self.images), columns=MEASUREMENT_COLUMNS)
+
     @property
     def true_boxes(self) -> pd.DataFrame | None:
         """`true_boxes.csv`; None unless the model locates findings, and the input has labels."""
@@ -70,6 +89,19 @@ class Results:
     def find(self, name: str) -> tuple[StudyResult, ImageResult]:
         """The image of this name, and its study."""
         return self._by_name[name]
+
+    def page(self, study: StudyResult, earlier: Sequence[StudyResult] = (), identity: Sequence[str] = ()) -> bytes:
+        """One of its studies as PDF. The last two arguments are those of `study_page`."""
+        from demur.results.study_page import study_page  # which a plain prediction need not load
+
+        notes = [SYNTHETIC_NOTICE] * self.synthetic
+        return study_page(
+            study, lambda name: read_image(self._sources[name]), self.context.model, earlier, notes, identity
+        )
+
+    @cached_property
+    def _sources(self) -> dict[str, Any]:
+        return {case.image: case.source for case in self.cases}
 
     @cached_property
     def _by_name(self) -> dict[str, tuple[StudyResult, ImageResult]]:
@@ -103,23 +135,38 @@ class Prediction:
         """A row for each knee or finding that was located, in pixels, as in `boxes.csv`."""
         return self._results.boxes
 
-    def overlay(self, image: str | os.PathLike[str] | None = None) -> Image.Image:
-        """A picture of an image with its boxes, its answers and what the network looked at.
+    @property
+    def measurements(self) -> pd.DataFrame:
+        """A row for each width or ratio that could be measured, as in `measurements.csv`."""
+        return self._results.measurements
+
+    def overlay(self, image: str | os.PathLike[str] | None = None, maps: bool = False) -> Image.Image:
+        """A picture of an image with its marks and its answers.
 
         Args:
             image: its name in the table's `image` column. It may be left out if only one image was read.
+            maps: add the network's attention or Grad-CAM, which are no evidence of disease.
         """
+        name = self._named(image)
+        if refusal := self._results.find(name)[1].refusal:
+            raise DemurError(f"there is no overlay of {refusal}")
+        from demur.inference.overlay import Overlays  # which a plain prediction need not load
+
+        return Image.open(io.BytesIO(Overlays(self._reader.predictor, self._results, maps)(name)))
+
+    def page(self, image: str | os.PathLike[str] | None = None) -> bytes:
+        """The one-page PDF of the study that an image belongs to. It may be left out if only one study was read."""
+        alone = image is None and len(self.studies) == 1
+        return self._results.page(self.studies[0] if alone else self._results.find(self._named(image))[0])
+
+    def _named(self, image: str | os.PathLike[str] | None) -> str:
         names = self.table.image.unique().tolist()
         if image is None and len(names) > 1:
             raise DemurError(f'{len(names):,} images were read; say which to draw, as in overlay("{names[0]}")')
         name = names[0] if image is None else image.as_posix() if isinstance(image, Path) else str(image)
         if name not in names:
             raise DemurError(f'"{name}" is not in the image column of the results, which begins with "{names[0]}"')
-        if refusal := self._results.find(name)[1].refusal:
-            raise DemurError(f"there is no overlay of {refusal}")
-        from demur.inference.overlay import Overlays  # which a plain prediction need not load
-
-        return Image.open(io.BytesIO(Overlays(self._reader.predictor, self._results)(name)))
+        return name
 
     def __repr__(self) -> str:
         images = count(self.table.image.nunique(), "image")
@@ -198,15 +245,15 @@ class Reader:
             entries = sorted([*entries, *refusals], key=lambda entry: places[entry.case.image])
         if not name_files:
             entries = [_without_file_name(entry) if isinstance(entry, Refusal) else entry for entry in entries]
-        results = self.conclude(self.answers_from(entries), files, validity)
+        results = self.conclude(self.answers_from(entries) if alter else self._marked(entries), files, validity)
         return replace(results, outputs=[entry for entry in entries if isinstance(entry, RawOutput)])
 
     def answer(self, cases: Sequence[Case], description: str = "Reading") -> list[ImageResult]:
         """The first half of `run`, for a batch that is read in parts or by several processes."""
-        return self.answers_from(self.predictor.run(cases, description, mirror=self.calibration.mirrored))
+        return self._marked(self.predictor.run(cases, description, mirror=self.calibration.mirrored))
 
     def answers_from(self, entries: Sequence[RawOutput | Refusal]) -> list[ImageResult]:
-        """The same for outputs of its network that were kept."""
+        """The same for outputs of its network that were kept. It opens no file, and so marks no lesion."""
         return image_results(entries, self.calibration, self.predictor.framing)
 
     def conclude(
@@ -224,6 +271,23 @@ class Reader:
     def notices(self) -> list[str]:
         """The warnings that go with every one of its results."""
         return [SYNTHETIC_NOTICE] if self.synthetic else []
+
+    def _marked(self, entries: Sequence[RawOutput | Refusal]) -> list[ImageResult]:
+        """The answers, with the marks that are drawn only where something was found."""
+        images = self.answers_from(entries)
+        if not any(each.only_for for each in self.predictor.measurers):
+            return images
+
+        def marked(pair: tuple[RawOutput | Refusal, RegionResult]) -> RegionResult:
+            entry, region = pair
+            if isinstance(entry, Refusal) or not region.gradable:
+                return region
+            marks = self.predictor.marks(entry, [each.target.name for each in region.answers if each.is_finding])
+            return replace(region, evidence=Evidence.joined([region.evidence, marks]))
+
+        pairs = list(zip(entries, (region for image in images for region in image.regions), strict=True))
+        regions = prefetch(marked, pairs, _MARKED_AHEAD)
+        return [replace(image, regions=tuple(islice(regions, len(image.regions)))) for image in images]
 
     @cached_property
     def _is_symmetric(self) -> bool:

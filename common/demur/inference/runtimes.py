@@ -143,3 +143,22 @@ class ArrayNetwork:
     def __call__(self, images: np.ndarray) -> np.ndarray:
         (output,) = self.runtime(images).values()
         return output
+
+
+class GraphNetwork:
+    """A measurer's network, which a bundle holds as a graph alone. It is opened when it is first needed."""
+
+    def __init__(self, graph: str | Path) -> None:
+        self.path = Path(graph)
+
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        (output,) = self._runtime(frames).values()
+        return output
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        return {"sha256": sha256(self.path)}
+
+    @cached_property
+    def _runtime(self) -> OnnxRuntime:
+        return OnnxRuntime(self.path.parent, Graph(file=self.path.name, made_from=""))

@@ -18,11 +18,17 @@ def upgrade_calibration(content: Json, path: Path) -> Json:
             f"{path} has format version {version}, and this Demur reads up to {FORMAT_VERSION}; upgrade Demur"
         )
     if version < 4:
-        content = content | {"targets": [_with_rules(entry, content["promises"]) for entry in content["targets"]]}
-    return _with_plan(content) if version < 5 else content
+        content = content | {"targets": [_with_rules(entry) for entry in content["targets"]]}
+    if version < 5:  # the results of an older calibration held it in format 4, still without these sizes
+        promises = content["promises"]
+        targets = [
+            each | {"set_sizes": each.get("set_sizes") or _set_sizes(each, promises)} for each in content["targets"]
+        ]
+        content = _with_plan(content | {"targets": targets})
+    return content
 
 
-def _with_rules(entry: Json, promises: Json) -> Json:
+def _with_rules(entry: Json) -> Json:
     """Formats 1 to 3 had "gates", each for one answer of a binary target, or else for all answers alike.
 
     Their "more_patients" is not carried over: it counted calibration patients alone, and promised them to any model.
@@ -40,7 +46,7 @@ def _with_rules(entry: Json, promises: Json) -> Json:
         point | {"certified": rules(point["certified"]), "plain": rules(point["plain"])}
         for point in entry["risk_sweep"]
     ]
-    return entry | {"rules": rules(entry["gates"]), "risk_sweep": sweep, "set_sizes": _set_sizes(entry, promises)}
+    return entry | {"rules": rules(entry["gates"]), "risk_sweep": sweep}
 
 
 def _set_sizes(entry: Json, promises: Json) -> list[int]:

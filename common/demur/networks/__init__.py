@@ -6,6 +6,7 @@ from demur.networks.frozen import FrozenEncoder
 from demur.networks.hybrid import HybridNet
 from demur.networks.joint_detector import JointDetector
 from demur.networks.screener import Screener, TrainedEncoder, screening_encoder
+from demur.networks.segmenter import Segmenter
 from demur.networks.weights import choose_device, trained_network
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "HybridNet",
     "JointDetector",
     "Screener",
+    "Segmenter",
     "TrainedEncoder",
     "averaged",
     "choose_device",

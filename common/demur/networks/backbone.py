@@ -52,10 +52,7 @@ class Backbone(nn.Module):
         self._frozen: list[nn.Module] = []
         self._gives_nhwc = getattr(self.model, "output_fmt", "NCHW") == "NHWC"
         self._rescaling = _from_imagenet(self.model.pretrained_cfg, channels) if own_statistics else None
-        if "stage" in self._stages[last] and isinstance(getattr(self.model, "blocks", None), nn.Sequential):
-            # timm's EfficientNets and MobileNets would go on computing the blocks that nothing reads.
-            self.model.blocks = self.model.blocks[: self._stages[last]["stage"]]
-            self.model.register_load_state_dict_pre_hook(_ignore_later_blocks)
+        drop_later_blocks(self.model, self._stages[last])
 
     def _stage_number(self, stage: int | str, name: str) -> int:
         """At least 1, since two maps are taken."""
@@ -123,6 +120,13 @@ def _from_imagenet(config: dict[str, Any], channels: int) -> list[list[float]] |
     if channels == 1:
         theirs, own = theirs.mean(1, keepdim=True), own.mean(1, keepdim=True)
     return [(theirs[1] / own[1]).tolist(), ((theirs[0] - own[0]) / own[1]).tolist()]
+
+
+def drop_later_blocks(model: Any, last: dict[str, Any]) -> None:
+    """timm's EfficientNets and MobileNets would go on computing the blocks after the `last` stage that is read."""
+    if "stage" in last and isinstance(getattr(model, "blocks", None), nn.Sequential):
+        model.blocks = model.blocks[: last["stage"]]
+        model.register_load_state_dict_pre_hook(_ignore_later_blocks)
 
 
 def _ignore_later_blocks(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from demur.system.errors import DemurError
 
+_CHANNELS = {"imagenet": 3, "unit": 3, "retinal": 3, "relative": 3, "standard": 1, "local": 1, "detail": 1}
+
 
 def blur(images: Tensor, sigma: float | Tensor) -> Tensor:
     """Gaussian blur of (..., H, W) as two matrix products, which for a wide kernel is far faster than convolving."""
@@ -53,17 +55,15 @@ class Normalise(nn.Module):
             photographs, "retinal"; see `retinal_detail`. For grey images, "standard" (each by its own mean and
             deviation); "local": detail relative to the contrast around it, which shows bone margins equally well in
             the over- and under-exposed parts of a film, plus a faint copy of the standardised image; or "detail":
-            the same from nearby pixels alone, so that a crop comes out as its part of the whole does.
+            the same from nearby pixels alone, so that a crop comes out as its part of the whole does. "relative" has
+            that property for colour: each pixel as a share of its surroundings.
     """
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        if kind not in ("imagenet", "unit", "retinal", "standard", "local", "detail"):
-            raise DemurError(
-                f'normalisation is "{kind}", but must be imagenet, unit, retinal, standard, local or detail'
-            )
-        self.kind = kind
-        self.channels = 3 if kind in ("imagenet", "unit", "retinal") else 1
+        if kind not in _CHANNELS:
+            raise DemurError(f'normalisation is "{kind}", but must be one of {", ".join(_CHANNELS)}')
+        self.kind, self.channels = kind, _CHANNELS[kind]
 
     def forward(self, images: Tensor) -> Tensor:
         if self.kind == "imagenet":
@@ -74,6 +74,9 @@ class Normalise(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             if self.kind == "retinal":
                 return retinal_detail(images.float())
+            if self.kind == "relative":
+                around = blur(images.float(), 7)
+                return 6 * functional.softsign(2 * (images - around) / (around + 0.06)) + 2 * (images - 0.35)
             if self.kind == "detail":
                 detail = images.float() - blur(images.float(), 5)
                 return 1.5 * detail / (blur(detail.square(), 8) + 0.012**2).sqrt() + 2.5 * (images - 0.35)

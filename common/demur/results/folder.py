@@ -20,7 +20,15 @@ Out = str | os.PathLike[str] | None
 Inputs = Sequence[str | os.PathLike[str]]
 
 REPORT_FILES = ("metrics.json", "report.html", "summary.json")
-RESULT_FILES = ("predictions.csv", "boxes.csv", "true_boxes.csv", "context.json", "outcomes.csv", *REPORT_FILES)
+RESULT_FILES = (
+    "predictions.csv",
+    "boxes.csv",
+    "true_boxes.csv",
+    "measurements.csv",
+    "context.json",
+    "outcomes.csv",
+    *REPORT_FILES,
+)
 
 
 class OutputFolder:

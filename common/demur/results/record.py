@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from demur.anatomy.evidence import Evidence
 from demur.imaging.geometry import Box
 from demur.results import wording
 from demur.results.wording import ELSEWHERE, HERE, VOID
@@ -45,15 +46,6 @@ class FoundBox:
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """A number that describes a region, and that no promise covers."""
-
-    name: str
-    value: float
-    unit: str = ""
-
-
-@dataclass(frozen=True)
 class Answer:
     """One target's answer for one region. Where there is nothing to grade, it has only a status and a reason.
 
@@ -85,6 +77,16 @@ class Answer:
         return sum(self.probabilities[self.target.ill_from :])
 
     @property
+    def is_urgent(self) -> bool:
+        return self.target.urgent_from is not None and (self.prediction or 0) >= self.target.urgent_from
+
+    @property
+    def priority(self) -> float:
+        """The probability of disease; plus one for each grade above the mildest, where grades differ in urgency."""
+        graded_by_urgency = self.target.urgent_from is not None and self.is_finding
+        return self.p_ill + ((self.prediction or 0) - (self.target.ill_from or 0) if graded_by_urgency else 0)
+
+    @property
     def is_finding(self) -> bool:
         """Unordered classes have no healthy one, so each of their accepted answers counts as a finding."""
         if self.prediction is None:
@@ -102,6 +104,8 @@ class RegionResult:
         in_distribution: false if no promise covers it, whatever its answers.
         distance: of its features from the training images'.
         part: what the locator found there, such as a knee, and where.
+        evidence: its measurements and outlines.
+        figures: numbers for researchers, each of which is a column of the results table.
         facts: what the header and the user's table say of it, such as its "device" and its "date".
         view, attention: for drawing it: its box on the upright picture, and the network's maps over that.
     """
@@ -115,7 +119,8 @@ class RegionResult:
     in_distribution: bool = True
     distance: float | None = None
     part: FoundBox | None = None
-    measurements: tuple[Measurement, ...] = ()
+    evidence: Evidence = field(default_factory=Evidence)
+    figures: Mapping[str, float] = field(default_factory=dict)
     facts: Mapping[str, str] = field(default_factory=dict)
     view: Box | None = None
     attention: StoredArray | None = None
@@ -230,8 +235,8 @@ class StudyResult:
 
     @property
     def priority(self) -> float | None:
-        """The probability of the likeliest finding, to sort a worklist by."""
-        return max((answer.p_ill for _, answer in read_answers(self.images)), default=None)
+        """That of its most pressing answer, to sort a worklist by."""
+        return max((answer.priority for _, answer in read_answers(self.images)), default=None)
 
     @cached_property
     def words(self) -> wording.StudyWords:

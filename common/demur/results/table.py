@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.results.record import Answer, FoundBox, ImageResult, Measurement, RegionResult, StudyResult
-from demur.results.wording import VOID, result_names
+from demur.results.marks import key_to, marks_of
+from demur.results.record import Answer, FoundBox, ImageResult, RegionResult, StudyResult
+from demur.results.wording import VOID, measurement_lines, result_names
 from demur.targets import Target
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import REFUSED
@@ -22,6 +23,7 @@ Row = dict[str, Any]
 
 KEYS = ["image", "instance", "target"]
 BOX_COLUMNS = ["image", "instance", "label", "score", "x1", "y1", "x2", "y2"]
+MEASUREMENT_COLUMNS = ["image", "side", "name", "value", "unit", "instance", "note"]
 TEXT = (
     *("image", "side", "target", "status", "reason", "prediction_name", "set", "patient", "study", "split"),
     *("trained_on", "validated", "calibration", "warning", "date", "outcome"),
@@ -56,7 +58,7 @@ def answer_rows(image: ImageResult, study: StudyResult) -> Iterator[Row]:
         of_the_region = {
             "u_distance": region.distance,
             "familiar": None if image.refusal else int(region.in_distribution),
-            **{each.name: each.value for each in region.measurements},
+            **region.figures,
             "patient": image.patient,
             "study": image.study,
             **region.facts,
@@ -131,7 +133,16 @@ def outcome_tally(studies: Sequence[StudyResult]) -> str:
 
 def image_entry(study: StudyResult, image: ImageResult) -> Row:
     """An image as the pages, the servers' replies and the Deploy app's `results.json` have it."""
-    return {"image": image.name, "answers": [asdict(card) for card in study.cards(image)], "refusal": image.refusal}
+    marks = marks_of(study, image)
+    return {
+        "image": image.name,
+        "answers": [asdict(card) for card in study.cards(image)],
+        "refusal": image.refusal,
+        "measurements": [{name: row[name] for name in MEASUREMENT_COLUMNS[1:]} for row in measurement_rows([image])],
+        "measured": measurement_lines(study, image),
+        "marks": [asdict(mark) for mark in marks],
+        "key_to_marks": key_to(marks),
+    }
 
 
 def box_rows(images: Iterable[ImageResult]) -> list[Row]:
@@ -140,7 +151,26 @@ def box_rows(images: Iterable[ImageResult]) -> list[Row]:
         {"image": image.name, "instance": region.instance, **vars(box)}
         for image in images
         for region in image.regions
-        for box in (*filter(None, [region.part]), *(box for answer in region.answers for box in answer.boxes))
+        for box in (
+            *filter(None, [region.part]),
+            *(box for answer in region.answers if answer.target.boxes == "own" for box in answer.boxes),
+        )
+    ]
+
+
+def measurement_rows(images: Iterable[ImageResult]) -> list[Row]:
+    """The rows of `measurements.csv`. What could not be measured has none."""
+    return [
+        dict(
+            zip(
+                MEASUREMENT_COLUMNS,
+                (image.name, region.side, each.name, each.value, each.unit, region.instance, each.note),
+                strict=True,
+            )
+        )
+        for image in images
+        for region in image.regions
+        for each in region.evidence.measurements
     ]
 
 
@@ -177,7 +207,7 @@ def _region(rows: Sequence[Row], calibration: Calibration, boxes: Sequence[Found
         in_distribution=all(row.get("familiar", True) for row in rows),
         distance=first.get("u_distance"),
         part=next((box for box in boxes if box.label not in targets), None),
-        measurements=tuple(Measurement(name, value) for name, value in first.items() if name.startswith("attention_")),
+        figures={name: value for name, value in first.items() if name.startswith("attention_")},
         facts={name: first[name] for name in FROM_HEADERS if name in first},
     )
 

@@ -16,6 +16,7 @@ from demur.uncertainty.decision import ACCEPTED
 from demur.uncertainty.statement import conditions_cleared, listed, percent
 
 if TYPE_CHECKING:
+    from demur.anatomy.evidence import Measurement
     from demur.results.record import Answer, FoundBox, ImageResult, RegionResult, StudyResult
 
 HERE, ELSEWHERE, VOID = "here", "elsewhere", "void"
@@ -37,6 +38,13 @@ VERDICTS: dict[Tone, str] = {
 }
 _SIDES = {"L": "left", "R": "right"}
 _UNLIKELY = 0.1
+_MOST_EARLIER = 3
+_MEASUREMENTS = {
+    "jsw_medial": ("Medial joint space", "medial"),
+    "jsw_lateral": ("Lateral joint space", "lateral"),
+    "cdr_vertical": ("Vertical cup-to-disc ratio", "cup/disc"),
+}
+"""Each one's title, and its label on a picture."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class StudyWords:
         findings: such as "right knee KL 3; left knee KL 1".
         impression: the whole result in one sentence.
         decision: whether a person should read it, and why.
+        next_step: what to do about it.
     """
 
     tone: Tone
@@ -55,6 +64,7 @@ class StudyWords:
     findings: str
     impression: str
     decision: str
+    next_step: str
 
 
 @dataclass(frozen=True)
@@ -78,7 +88,10 @@ class Words:
 
 @dataclass(frozen=True)
 class Card:
-    """An answer as the pages and programs get it: a row of the results table, its words, and the boxes to show."""
+    """An answer as the pages and programs get it: a row of the results table, its words, and the boxes to show.
+
+    `dashed` boxes are no finding, but the places for a reader to look at first.
+    """
 
     instance: int
     side: str
@@ -91,6 +104,7 @@ class Card:
     set: list[int]
     uncertainty: float | None
     boxes: list["FoundBox"]
+    dashed: bool
     words: Words
     tone: Tone
     gradable: bool
@@ -108,7 +122,10 @@ def tone_of(outcome: str, validated: str) -> Tone:
 def study_words(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]]) -> StudyWords:
     """`read` has the study's answers that count."""
     tone, findings = tone_of(study.outcome, study.validated), _findings(study, read)
-    return StudyWords(tone, VERDICTS[tone], findings, _impression(study, read, findings), _study_decision(study))
+    verdict, impression = VERDICTS[tone], _impression(study, read, findings)
+    if any(answer.is_urgent for _, answer in read):
+        verdict, impression = "Urgent finding", f"Urgent: {impression[0].lower()}{impression[1:]}"
+    return StudyWords(tone, verdict, findings, impression, _study_decision(study), _next_step(study, read))
 
 
 def cards(study: "StudyResult", image: "ImageResult") -> list[Card]:
@@ -120,7 +137,7 @@ def cards(study: "StudyResult", image: "ImageResult") -> list[Card]:
 def _findings(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]]) -> str:
     """What was found, the likeliest first. Grades are given for the healthy too, with a mark if they are in doubt."""
     phrases = []
-    for region, answer in sorted(read, key=lambda pair: -pair[1].p_ill):
+    for region, answer in sorted(read, key=lambda pair: -pair[1].priority):
         if answer.prediction is not None and (answer.is_finding or answer.target.graded):
             place = place_name(region.side, region.part.label if region.part else "")
             phrase = _short_finding(answer.target, answer.prediction, place)
@@ -164,6 +181,19 @@ def _study_decision(study: "StudyResult") -> str:
     return f"{words} At most {missed} of ill patients get this answer{_hedge(calibration)}."
 
 
+def _next_step(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]]) -> str:
+    found = sorted((answer for _, answer in read if answer.is_finding), key=lambda answer: -answer.priority)
+    if study.outcome == "ungradable":
+        return "Read the images yourself. If they are not adequate, have them taken again."
+    if not found:
+        if study.needs_reader:
+            return "Read the study in full, as you would without this result."
+        return f"Go on with the usual care. Nothing but {conditions_cleared(study.calibration)} was looked for."
+    first = "Read the study today." if any(answer.is_urgent for answer in found) else "Check the finding on the images."
+    advice = list(dict.fromkeys(answer.target.advice for answer in found if answer.target.advice))
+    return " ".join([first, *(["If you agree:", *advice] if advice else [])])
+
+
 def _card(study: "StudyResult", region: "RegionResult", answer: "Answer", several: bool) -> Card:
     target, calibration = answer.target, study.calibration
     tone, verdict, result = _reading(study, region, answer)
@@ -174,6 +204,8 @@ def _card(study: "StudyResult", region: "RegionResult", answer: "Answer", severa
     boxes = boxes if tone in ("finding", "unsure") else []
     if tone == "unsure" and boxes:
         result = f"Possible signs of {target.disease}"
+    elif study.outcome == "unsure" and answer.boxes and answer.boxes[0] is _likeliest_place(study):
+        boxes = [answer.boxes[0]]
     if target.graded and tone != "ungradable":
         name = class_names(target)[answer.prediction or 0].lower()
         result += f" (estimated {name}{'' if target.names else f' of {target.classes - 1}'})"
@@ -201,6 +233,7 @@ def _card(study: "StudyResult", region: "RegionResult", answer: "Answer", severa
         set=list(answer.set),
         uncertainty=answer.uncertainty,
         boxes=boxes,
+        dashed=tone != "finding",
         words=words,
         tone=tone,
         gradable=region.gradable,
@@ -209,6 +242,13 @@ def _card(study: "StudyResult", region: "RegionResult", answer: "Answer", severa
         outcome=study.outcome,
         needs_reader=study.needs_reader,
     )
+
+
+def _likeliest_place(study: "StudyResult") -> "FoundBox | None":
+    """The best box on any of its gradable images, of a disease that its outcome speaks of."""
+    answers = [each for image in study.images for region in image.regions if region.gradable for each in region.answers]
+    boxes = [answer.boxes[0] for answer in answers if answer.boxes and not _is_aside(study, answer)]
+    return max(boxes, key=lambda box: box.score, default=None)
 
 
 def _reading(study: "StudyResult", region: "RegionResult", answer: "Answer") -> tuple[Tone, str, str]:
@@ -301,6 +341,8 @@ def _hedge(calibration: Calibration) -> str:
 
 def target_title(target: Target) -> str:
     """For instance "KL grade", "Fracture" or "AMD"."""
+    if target.title:
+        return target.title
     if target.graded:
         return f"{sentence_case(_scale_name(target))} grade"
     return sentence_case(_without_article(target.disease) if target.binary else target.name)
@@ -322,6 +364,102 @@ def result_names(target: Target) -> list[str]:
 def place_name(side: str, part: str = "") -> str:
     """For instance "right knee", "right", "knee" or ""."""
     return f"{_SIDES.get(side, '')} {part}".strip()
+
+
+def region_name(region: "RegionResult") -> str:
+    """The same for a region, with a mark if its side is assumed."""
+    return place_name(region.side, region.part.label if region.part else "") + " (side assumed)" * region.side_assumed
+
+
+def finding_lines(study: "StudyResult") -> list[str]:
+    """A line for each region, or for a file that could not be read."""
+    lines = []
+    for image in study.images:
+        cards = study.cards(image)
+        for region in image.regions:
+            own = [card for card in cards if card.instance == region.instance]
+            said = [f"{card.words.result}." + _grades_left(card) for card in own] if region.gradable else []
+            lines.append(_about(study, image, region, " ".join(said) or f"Not read, since {region.reason}."))
+    return lines
+
+
+def measurement_lines(study: "StudyResult", only: "ImageResult | None" = None) -> list[str]:
+    """A line for each region that was measured, in all of a study's images or in one; and what the units are of."""
+    lines, notes = [], []
+    for image in [only] if only else study.images:
+        for region in image.regions:
+            evidence = region.evidence
+            said = [f"{measurement_text(each)}." for each in evidence.measurements]
+            said += [f"{measurement_title(name)} not measured: {why}." for name, why in evidence.left_out.items()]
+            lines += [_about(study, image, region, " ".join(said), named=only is None)] if said else []
+            notes += [f"Widths are {each.note}." for each in evidence.measurements if each.note]
+    return [*lines, *dict.fromkeys(notes)]
+
+
+def earlier_lines(study: "StudyResult", earlier: Sequence["StudyResult"]) -> list[str]:
+    """The grades and measurements of each side in the patient's last few studies, which come the latest first.
+
+    A difference in grade is called a change only if no grade is plausible for both.
+    """
+    now, lines = _grades_by_side(study), []
+    for before in earlier[:_MOST_EARLIER]:
+        for key, (region, answer) in _grades_by_side(before).items():
+            grade = class_names(answer.target)[answer.prediction or 0].lower()
+            said = [f"estimated {grade}", *(measurement_text(each).lower() for each in region.evidence.measurements)]
+            change = ""
+            if key in now and VOID not in (study.validated, before.validated):
+                current = now[key][1].set
+                change = " No definite change since." if set(current) & set(answer.set) else ""
+                change = change or (" Worse now." if min(current) > max(answer.set) else " Better now.")
+            lines.append(f"{region.facts.get('date') or 'Undated'}, {region_name(region)}: {'; '.join(said)}.{change}")
+    return lines
+
+
+def measurement_title(name: str) -> str:
+    return _MEASUREMENTS.get(name, (sentence_case(name.replace("_", " ")), name))[0]
+
+
+def measurement_text(measurement: "Measurement") -> str:
+    """For instance "Medial joint space 3.2 mm"."""
+    return f"{measurement_title(measurement.name)} {_amount(measurement)}"
+
+
+def measurement_label(measurement: "Measurement") -> str:
+    """The same in short, for a picture."""
+    return f"{_MEASUREMENTS.get(measurement.name, ('', measurement.name))[1]} {_amount(measurement)}"
+
+
+def _amount(measurement: "Measurement") -> str:
+    return f"{measurement.value:.2f}" if measurement.unit == "ratio" else f"{measurement.value:.1f} {measurement.unit}"
+
+
+def _grades_left(card: Card) -> str:
+    return (
+        f" {card.words.set.partition('.')[0]}."
+        if len(card.probabilities) > 2 and len(card.set) > 1 and card.words.set
+        else ""
+    )
+
+
+def _about(study: "StudyResult", image: "ImageResult", region: "RegionResult", text: str, named: bool = True) -> str:
+    """`text`, after as much of its place as tells it from the study's other regions."""
+    alike = [each for own in study.images for each in own.regions if region_name(each) == region_name(region)]
+    place = ", ".join(filter(None, [sentence_case(region_name(region)), image.name * (named and len(alike) > 1)]))
+    return f"{place}: {text}" if place else text
+
+
+def _grades_by_side(study: "StudyResult") -> dict[tuple[str, str], tuple["RegionResult", "Answer"]]:
+    """The highest answer for each grade and each side. A region with no known side cannot be compared with another."""
+    regions = [each for image in study.images for each in image.regions if each.gradable and each.in_distribution]
+    graded = [
+        (each, answer)
+        for each in regions
+        if each.side
+        for answer in each.answers
+        if answer.target.graded and answer.set
+    ]
+    graded.sort(key=lambda pair: pair[1].prediction or 0)
+    return {(region.side, answer.target.name): (region, answer) for region, answer in graded}
 
 
 def _short_finding(target: Target, prediction: int, place: str) -> str:

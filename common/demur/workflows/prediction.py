@@ -47,24 +47,40 @@ Saved = dict[str, list[ImageResult]]
 
 
 def predict(
-    reader: Reader, paths: Inputs, out: Out = None, explain: bool = False, overwrite: bool = False, dicom: bool = False
+    reader: Reader,
+    paths: Inputs,
+    out: Out = None,
+    explain: bool = False,
+    overwrite: bool = False,
+    dicom: bool = False,
+    pdf: bool = False,
+    maps: bool = False,
 ) -> pd.DataFrame:
-    """If an earlier call with this `out` was stopped, what it had saved is not read again."""
+    """If an earlier call with this `out` was stopped, what it had saved is not read again.
+
+    Args:
+        explain, dicom, pdf: also write an overlay of each image, DICOM objects, and a page for each study.
+        maps: write the overlays, with the network's attention or Grad-CAM beside the marks.
+    """
     if dicom:
         require("dicom", "writing DICOM")
-    stopped = out is not None and Path(out, UNFINISHED).is_dir()
+    stopped, explain = out is not None and Path(out, UNFINISHED).is_dir(), explain or maps
     with OutputFolder(out, "predict", REPORT_FILES if stopped else RESULT_FILES, overwrite, paths) as folder:
         folder.expect(RESULT_FILES)
         cases = processes.first_only(load_inputs)(paths, reader.targets)
         if explain:
             folder.expect(_overlay_files(cases).values())
-        results = reader.conclude(_read_in_parts(reader, cases, folder, keep_maps=explain or dicom), cases)
+        results = reader.conclude(_read_in_parts(reader, cases, folder, keep_maps=maps), cases)
         results = replace(results, context=replace(results.context, data=" ".join(map(str, paths))))
+        pages = _page_files(results.studies) if pdf else {}
+        folder.expect(pages)
         write_results(results, folder)
         if explain or dicom:
-            _write_pictures(reader, results, folder, explain, dicom)
+            _write_pictures(reader, results, folder, explain, dicom, maps)
+        for name, study in track(pages.items(), "Writing pages"):
+            folder.write(name, _write_page, results, study)
         processes.first_only(shutil.rmtree)(folder.path / UNFINISHED)
-    if explain and not reader.predictor.runtime.has_maps:
+    if maps and not reader.predictor.runtime.has_maps:
         warn("this bundle is exported, so its overlays have no Grad-CAM or disease maps; those need the original")
     _say_summary(results.studies, folder)
     return results.table
@@ -90,7 +106,7 @@ def apply_thresholds(thresholds: Path, paths: Sequence[Path], out: Out, overwrit
         warnings = list(dict.fromkeys(text for study in studies for text in study.validity.warnings))
 
         # Unless the table lies here too, `demur report` would score another model's boxes.
-        others_boxes = [] if path.parent.resolve() == folder.path.resolve() else ["true_boxes.csv"]
+        others_boxes = [] if path.parent.resolve() == folder.path.resolve() else ["true_boxes.csv", "measurements.csv"]
         folder.remove_earlier([*_MADE_OF_PREDICTIONS, *others_boxes])
         folder.write("context.json", Context(path.name, calibration, warnings, data=str(path), date=today).save)
         folder.write("outcomes.csv", write_table, outcomes_table(studies))
@@ -106,6 +122,7 @@ def write_results(results: Results, folder: OutputFolder) -> None:
     folder.remove_earlier([*_MADE_OF_PREDICTIONS, "true_boxes.csv"])
     folder.write("context.json", results.context.save)
     folder.write("boxes.csv", write_table, results.boxes)
+    folder.write("measurements.csv", write_table, results.measurements)
     if (true_boxes := results.true_boxes) is not None:
         folder.write("true_boxes.csv", write_table, true_boxes)
     folder.write("outcomes.csv", write_table, results.outcomes)
@@ -196,17 +213,30 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _overlay_files(cases: Sequence[Case]) -> dict[str, str]:
-    from demur.inference.overlay import overlay_names
+    from demur.inference.overlay import file_names
 
-    return {image: f"overlays/{name}" for image, name in overlay_names(case.image for case in cases).items()}
+    return {image: f"overlays/{name}" for image, name in file_names((case.image for case in cases), ".png").items()}
+
+
+def _page_files(studies: Sequence[StudyResult]) -> dict[str, StudyResult]:
+    from demur.inference.overlay import file_names
+
+    by_key = {"\0".join(study.images[0].study_key): study for study in studies}
+    return {f"pages/{name}": by_key[key] for key, name in file_names(by_key, ".pdf").items()}
+
+
+def _write_page(path: Path, results: Results, study: StudyResult) -> None:
+    write_bytes(path, results.page(study))
 
 
 @processes.first_only
-def _write_pictures(reader: Reader, results: Results, folder: OutputFolder, explain: bool, dicom: bool) -> None:
+def _write_pictures(
+    reader: Reader, results: Results, folder: OutputFolder, explain: bool, dicom: bool, maps: bool
+) -> None:
     """They wait until the end, since each is worded from its study's outcome, which may hang on the whole batch."""
     from demur.inference.overlay import Overlays
 
-    draw, files = Overlays(reader.predictor, results), _overlay_files(results.cases)
+    draw, files = Overlays(reader.predictor, results, maps), _overlay_files(results.cases)
     if explain:
         for image in track([image for image in results.images if not image.refusal], "Drawing"):
             write_bytes(folder.path / files[image.name], draw(image.name))
