@@ -112,7 +112,7 @@ def at_desk(desk, monkeypatch, unrendered):
 
     def serve_once(application, listener):
         with served(application) as address:
-            assert requests.get(f"{address}/info").ok
+            assert requests.get(application.link(f"{address}/info")).ok
 
     from demur.pages import server as serving
 

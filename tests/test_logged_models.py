@@ -1,5 +1,6 @@
 """A run's bundle as an MLflow model: registered, loaded as a pyfunc, and opened by its URI."""
 
+import base64
 import json
 import os
 import socket
@@ -73,13 +74,27 @@ def test_a_registered_model_reads_paths_and_contents_as_its_signature_says(run_i
     assert f"pandas=={pd.__version__}" in requirements and not any("pytest" in line for line in requirements)
 
 
+def test_a_served_model_reads_what_it_is_sent_and_no_path_on_its_server(run_id, expected):
+    from fastapi.testclient import TestClient
+    from mlflow.pyfunc import scoring_server
+
+    server = TestClient(scoring_server.init(mlflow.pyfunc.load_model(str(Bundle.find(f"runs:/{run_id}").root))))
+    refused = server.post("/invocations", json={"dataframe_records": [{"image": str(IMAGE)}]})
+    assert refused.status_code == 400 and "opens no path on its server" in refused.text
+    sent = {"image": "a.png", "content": base64.b64encode(IMAGE.read_bytes()).decode()}
+    answers = server.post("/invocations", json={"dataframe_records": [sent]}).json()["predictions"]
+    assert [answer["prediction"] for answer in answers] == expected.prediction.tolist()
+
+
 def test_a_uri_opens_from_the_default_store_and_an_alias_is_followed_when_it_moves(run_id, expected, tmp_path):
     client, versions = MlflowClient(tracking_uri()), [register(run_id, "bones")]
     client.set_registered_model_alias("bones", "live", versions[0])
     for uri in (f"runs:/{run_id}", f"runs:/{run_id}/bundle", "models:/bones/1", "models:/bones@live"):
         pd.testing.assert_frame_equal(demur.load(uri).read(IMAGE), expected)
     assert run_cli("predict", "models:/bones@live", IMAGE, "--out", tmp_path) == 0
-    assert set(pd.read_csv(tmp_path / "predictions.csv").validated) == {"here"}
+    assert set(pd.read_csv(tmp_path / "predictions.csv").validated) == {
+        "elsewhere"
+    }  # it was trained on synthetic images
 
     client.set_registered_model_alias("bones", "live", register(logged(SHIPPED / "bone_findings"), "bones"))
     shipped = Bundle.find("models:/bones@live")

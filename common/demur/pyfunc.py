@@ -5,6 +5,7 @@ The model's folder is the bundle's, with MLflow's four files beside it. Nothing 
 
 import io
 import json
+import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -43,12 +44,14 @@ class _Model:
         self.reader = reader
 
     def predict(self, rows: pd.DataFrame, params: object = None) -> pd.DataFrame:
-        """The results table. A row's `image` is a path, or only a name if its `content` holds the file's bytes."""
+        """The results table. A row's `image` is a path, or only a name if its `content` holds the file's bytes.
+
+        A caller on the network must send the bytes, or could have any patient on the server read.
+        """
         rows = rows.explode("image")  # of {"image": [...]}, MLflow makes one row that holds the list
         contents = rows["content"] if "content" in rows else [None] * len(rows)
-        return self.reader.read(
-            [_input(image, content) for image, content in zip(rows["image"], contents, strict=True)]
-        )
+        inputs = [_input(image, content) for image, content in zip(rows["image"], contents, strict=True)]
+        return self.reader.read(inputs)
 
     def get_raw_model(self) -> Reader:
         return self.reader
@@ -63,10 +66,27 @@ def _input(image: str, content: Any) -> str | io.BytesIO:
     if not isinstance(image, str) or not image:
         raise DemurError("a row has no image; give each the path of its file, or a name for its content")
     if not isinstance(content, bytes | bytearray):
+        if _is_served():
+            raise _refusal("a served model opens no path on its server; send the file's bytes as content, in base64")
         return image
     file = io.BytesIO(content)
     file.name = image
     return file
+
+
+def _is_served() -> bool:
+    """Whether this call came through MLflow's scoring server or MLServer. A model is told in no other way."""
+    callers = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)]
+    return ("mlflow.pyfunc.scoring_server", "invocations") in callers or any(
+        m.startswith("mlserver") for m, _ in callers
+    )
+
+
+def _refusal(message: str) -> Exception:
+    """Of MLflow's own kind, which its server passes on to the caller with status 400."""
+    from mlflow.exceptions import MlflowException
+
+    return MlflowException.invalid_parameter_value(message)
 
 
 def _mlflow_files(bundle: Bundle, run_id: str | None) -> dict[str, str]:

@@ -66,8 +66,8 @@ class Target:
 
     @property
     def disease(self) -> str:
-        """What a person calls it: its `condition`, or its name if it was given none."""
-        return self.name if self.condition == "disease" else self.condition
+        """What a person calls it: its `condition`, or else its name, unless that is a table's mere "label"."""
+        return self.name if self.condition == "disease" and self.name != "label" else self.condition
 
     @property
     def binary(self) -> bool:

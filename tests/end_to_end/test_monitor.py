@@ -31,7 +31,7 @@ def test_the_alarm_row_counts_every_row_of_every_table(tmp_path):
     status, found = monitored(tmp_path, answers([0] * 40), later)
     assert (status, found["alarm_row"], found["watches"][0]["rise_row"]) == (1, 40 + 13, 40 + 3)
     assert "Alarm at row 53" in (tmp_path / "out/monitor.html").read_text()
-    assert monitored(tmp_path, answers([0] * 40), later, options=["--max-error", 0.5])[0] == 0
+    assert monitored(tmp_path, answers([0] * 40), later, options=["--max-error", 0.5, "--max-missed", 0.5])[0] == 0
 
 
 def test_tallies_go_by_day_and_by_device(tmp_path):
@@ -40,7 +40,7 @@ def test_tallies_go_by_day_and_by_device(tmp_path):
         device=["A", "A", "B", "B"] * 30,
         date=np.repeat(["2025-01-01", "2025-01-02", "2025-01-04"], 40),
     )
-    found = monitored(tmp_path, table, options=["--max-error", 0.4])[1]
+    found = monitored(tmp_path, table, options=["--max-error", 0.6, "--max-missed", 0.6])[1]
     assert found["alarm_row"] is None and found["period"] == "day"
     assert {day: tally["volume"] for day, tally in found["periods"].items()} == dict.fromkeys(table.date, 40)
     a, b = found["devices"].values()
@@ -65,3 +65,15 @@ def test_a_table_with_no_audit_says_that_it_can_raise_no_alarm(tmp_path, capsys)
     assert "no alarm can be raised" in capsys.readouterr().err
     assert monitored(tmp_path, answers([0] * 5).drop(columns="status"))[0] == 2
     assert "has no status column" in capsys.readouterr().err
+
+
+def test_a_products_yes_or_no_is_watched_for_missed_disease_without_being_asked(tmp_path):
+    """At 3% prevalence it misses half of the ill, and yet only 1.5% of its answers are wrong."""
+    rng = np.random.default_rng(0)
+    ill = rng.random(2000) < 0.03
+    said = np.where(ill & (rng.random(2000) < 0.5), "yes", "no")
+    table = pd.DataFrame({"accession": np.arange(2000), "prediction": said, "nodule": 1 * ill})
+    status, found = monitored(tmp_path, table, options=["--target", "nodule"])
+    assert status == 1 and [(each["target"], each["kind"]) for each in found["watches"] if each["alarm_row"]] == [
+        ("nodule", "missed")
+    ]

@@ -1,6 +1,7 @@
 """From a results table to verdicts, a decision and its sentence. Each table is built from the counts that matter."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,13 @@ import pytest
 
 from demur.evaluation.assessment import assess
 from demur.evaluation.subgroups import group_metrics, subgroups
-from demur.report.conclusion import caveats, conclude
+from demur.report.conclusion import caveats, conclude, recommendation, uses
 from demur.report.evaluation import write_report
 from demur.report.first_page import first_page, write_first_page
 from demur.results.context import Context
 from demur.results.table import tidy
 from demur.targets import Target
-from demur.uncertainty import Promises
+from demur.uncertainty import Plan, Promises
 from demur.uncertainty.calibration import AcceptanceRule, Calibration, ClearRule, TargetCalibration
 from demur.uncertainty.predictions import LogitScaling
 from demur.uncertainty.target_fitting import open_rules
@@ -176,7 +177,7 @@ def test_sets_that_are_too_narrow_leave_the_decision_undecided():
     table = table_of(rows(100, 0, 0, set="{0}"), rows(60, 1, 1, set="{1}"), rows(40, 1, 0, "referred", set="{0}"))
     assessment = assessed(table)
     assert verdicts(assessment)["set_coverage_1"] == "broken" and assessment.decision == "undecided"
-    assert "60 of 100 sets held the true answer" in conclude(assessment).sentence
+    assert "60 of 100 lists of plausible answers held the true one" in conclude(assessment).sentence
 
 
 def test_a_rare_class_is_judged_by_its_own_few_patients():
@@ -193,6 +194,48 @@ def test_met_promises_do_not_support_a_model_on_images_that_it_has_seen_or_for_a
     assert assessed(table_of(*FLAWLESS), seen=3).decision == "undecided"
     partly = assessed(table_of(*FLAWLESS, rows(200, None, 0, target=AMD)), DR, AMD)
     assert partly.decision == "undecided" and "no case has a label for amd" in conclude(partly).sentence
+
+
+@pytest.mark.parametrize("covers", [["amd"], ["dr", "amd"]])
+def test_with_labels_for_one_disease_the_cleared_are_counted_and_their_promise_is_said_to_be_unchecked(covers):
+    dr = rows(57, 0, 0, "referred"), rows(2, 1, 0, "referred"), rows(41, 1, 1)
+    table = table_of(*dr, rows(100, None, 0, "referred", AMD))
+    assessment = assessed(table, DR, AMD, clear=ClearRule(covers, 1, threshold=0.2))
+    assert conclude(assessment).sentence == (
+        "Undecided: 59 of 100 patients were clear, and the promise for those was not checked, since no case has a "
+        "label for amd."
+    )
+    assert not [check for check in assessment.checks if not check.target]
+    assert [use.answer for use in uses(assessment)] == ["not yet", "not checked"]
+    assert "2 of 43 patients who have it were cleared" in uses(assessment)[0].why
+
+
+def test_the_recommendation_names_the_diseases_that_the_model_may_and_may_not_be_used_for():
+    good, poor = [rows(100, k, k, target=AMD) for k in (0, 1)], [rows(100, k, 1, target=AMD) for k in (0, 0)]
+    both, one = (assessed(table_of(*FLAWLESS, *amd).assign(validated="here"), DR, AMD) for amd in (good, poor))
+    assert recommendation(both) == "Yes: this model can be used here for dr and amd."
+    assert recommendation(one) == "No: do not rely on this model here for amd."
+    assert recommendation(assessed(table_of(*FLAWLESS).assign(validated="elsewhere"))).startswith("Not yet")
+
+
+def test_the_first_page_has_no_jargon(tmp_path):
+    table = table_of(rows(100, 0, 0, set="{0}"), rows(60, 1, 1, set="{1}"), rows(40, 1, 0, "referred", set="{0}"))
+    context = context_of(DR)
+    context = replace(context, calibration=replace(context.calibration, plan=Plan(rows="cross_fitted")))
+    write_first_page(tmp_path / "page.html", assess(table.assign(validated="void"), [DR], context))
+    assert not re.findall(r"(?i)\b(?:void|cross-fitted|sets)\b", (tmp_path / "page.html").read_text())
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_the_terminal_gives_the_first_pages_figures_also_where_patients_have_several_images(tmp_path):
+    hard = rows(40, np.arange(40) % 2, 1, patient=[f"hard-{n // 8}" for n in range(40)])
+    easy = rows(60, 0, 0, np.where(np.arange(60) < 45, "accepted", "referred"), patient=list(map(str, range(60))))
+    lines = closing_lines(write_report(table_of(easy, hard), [DR], context_of(DR), tmp_path), tmp_path)
+    page = (tmp_path / "report.html").read_text().partition("The figures in full")[0]
+    printed = [
+        re.search(r"  ([\d.]+%?) ", line)[1] for line in lines if re.match("dr +(Acce|Wrong|Sens|Spec|AUROC)", line)
+    ]
+    assert len(printed) == 5 and f"{50 / 65:.1%}" in printed and all(f"<td>{figure} (" in page for figure in printed)
 
 
 def test_outcomes_are_scored_by_study_for_the_healthy_the_ill_and_each_disease():

@@ -251,3 +251,27 @@ def test_the_likeliest_findings_accuracy_precision_recall_and_f1_are_scikit_lear
 @pytest.mark.parametrize("last", [[0, 0, 0], [1, 1, 0], [1, np.nan, 0]])
 def test_there_is_no_likeliest_finding_unless_every_image_has_exactly_one(last):
     assert likeliest_finding(findings(np.full((4, 3), 0.3), np.vstack([np.eye(3), last]))) == {}
+
+
+def test_the_calibration_line_and_the_likelihood_ratios_match_their_references():
+    from scipy import optimize, special
+    from scipy.stats.contingency import relative_risk
+    from sklearn.linear_model import LogisticRegression
+
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 2, 400)
+    ill = rng.random(400) < special.expit(0.5 * logits - 1)
+    table = pd.DataFrame({"p0": special.expit(-logits), "p1": special.expit(logits), "label": 1 * ill, "target": "x"})
+    metrics = all_metrics(LabelledRows.of(table.assign(image=table.index.astype(str)), Target("x"), Promises()))
+    slope = LogisticRegression(C=1e9, tol=1e-9).fit(logits[:, None], ill).coef_[0, 0]
+    intercept = optimize.brentq(lambda shift: (special.expit(logits + shift) - ill).sum(), -5, 5)
+    assert (metrics["calibration_slope"].value, metrics["calibration_intercept"].value) == pytest.approx(
+        (slope, intercept), abs=1e-4
+    )
+    assert metrics["calibration_slope"].low < 0.5 < metrics["calibration_slope"].high < 1
+    for name, answer in (("positive", logits > 0), ("negative", logits <= 0)):
+        reference = relative_risk(answer[ill].sum(), ill.sum(), answer[~ill].sum(), (~ill).sum())
+        found = metrics[f"{name}_likelihood_ratio"]
+        assert (found.value, found.low, found.high) == pytest.approx(
+            (reference.relative_risk, *reference.confidence_interval())
+        )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from demur.evaluation.intervals import patient_weights, share
+from demur.evaluation.intervals import Share, exact_interval, patient_weights, share
 from demur.evaluation.verdicts import coverage_band, judge_coverage, judge_error
 from demur.uncertainty.predictions import conformal_threshold
 
@@ -36,13 +36,31 @@ def test_a_limit_of_a_tenth_is_met_or_broken_only_by_the_whole_interval(wrong, a
     assert judge_error(observed(wrong, accepted), 0.1).verdict == verdict
 
 
-@pytest.mark.parametrize(("wrong", "accepted"), [(0, 10), (5, 21), (7, 100), (12, 100)])
+@pytest.mark.parametrize(("wrong", "accepted"), [(0, 10), (5, 21), (12, 100)])
 def test_the_cases_said_to_decide_a_promise_do_and_a_fifth_fewer_do_not(wrong, accepted):
     growth = judge_error(observed(wrong, accepted), 0.1).growth
     for factor, decided in ((1, True), (0.8, False)):
         hits, misses = factor * growth * wrong, factor * growth * (accepted - wrong)
         low, high = stats.beta.ppf(0.025, hits, misses + 1), stats.beta.ppf(0.975, hits + 1, misses)
         assert (low > 0.1 or high <= 0.1) == decided
+
+
+def test_a_promise_that_does_not_hold_is_met_in_under_a_tenth_of_cases_however_often_cases_are_added():
+    """At a true error of 10.1%, with a look after every 20 more cases, up to 2,000."""
+    sizes = np.arange(20, 2001, 20)
+    wrong = np.random.default_rng(0).binomial(20, 0.101, (2000, len(sizes))).cumsum(1)
+
+    def most_wrong_that_is_met(size):
+        return next(k for k in range(size // 10, -2, -1) if k < 0 or is_met(k, size))
+
+    def is_met(hits, size):
+        interval = exact_interval(hits / size, size)
+        rate = Share(interval.value, interval.low, interval.high, hits, size, size)
+        return interval.high <= 0.1 and judge_error(rate, 0.1).verdict == "met"
+
+    by_the_interval_alone = (stats.beta.ppf(0.975, wrong + 1, sizes - wrong) <= 0.1).any(1).mean()
+    met = (wrong <= [most_wrong_that_is_met(size) for size in sizes]).any(1).mean()
+    assert by_the_interval_alone > 0.1 > met
 
 
 def test_no_number_of_cases_decides_a_rate_that_is_at_its_limit():

@@ -38,3 +38,18 @@ def test_a_column_that_may_be_the_patient_is_pointed_out(tmp_path, caplog):
 def test_a_cell_that_a_spreadsheet_spoilt_is_an_error(tmp_path, row, cause):
     with pytest.raises(DemurError, match=f"row 2: .*{cause}"):
         read(tmp_path, f"label,patient,p1\n1,{row}\n0,8,0.5\n")
+
+
+def test_a_score_is_the_probability_and_an_accession_number_is_a_study(tmp_path):
+    table = read(tmp_path, "Accession Number,patient,Score,label\n007,P1,0.25,no\n008,P1,80%,yes\n009,P2,,no\n")
+    assert table.p1[:2].tolist() == [0.25, 0.8] and table.p1.isna()[2] and "status" not in table
+    assert table.accession.tolist() == table.study.tolist() == table.image.tolist() == ["007", "008", "009"]
+    with pytest.raises(DemurError, match="row 2: score is 93, but must be from 0 to 1; scale it"):
+        read(tmp_path, "score,label\n93,1\n")
+
+
+def test_a_yes_or_no_counts_as_accepted_and_an_empty_one_as_no_answer(tmp_path):
+    table = read(tmp_path, "prediction,label\nPositive,1\nno,1\n,0\n")
+    assert table.p1[:2].tolist() == [1, 0] and table.status.tolist() == ["accepted", "accepted", "referred"]
+    with pytest.raises(DemurError, match="row 2: prediction is 3, but must be from 0 to 1"):
+        read(tmp_path, "prediction,label\n3,1\n")

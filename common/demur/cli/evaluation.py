@@ -16,6 +16,7 @@ from demur.cli.options import (
     Out,
     Overwrite,
     Prices,
+    TargetName,
     Unordered,
     costs_from,
     exit_if_refused,
@@ -37,7 +38,7 @@ def evaluate(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Score a bundle on labelled images: predictions.csv, metrics.json and report.html."""
+    """Score a bundle on labelled images: predictions.csv, metrics.json, report.html and paper/."""
     found, costs = Bundle.find(bundle), costs_from(cost)
     from demur.workflows import evaluation
 
@@ -58,6 +59,7 @@ def calibrate(
     seed: Annotated[int, Option(min=0, help="For dividing the patients.")] = 0,
     ill_from: IllFrom = None,
     unordered: Unordered = False,
+    target: TargetName = "",
     adapt: Annotated[bool, Option("--adapt", help="Also refit the model's last layer to this site.")] = False,
     pool: Annotated[
         bool, Option("--pool", help="Let the tuning rows set the thresholds too. The promises are then approximate.")
@@ -77,11 +79,11 @@ def calibrate(
             raise DemurError(f"{source} is a table, which has no features to adapt with; adapt a bundle instead")
         from demur.workflows.calibration import calibrate_table
 
-        calibration = calibrate_table(Path(source), out, changes, plan, ill_from, unordered)
+        calibration = calibrate_table(Path(source), out, changes, plan, ill_from, unordered, target)
         next_step = f"Apply the thresholds with: demur predict {out} NEW_PREDICTIONS.csv"
     else:
         found = Bundle.find(source)
-        if data is None or ill_from is not None or unordered:
+        if data is None or ill_from is not None or unordered or target:
             raise DemurError("a bundle is calibrated on labelled images (--data), and knows its own classes")
         from demur.workflows.calibration import recalibrate
 
@@ -95,28 +97,30 @@ def calibrate(
 
 
 def report(
-    predictions: Annotated[Path, Argument(help="A table with label, p0, p1, ... from any model.")],
+    predictions: Annotated[Path, Argument(help="Any model's table: label, and score, prediction or p0, p1, ...")],
     out: Out = None,
     cost: Prices = None,
     ill_from: IllFrom = None,
     unordered: Unordered = False,
+    target: TargetName = "",
     overwrite: Overwrite = False,
 ) -> None:
-    """Write report.html, metrics.json and summary.json for a table of predictions."""
+    """Write report.html, metrics.json, summary.json and paper/ for a table of predictions."""
     from demur.workflows import reporting
 
-    reporting.report(predictions, out, costs_from(cost), ill_from, unordered, overwrite)
+    reporting.report(predictions, out, costs_from(cost), ill_from, unordered, overwrite, target)
 
 
 def compare(
     runs: Annotated[list[Path], Argument(help="Runs, folders of results, or tables. The first is the reference.")],
     out: Out = None,
+    target: TargetName = "",
     overwrite: Overwrite = False,
 ) -> None:
-    """Set results side by side, with a radar chart and paired tests."""
+    """Rank models by the reading that they save on the same cases, with paired tests."""
     from demur.workflows import comparison
 
-    comparison.compare(runs, out, overwrite)
+    comparison.compare(runs, out, overwrite, target)
 
 
 COMMANDS = (

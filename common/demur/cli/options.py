@@ -32,6 +32,9 @@ Prices = Annotated[list[str] | None, Option("--cost", metavar="NAME=COST", help=
 IllFrom = Annotated[
     int | None, Option(help="For a table of grades: the first that is disease. By default, the middle.")
 ]
+TargetName = Annotated[
+    str, Option(metavar="NAME", help="For a table with no target column: the disease that it is about.")
+]
 Unordered = Annotated[bool, Option("--unordered", help="For a table: its classes are kinds, not grades.")]
 
 

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from demur.bundle.folder import Bundle
-from demur.cli.options import BundleName, IllFrom, Out, Overwrite, Unordered, given
+from demur.cli.options import BundleName, IllFrom, Out, Overwrite, TargetName, Unordered, given
 from demur.system.console import NOTICE, count, say
 from demur.system.errors import DemurError
 from demur.system.extras import require
@@ -54,13 +54,15 @@ def monitor(
     wrong: Annotated[str | None, Option(help="For grades, what counts as wrong: side, grade or far.")] = None,
     ill_from: IllFrom = None,
     unordered: Unordered = False,
+    target: TargetName = "",
     overwrite: Overwrite = False,
 ) -> None:
     """Watch any model's audited answers for a broken promise: monitor.json and monitor.html. An alarm exits with 1."""
     from demur.workflows import monitoring
 
     promises = given(max_error=max_error, max_missed=max_missed, wrong=wrong)
-    raise typer.Exit(int(monitoring.monitor(tables, out, promises, ill_from, unordered, overwrite).alarm is not None))
+    found = monitoring.monitor(tables, out, promises, ill_from, unordered, overwrite, target)
+    raise typer.Exit(int(found.alarm is not None))
 
 
 @GROUP.command()

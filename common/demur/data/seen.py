@@ -67,6 +67,23 @@ def among(keys: Sequence[str], seen: Collection[str]) -> list[bool]:
     return [key[:KEY_LENGTH] in files or (len(key) > KEY_LENGTH and is_copy(key)) for key in keys]
 
 
+def same_pictures(keys: Sequence[str], others: Sequence[str]) -> list[list[int]]:
+    """For each key, the places in `others` of the same file; or if there is none, of its picture's nearest copies."""
+    files: dict[str, list[int]] = {}
+    for place, key in enumerate(others):
+        files.setdefault(key[:KEY_LENGTH], []).append(place)
+    hashed = np.flatnonzero([len(key) > KEY_LENGTH for key in others])
+    known = _signs([key for key in others if len(key) > KEY_LENGTH])
+
+    def copies(key: str) -> list[int]:
+        if len(key) <= KEY_LENGTH or not len(hashed):
+            return []
+        apart = (known.shape[1] - known @ _signs([key])[0]) / 2
+        return hashed[apart <= min(apart.min(), _MOST_BITS_APART)].tolist()
+
+    return [(key and files.get(key[:KEY_LENGTH])) or copies(key) for key in keys]
+
+
 def of_seen_patients(cases: Sequence[Case], keys: Collection[str]) -> list[bool]:
     """For each case, whether its patient has an image among these cases that is `among` the keys."""
     people = [unpadded(person_of(case)) for case in cases]

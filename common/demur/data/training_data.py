@@ -33,6 +33,8 @@ class TrainingData:
 
     Attributes:
         groups: for each case, a number that it shares with its patient's other cases and with its near-duplicates.
+        faulty: how many rows `skip_faulty` left out.
+        unsuitable: by split, how many rows `dataset` left out.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class TrainingData:
         if cross_fit:
             result = replace(result, cases=moved(result.cases, "calibration", "train"))
         self.cases, self.groups = result.cases, result.groups
+        self.faulty, self.unsuitable = len(source.cases) - len(result.cases), dict[str, int]()
         for split in ("train", "val") if cross_fit else ("train", "val", "calibration"):
             if not any(case.labels for case in self.split(split)):
                 patients = count(len({case.person for case in self.cases}), "patient")
@@ -86,6 +89,7 @@ class TrainingData:
                 suitable.append(case)
         dataset = FrameDataset(suitable, self.targets, self.cache)
         left_out += dataset.doubted
+        self.unsuitable[split] = len(left_out)
         if not dataset.items:
             raise DemurError(f"no image of the {split} split can be used; the first is {left_out[0]}")
         if left_out:

@@ -8,7 +8,7 @@ import pandas as pd
 from demur.evaluation.intervals import Estimate
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics
-from demur.evaluation.outcomes import OutcomeRates, outcome_rates, with_outcomes
+from demur.evaluation.outcomes import Cleared, OutcomeRates, count_cleared, outcome_rates, with_outcomes
 from demur.evaluation.subgroups import group_metrics, site_levels
 from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, Check, check_clear, check_promises
 from demur.results.context import Context
@@ -42,6 +42,7 @@ class Assessment:
         outcomes: by site, and under "" of the whole table. Empty if it has none, as without a calibration.
         checks: every promise that applies, of the targets and of whole studies.
         unlabelled: the targets that have accepted answers, but at some site no label to check them by.
+        cleared: of the whole table; None if its studies have no outcomes.
     """
 
     table: pd.DataFrame
@@ -50,6 +51,7 @@ class Assessment:
     outcomes: dict[str, OutcomeRates]
     checks: list[Check]
     unlabelled: list[str]
+    cleared: Cleared | None = None
 
     @property
     def decision(self) -> str:
@@ -80,6 +82,12 @@ class Assessment:
         return all(each.fitted for each in self.evidence)
 
     @property
+    def targets(self) -> list[Target]:
+        """All that the model answers, with or without labels."""
+        known = self.context.calibration.questions if self.context.calibration else []
+        return list({each.name: each for each in (*known, *(each.labelled.target for each in self.evidence))}.values())
+
+    @property
     def validated(self) -> str:
         return validated_of(self.table)
 
@@ -89,8 +97,10 @@ def assess(table: pd.DataFrame, targets: Sequence[Target], context: Context) -> 
     table, calibration = table.reset_index(drop=True), context.calibration
     promises = calibration.promises if calibration else Promises()
     sites = _by_site(table) if "label" in table else {}
-    outcomes = _outcomes(table, sites, calibration) if calibration else {}
-    evidence, checks, unlabelled = [], [], []
+    outcomes, cleared = {}, None
+    if calibration and (decided := with_outcomes(table, calibration)) is not None:
+        outcomes, cleared = _outcomes(decided, sites, calibration), count_cleared(decided, calibration)
+    evidence, checks, unlabelled = [], [], list(cleared.unchecked if cleared and cleared.studies.hits else [])
     for site, rows in sites.items():
         labelled_targets = [each for target in targets if len(each := LabelledRows.of(rows, target, promises))]
         for labelled in labelled_targets:
@@ -106,7 +116,7 @@ def assess(table: pd.DataFrame, targets: Sequence[Target], context: Context) -> 
         unlabelled += [name for name in relied_on if all(each.target.name != name for each in labelled_targets)]
     if not evidence:
         raise DemurError("no row has both a label and an answer, so there is nothing to report")
-    return Assessment(table, context, evidence, outcomes, checks, list(dict.fromkeys(unlabelled)))
+    return Assessment(table, context, evidence, outcomes, checks, list(dict.fromkeys(unlabelled)), cleared)
 
 
 def validated_of(table: pd.DataFrame) -> str:
@@ -126,9 +136,9 @@ def _by_site(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {"": table} if sites is None else {str(site): rows for site, rows in table.groupby(sites)}
 
 
-def _outcomes(table: pd.DataFrame, sites: dict[str, pd.DataFrame], calibration: Calibration) -> dict[str, OutcomeRates]:
-    if (decided := with_outcomes(table, calibration)) is None:
-        return {}
+def _outcomes(
+    decided: pd.DataFrame, sites: dict[str, pd.DataFrame], calibration: Calibration
+) -> dict[str, OutcomeRates]:
     parts = {"": decided} | {site: decided.loc[rows.index] for site, rows in sites.items() if site}
     return {site: rates for site, rows in parts.items() if (rates := outcome_rates(rows, calibration))}
 

@@ -32,10 +32,14 @@ class Estimate:
         return f"{self.value:{spec}}{interval}"
 
 
+def resamples_for(rows: int) -> int:
+    return 1000 if rows <= 20_000 else 250  # so many rows give narrow intervals anyway
+
+
 def resample(statistic: Statistic, patients: np.ndarray, draws: int | None = None) -> dict[str, np.ndarray]:
     """Each statistic on the rows as they are, and then on each resample. `patients` are numbered from 0."""
     rng, total = np.random.default_rng(0), patients.max() + 1
-    draws = draws or (1000 if len(patients) <= 20_000 else 250)  # so many rows give narrow intervals anyway
+    draws = draws or resamples_for(len(patients))
     results = [statistic(np.ones(len(patients)))]
     for _ in range(draws):
         times = np.bincount(rng.integers(total, size=total), minlength=total)

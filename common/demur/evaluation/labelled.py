@@ -79,6 +79,11 @@ class LabelledRows:
         return values / values.sum(1, keepdims=True)
 
     @cached_property
+    def ranked(self) -> bool:
+        """Whether there is a score to order the cases by. A model that says only yes or no has none."""
+        return not np.isin(self.probabilities, (0, 1)).all()
+
+    @cached_property
     def prediction(self) -> np.ndarray:
         given = self.column("prediction")
         return self.probabilities.argmax(1) if given is None else given.astype(int)

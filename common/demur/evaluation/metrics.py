@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from demur.evaluation.intervals import Estimate, Share, Statistic, bootstrap, share
+from demur.evaluation.intervals import TAIL, Estimate, Share, Statistic, bootstrap, share
 from demur.evaluation.labelled import LabelledRows, Triage, patient_rates
 from demur.uncertainty.risk import RiskCoverage, area_under, risk_at
 
@@ -45,6 +46,7 @@ def _kappa(confusion: np.ndarray, weights: np.ndarray) -> float:
 
 
 CALIBRATION_BINS = 15
+_NEWTON_STEPS = 20
 
 
 class Ranking:
@@ -102,8 +104,62 @@ class Reliability:
 
 
 def all_metrics(labelled: LabelledRows) -> dict[str, Estimate]:
-    quality, selection = quality_statistic(labelled), selection_statistic(labelled)
-    return bootstrap(lambda weights: {**quality(weights), **selection(weights)}, labelled.patients) | rates(labelled)
+    parts = [make(labelled) for make in (quality_statistic, calibration_statistic, selection_statistic)]
+
+    def statistic(weights: np.ndarray) -> dict[str, float]:
+        return {name: value for part in parts for name, value in part(weights).items()}
+
+    return bootstrap(statistic, labelled.patients) | rates(labelled)
+
+
+def calibration_statistic(labelled: LabelledRows) -> Statistic:
+    """The slope of a logistic regression of disease on the logit of its probability, and the intercept at slope 1.
+
+    True probabilities give 1 and 0. Both are undefined where the ill and the healthy do not overlap.
+    """
+    if labelled.target.ill_from is None or not labelled.ranked:
+        return lambda _: {}
+    logits = special.logit(labelled.p_ill.clip(1e-7, 1 - 1e-7))
+    line = np.stack([np.ones(len(logits)), logits], 1)
+
+    def fitted(weights: np.ndarray, start: np.ndarray) -> np.ndarray:
+        intercept = _logistic_fit(line[:, :1], logits, labelled.ill, weights, start[:1])
+        return np.append(intercept, _logistic_fit(line, 0, labelled.ill, weights, start[1:]))
+
+    whole = np.nan_to_num(fitted(np.ones(len(logits)), np.zeros(3)))  # from which a resample needs few steps
+    return lambda weights: dict(
+        zip(("calibration_intercept", "calibration_slope"), fitted(weights, whole)[::2], strict=True)
+    )
+
+
+def _logistic_fit(
+    inputs: np.ndarray, offset: np.ndarray | float, happened: np.ndarray, weights: np.ndarray, start: np.ndarray
+) -> np.ndarray:
+    """The coefficients of (N, k) by Newton's method, with steps of at most 1; NaN if they do not settle."""
+    coefficients = start
+    for _ in range(_NEWTON_STEPS):
+        p = special.expit(inputs @ coefficients + offset)
+        curvature = (inputs.T * (weights * p * (1 - p))) @ inputs
+        if not np.linalg.det(curvature) > 1e-12:
+            break
+        step = np.linalg.solve(curvature, (weights * (happened - p)) @ inputs)
+        coefficients = coefficients + step / max(1, largest := np.abs(step).max())
+        if largest < 1e-3:  # the error is then about the square of that
+            return coefficients
+    return np.full(len(start), np.nan)
+
+
+def likelihood_ratio(among_ill: Share, among_healthy: Share) -> Estimate:
+    """The ratio of an answer's share among the ill to that among the healthy, with the usual interval of its log.
+
+    The variance, ``sum of (1 - p) / (p n)``, is taken at each share's effective size.
+    """
+    value = ratio(among_ill.value, among_healthy.value)
+    if not value > 0:
+        return Estimate(value, value, ratio(among_ill.high, among_healthy.low) if value == 0 else value)
+    variance = sum((1 - each.value) / (each.value * each.effective_size) for each in (among_ill, among_healthy))
+    factor = np.exp(special.ndtri(1 - TAIL) * np.sqrt(variance))
+    return Estimate(value, value / factor, value * factor)
 
 
 def confusion_matrix(labelled: LabelledRows, weights: np.ndarray | None = None) -> np.ndarray:
@@ -131,8 +187,8 @@ def quality_statistic(labelled: LabelledRows) -> Statistic:
         severity = labelled.column("severity")
         severity = probabilities @ np.arange(target.classes) if severity is None else severity
         losses["mse"] = (severity - labelled.labels) ** 2
-    calibration = reliability(labelled)
-    ranking = Ranking(labelled.p_ill, labelled.ill) if target.ill_from is not None else None
+    calibration, ranked = reliability(labelled), labelled.ranked
+    ranking = Ranking(labelled.p_ill, labelled.ill) if target.ill_from is not None and ranked else None
 
     def statistic(weights: np.ndarray) -> dict[str, float]:
         confusion = confusion_matrix(labelled, weights)
@@ -144,8 +200,8 @@ def quality_statistic(labelled: LabelledRows) -> Statistic:
             "macro_f1": macro_f1(confusion),
             "macro_recall": macro_recall(confusion),
             **(ranking.areas(weights) if ranking else {}),
-            "ece": calibration.ece(weights),
-            **{name: ratio(weights @ loss, weights.sum()) for name, loss in losses.items()},
+            **({"ece": calibration.ece(weights)} if ranked else {}),
+            **{name: ratio(weights @ loss, weights.sum()) for name, loss in losses.items() if ranked},
         }
 
     return statistic
@@ -153,6 +209,8 @@ def quality_statistic(labelled: LabelledRows) -> Statistic:
 
 def selection_statistic(labelled: LabelledRows) -> Statistic:
     """How well the referral score puts the errors last, and how large the sets are."""
+    if not labelled.ranked:
+        return lambda _: {}
     curve = RiskCoverage(labelled.uncertainty, labelled.wrong)
     sizes = None if labelled.sets is None else labelled.sets.sum(1)
 
@@ -186,7 +244,12 @@ def rates(labelled: LabelledRows) -> dict[str, Estimate]:
     if (familiar := labelled.column("familiar")) is not None:
         wanted["unfamiliar_share"] = (familiar == 0, everyone)
     of_answers = {name: share(hits, among, labelled.patients) for name, (hits, among) in wanted.items()}
-    return {**of_answers, **_triage_rates(labelled), **patient_rates(labelled)}
+    ratios = {
+        f"{name}_likelihood_ratio": likelihood_ratio(*(share(answer, who, labelled.patients) for who in (ill, ~ill)))
+        for name, answer in (("positive", called_ill), ("negative", ~called_ill))
+        if target.ill_from is not None
+    }
+    return {**of_answers, **ratios, **_triage_rates(labelled), **patient_rates(labelled)}
 
 
 def _triage_rates(labelled: LabelledRows) -> dict[str, Share]:

@@ -45,6 +45,40 @@ class OutcomeRates:
         }
 
 
+@dataclass(frozen=True)
+class Cleared:
+    """What the thresholds call clear, whether or not there are labels to check that by.
+
+    Args:
+        unit: "patients", or "studies" if some patient has several.
+        unchecked: the targets that `clear` speaks of, and that no case has a label for.
+        by_target: for each labelled target, the share of those who have it that are cleared.
+    """
+
+    studies: Share
+    unit: str
+    unchecked: list[str]
+    by_target: dict[str, Share]
+
+
+def count_cleared(rows: pd.DataFrame, calibration: Calibration) -> Cleared:
+    """Of all the rows of `with_outcomes`."""
+    studies = rows.drop_duplicates("study_number")
+    patients, clear = pd.factorize(studies.person)[0], (studies.outcome == "clear").to_numpy()
+    labelled = rows[rows.label.notna()]
+    by_target = {}
+    for target in calibration.questions:
+        if len(own := labelled[labelled.target == target.name]):
+            has_it = studies.study_number.isin(own.study_number[own.label >= target.ill_from]).to_numpy()
+            by_target[target.name] = share(clear, has_it, patients, patient_weights(patients, has_it))
+    return Cleared(
+        share(clear, patients >= 0, patients),
+        "patients" if studies.person.is_unique else "studies",
+        [name for name in calibration.clear.covers if name not in by_target],
+        by_target,
+    )
+
+
 def with_outcomes(table: pd.DataFrame, calibration: Calibration) -> pd.DataFrame | None:
     """The rows' labels, each beside what the thresholds make of its study, also if that is void.
 

@@ -14,7 +14,7 @@ from demur.results.table import is_own_column
 
 FROM_HEADERS = ("device", "age", "sex")
 _MOST_NUMBERS_AS_LEVELS = 6
-_NO_GROUPS = ("all_accepted", "site", "audit_chance", "audit_drawn", "audit_ungradable")
+_NO_GROUPS = ("all_accepted", "site", "accession", "audit_chance", "audit_drawn", "audit_ungradable")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Subgroup:
 
 def subgroups(labelled: LabelledRows) -> Iterator[Subgroup]:
     """Sites are not among them, since each site is assessed in full."""
-    for column in filter(_holds_groups, labelled.rows):
+    for column in filter(holds_groups, labelled.rows):
         levels = to_levels(labelled.with_ungradable[column])
         if len(levels.categories) < 2:
             continue
@@ -49,7 +49,7 @@ def site_levels(rows: pd.DataFrame) -> pd.Series | None:
     return rows.site.replace("", "unknown")
 
 
-def _holds_groups(column: str) -> bool:
+def holds_groups(column: str) -> bool:
     if column in ("side", *FROM_HEADERS):
         return True
     return not (is_own_column(column) or "_rater" in column or column in _NO_GROUPS)

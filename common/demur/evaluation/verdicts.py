@@ -10,6 +10,7 @@ import scipy
 from demur.evaluation.intervals import TAIL, Share, exact_interval
 from demur.evaluation.labelled import BY_PATIENT, MISSED, LabelledRows, patient_rates
 from demur.evaluation.outcomes import OutcomeRates
+from demur.uncertainty import Promises
 from demur.uncertainty.calibration import HEALTHY, ILL, Calibration, TargetCalibration
 from demur.uncertainty.statement import percent
 
@@ -32,14 +33,32 @@ class Judgement:
     growth: float | None = None
 
 
-def judge_error(observed: Share, limit: float) -> Judgement:
-    """Met or broken when the whole 95% interval lies on one side of the limit."""
+def judge_error(observed: Share, limit: float, delta: float = Promises.delta) -> Judgement:
+    """Met or broken when the whole 95% interval lies on one side of the limit.
+
+    Whoever is told "undecided" adds cases and looks again, and an interval that is tried often enough clears any
+    limit. So a promise is met only with evidence of ``1 / delta`` too. One that does not hold reaches that with a
+    chance of at most `delta`, however often it is looked at.
+    """
 
     def verdict_at(size: float) -> str:
         interval = exact_interval(observed.value, size)
-        return MET if interval.high <= limit else BROKEN if interval.low > limit else UNDECIDED
+        if interval.high <= limit and _log_evidence_within(limit, observed.value, size) >= -math.log(delta):
+            return MET
+        return BROKEN if interval.low > limit else UNDECIDED
 
     return _judge(observed, verdict_at)
+
+
+def _log_evidence_within(limit: float, rate: float, size: float) -> float:
+    """The log of the likelihood of `rate` in `size` cases, averaged over all rates below `limit`, to that at `limit`.
+
+    At or above the limit this ratio is a supermartingale, which Ville's inequality bounds.
+    """
+    faults, others = rate * size, (1 - rate) * size
+    mass_below = scipy.special.betainc(faults + 1, others + 1, limit)
+    averaged = math.log(mass_below / limit) + scipy.special.betaln(faults + 1, others + 1)
+    return float(averaged - faults * math.log(limit) - others * math.log1p(-limit))
 
 
 def judge_coverage(observed: Share, alpha: float, calibration_size: int) -> Judgement:
@@ -145,20 +164,26 @@ def check_promises(labelled: LabelledRows, fitted: TargetCalibration | None) -> 
 
 
 def check_clear(rates: OutcomeRates, calibration: Calibration) -> list[Check]:
-    """The promises about whole studies, which only a certified threshold for them makes."""
+    """The promises about whole studies, which only a certified threshold for them makes.
+
+    Labels for some of the diseases that `clear` covers can break these, but cannot meet them.
+    """
     if calibration.clear.threshold is None:
         return []
     promises = calibration.promises
-    return [
-        _error_check("", "clear_error", rates.clear_error, "clear studies", "ill", promises.max_error, rates.images),
-        _error_check(
-            "", "ill_clear_share", rates.ill_clear, "ill studies", "cleared", promises.max_missed, rates.images
-        ),
+    rates_and_words = [
+        ("clear_error", rates.clear_error, "clear studies", "ill", promises.max_error),
+        ("ill_clear_share", rates.ill_clear, "ill studies", "cleared", promises.max_missed),
     ]
+    checks = [_error_check("", *each, promises.delta, rates.images) for each in rates_and_words]
+    complete = set(rates.covers) == set(calibration.clear.covers)
+    return [check for check in checks if complete or check.verdict == BROKEN]
 
 
-def _error_check(target: str, metric: str, observed: Share, cases: str, fault: str, limit: float, images: int) -> Check:
-    judgement = judge_error(observed, limit)
+def _error_check(
+    target: str, metric: str, observed: Share, cases: str, fault: str, limit: float, delta: float, images: int
+) -> Check:
+    judgement = judge_error(observed, limit, delta)
     promise, event = f"At most {percent(limit)} of {cases} are {fault}", f"{cases} were {fault}"
     return Check(target, metric, promise, event, observed, limit, judgement.verdict, _more_images(judgement, images))
 
@@ -179,7 +204,7 @@ def _error_checks(labelled: LabelledRows, fitted: TargetCalibration | None, rate
     images = labelled.with_ungradable.image.nunique()
 
     def check(metric: str, cases: str, fault: str, limit: float) -> Check:
-        return _error_check(target.name, metric, rates[metric], cases, fault, limit, images)
+        return _error_check(target.name, metric, rates[metric], cases, fault, limit, promises.delta, images)
 
     if fitted:
         can_accept = {rule.side: rule.threshold is not None for rule in fitted.rules}
@@ -210,8 +235,8 @@ def _set_checks(labelled: LabelledRows, fitted: TargetCalibration, rates: dict[s
         return Check(
             target.name,
             key + BY_PATIENT,
-            f"On average {percent(1 - alpha)} of sets hold the true answer{when}",
-            f"sets held the true answer{when}",
+            f"On average {percent(1 - alpha)} of the lists of plausible answers hold the true one{when}",
+            f"lists of plausible answers held the true one{when}",
             observed,
             1 - alpha,
             judgement.verdict,

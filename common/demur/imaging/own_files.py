@@ -21,7 +21,13 @@ _BEGINNINGS = {
     "summary.json": rb'(?s)\{.*"decision":',
     "comparison.json": rb"\{",
     "monitor.json": rb'(?s)\{.*"alarm_row":',
+    "flow.svg": rb'<svg [^>]*id="demur-flow"',
+    "table1.csv": rb"characteristic,.*,all\nPatients,",
+    "metrics.csv": rb"target,metric,value,low,high,site,name,count,of",
+    "methods.md": rb"# Methods\s+<!-- Written by Demur",
+    "checklist.md": rb"# Reporting checklists\s+<!-- Written by Demur",
     "report.html": _PAGE,
+    "report_to_share.html": _PAGE,
     "comparison.html": _PAGE,
     "monitor.html": _PAGE,
 }

@@ -27,7 +27,8 @@ def worst_cases(labelled: LabelledRows, overlay: Overlay | None) -> Section | No
     worst = order[(labelled.prediction != labelled.labels)[order]][:_WORST_CASES]
     if not len(worst):
         return None
-    section = Section("Worst cases", "Errors that no reader would have seen come first. Some may be wrong labels.")
+    text = "Errors that no reader would have seen come first. Some may be wrong labels."
+    section = Section("Worst cases", text, personal=True)
     rows = []
     for index in worst:
         row = labelled.rows.iloc[index]

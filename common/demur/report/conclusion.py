@@ -1,4 +1,4 @@
-"""An assessment in words: one sentence, why, and what to do next."""
+"""An assessment in words: whether to use the model and for which disease, why, and what to do next."""
 
 import math
 import shlex
@@ -9,17 +9,30 @@ import numpy as np
 from demur.evaluation.assessment import NOT_SUPPORTED, SUPPORTED, Assessment, TargetEvidence
 from demur.evaluation.intervals import Share
 from demur.evaluation.metrics import mean_of
-from demur.evaluation.verdicts import BROKEN, UNDECIDED, Check, judge_error
-from demur.results.wording import HERE
+from demur.evaluation.verdicts import BROKEN, MET, UNDECIDED, Check, judge_error
+from demur.results.wording import HERE, VOID
 from demur.system.console import count
+from demur.targets import Target
 from demur.uncertainty.decision import ACCEPTED, REFERRED
-from demur.uncertainty.statement import percent, reservations
+from demur.uncertainty.statement import APPROXIMATE, listed, percent, reservations
 
 _MOST_IMAGES_TO_ASK_FOR = 5000
 _GOOD_AUROC = 0.8
 _LEAST_GRADE_SHIFT = 0.15
 _LEAST_PROBABILITY_SHIFT = 0.02
 _RECALIBRATE = "Fit the model to this site on these labels, and then check the new bundle on other patients."
+_APPROXIMATE = "The same cases both tuned the model and gave its thresholds, so its promises are approximate."
+YES, NO, NOT_YET, NOT_CHECKED = "yes", "no", "not yet", "not checked"
+
+
+@dataclass(frozen=True)
+class Use:
+    """Whether to rely on the model for one disease: `answer` is "yes", "no", "not yet" or "not checked"."""
+
+    target: str
+    disease: str
+    answer: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -40,12 +53,75 @@ def conclude(assessment: Assessment) -> Conclusion:
     return _nothing_to_judge(assessment) or _blind_spot(assessment) or _too_few(assessment)
 
 
+def recommendation(assessment: Assessment) -> str:
+    """The answer to "may we use it?", for someone who reads nothing else."""
+    found = uses(assessment)
+    if assessment.decision == NOT_SUPPORTED:
+        failed = [use.disease for use in found if use.answer == NO] or [use.disease for use in found]
+        return f"No: do not rely on this model here for {listed(failed)}."
+    diseases = listed([use.disease for use in found])
+    if usable := [use.disease for use in found if use.answer == YES]:
+        return f"Yes: this model can be used here for {listed(usable, 'and')}."
+    return f"Not yet: do not rely on this model for {diseases} until the next step is done."
+
+
+def uses(assessment: Assessment) -> list[Use]:
+    return [Use(target.name, target.disease, *_use_for(target, assessment)) for target in assessment.targets]
+
+
+def _use_for(target: Target, assessment: Assessment) -> tuple[str, str]:
+    own = [each for each in assessment.evidence if each.labelled.target.name == target.name]
+    if not own:
+        return NOT_CHECKED, "No case has a label for it."
+    calibration, cleared = assessment.context.calibration, assessment.cleared
+    covered = calibration is not None and target.name in calibration.clear.covers
+    checks = [
+        check for check in assessment.error_checks if check.target == target.name or (covered and not check.target)
+    ]
+    missed, aside = cleared and cleared.by_target.get(target.name), ""
+    if cleared and missed and missed.hits:
+        aside = f" {counted(missed, f'{cleared.unit} who have it were cleared')}."
+        promises = own[0].labelled.promises
+        if judge_error(missed, promises.max_missed).verdict == BROKEN:
+            return NO, aside.strip() + ("" if covered else " A clear result does not rule it out.")
+    if not checks:
+        if "status" not in assessment.table:
+            return NOT_YET, "The table has no thresholds yet."
+        return NO, f"All its answers go to a person, so it saves no reading.{aside}"
+    closest = max(checks, key=lambda check: check.concern)
+    if not closest.observed.cases:
+        return NOT_YET, f"Too few cases to tell.{aside}"
+    seen = f"{counted(closest.observed, closest.event)}{f' at {closest.site}' * bool(closest.site)}"
+    if closest.verdict == BROKEN:
+        return NO, f"{seen}.{aside}"
+    if closest.verdict != MET:
+        return NOT_YET, f"Too few cases to tell: {seen}.{aside}"
+    if assessment.decision == SUPPORTED and assessment.validated in (HERE, ""):
+        return YES, f"Its errors are within the limits.{aside}"
+    return NOT_YET, f"Its own errors are within the limits, but the next step comes first.{aside}"
+
+
+def cleared_sentence(assessment: Assessment) -> str:
+    """How many were clear, and whether that could be checked; "" for a table with no outcomes."""
+    if (cleared := assessment.cleared) is None:
+        return ""
+    were = "would be" if assessment.validated == VOID else "were"
+    sentence = f"{cleared.studies.hits:,} of {cleared.studies.cases:,} {cleared.unit} {were} clear"
+    if assessment.validated == VOID:
+        sentence = f"by the thresholds alone, {sentence}"
+    if cleared.unchecked and cleared.studies.hits:
+        names = listed([target.disease for target in assessment.targets if target.name in cleared.unchecked])
+        return f"{sentence}, and the promise for those was not checked, since no case has a label for {names}."
+    return f"{sentence}."
+
+
 def caveats(assessment: Assessment) -> list[str]:
     """What the verdicts do not say, or say only roughly."""
     calibration, notes = assessment.context.calibration, []
     if assessment.checks and not assessment.promised:
         notes.append("No promises came with these answers, so they are held to Demur's default limits.")
-    notes += reservations(calibration) if calibration else []
+    if calibration:
+        notes += [_APPROXIMATE if line in APPROXIMATE.values() else line for line in reservations(calibration)]
     if assessment.unlabelled:
         notes.append(f"Some answers could not be checked: {_unlabelled(assessment)}.")
     for site, rates in assessment.outcomes_within_sites.items():
@@ -92,7 +168,9 @@ def _nothing_to_judge(assessment: Assessment) -> Conclusion | None:
         step = "Set certified thresholds on other labelled patients, and apply them with `demur predict`."
         return Conclusion(sentence, why, step, _calibrate_command(assessment, adapt=False))
     table = assessment.table
-    cleared = any(rates.clear.hits for rates in assessment.outcomes.values())
+    cleared = assessment.cleared is not None and assessment.cleared.studies.hits > 0
+    if cleared and assessment.unlabelled:
+        return None
     if assessment.error_checks and (cleared or ((table.status == ACCEPTED) & table.label.notna()).any()):
         return None
     sentence = "Undecided: no labelled answer was accepted, so the model saves no reading here."
@@ -115,8 +193,12 @@ def _blind_spot(assessment: Assessment) -> Conclusion | None:
     if any(check.verdict == BROKEN for check in assessment.checks):  # of the sets, or the decision would be another
         check = _most_worrying(assessment)
         sentence = f"Undecided: {_observation(assessment, check)}, against {_limit(assessment, check)}."
-        why = f"No promise about errors is broken, but the sets are too narrow. {_diagnosis(assessment, check)}"
+        why = f"No promise about errors is broken, but the lists are too short. {_diagnosis(assessment, check)}"
         return Conclusion(sentence, why, *_recalibration(assessment))
+    if (cleared := assessment.cleared) and cleared.unchecked and cleared.studies.hits:
+        why = "A clear study goes to no reader, and nothing here says how many of these are ill."
+        step = f"Label the cases for {', '.join(assessment.unlabelled)} as well."
+        return Conclusion(f"Undecided: {cleared_sentence(assessment)}", why, step, _evaluate_command(assessment))
     if assessment.unlabelled and not any(check.verdict == UNDECIDED for check in assessment.checks):
         names = ", ".join(assessment.unlabelled)
         sentence = f"Undecided: the promises that could be checked are met, but {_unlabelled(assessment)}."
@@ -134,6 +216,8 @@ def _too_few(assessment: Assessment) -> Conclusion:
         return Conclusion(sentence, why, "Label more cases, of every kind.", _evaluate_command(assessment))
     sentence = f"Undecided: {_observation(assessment, check)}, which neither meets nor breaks {limit}."
     why = f"With this many cases, the true rate may be anywhere from {observed.low:.1%} to {observed.high:.1%}."
+    if check.band is None and observed.high <= check.limit:
+        why += " That is within the limit, but too narrowly to allow for checking again as cases are added."
     if (check.more_images or math.inf) > _MOST_IMAGES_TO_ASK_FOR and observed.effective_size > 1:
         needed = (
             f"It would take about {check.more_images:,} more images"
@@ -187,9 +271,9 @@ def _fault(evidence: TargetEvidence) -> str:
     if auroc is None or np.isnan(auroc.value):
         return _lean(evidence)
     if auroc.value >= _GOOD_AUROC:
-        ranking = f"It still ranks the ill above the healthy (AUROC {auroc.value:.2f}), so this can likely be mended."
+        ranking = f"It still ranks the ill above the healthy (AUROC {auroc.value:.3f}), so this can likely be mended."
     else:
-        ranking = f"It tells the ill from the healthy poorly (AUROC {auroc.value:.2f}), so it may need fine-tuning."
+        ranking = f"It tells the ill from the healthy poorly (AUROC {auroc.value:.3f}), so it may need fine-tuning."
     return f"{_lean(evidence)} {ranking}"
 
 

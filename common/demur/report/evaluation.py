@@ -1,4 +1,4 @@
-"""`report.html`, `metrics.json` and `summary.json` for one results table."""
+"""`report.html`, `metrics.json`, `summary.json` and `paper/` for one results table."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ from demur.report import behaviour, performance, referral, tables
 from demur.report.first_page import by_group, first_page
 from demur.report.names import site_key
 from demur.report.page import Section, write_page
+from demur.report.paper import Origins, write_paper
 from demur.report.summary import write_summary
 from demur.results.context import Context
 from demur.results.table import answered, people
@@ -24,6 +25,12 @@ from demur.targets import Target
 
 Metrics = dict[str, dict[str, Estimate]]
 """By target, then by name."""
+REPORT_TO_SHARE = "report_to_share.html"
+"""The report without what could show or name a patient: worst cases, subgroups, paths and days of examination."""
+_NOT_RANKED = (
+    "The model gives only its answer, and no score. So its cases cannot be ranked, and there is no ROC curve, no "
+    "calibration and no other threshold to try."
+)
 
 
 def write_report(
@@ -35,7 +42,10 @@ def write_report(
     overlay: behaviour.Overlay | None = None,
     robustness: behaviour.Robustness | None = None,
     located: Located | None = None,
+    origins: Origins | None = None,
+    paper: Path | None = None,
 ) -> Metrics:
+    """`paper` is where that folder goes, if not into `out`."""
     assessment = assess(table, targets, context)
     by_target, outcomes = _pooled(assessment, targets), assessment.outcomes.get("")
     likeliest = likeliest_finding(by_target)
@@ -54,14 +64,18 @@ def write_report(
             extra.append(performance.studies(studies))
         for _, more in extra:
             measured |= more
-        sections = [
-            tables.by_site(evidence),
-            performance.agreement(labelled, measured),
-            performance.probabilities(labelled, measured, sites),
-            *(section for section, _ in extra),
-            performance.clinical_use(labelled, costs or Costs()),
-            referral.scores(labelled, fitted),
-            referral.thresholds(labelled, fitted),
+        sections = [tables.by_site(evidence), performance.agreement(labelled, measured)]
+        if labelled.ranked:
+            sections += [
+                performance.probabilities(labelled, measured, sites),
+                *(section for section, _ in extra),
+                performance.clinical_use(labelled, costs or Costs()),
+                referral.scores(labelled, fitted),
+                referral.thresholds(labelled, fitted),
+            ]
+        else:
+            sections.append(Section("Probabilities", _NOT_RANKED))
+        sections += [
             behaviour.robustness(labelled, robustness) if robustness else None,
             behaviour.branches(labelled),
             tables.by_subgroup(labelled),
@@ -76,15 +90,17 @@ def write_report(
         tables.outcomes(assessment),
         by_group(by_target) if assessment.sites else None,  # pooled, and so not on the first page
     ]
+    opening = f"Report on {context.model}", _what_was_counted(table), context.warnings
+    write_page(out / "report.html", *opening, chapters, first_page(assessment), [each for each in overview if each])
     write_page(
-        out / "report.html",
-        f"Report on {context.model}",
-        _what_was_counted(table),
-        context.warnings,
-        chapters,
-        first_page(assessment),
-        [section for section in overview if section],
+        out / REPORT_TO_SHARE,
+        *opening,
+        {name: [each for each in sections if not each.personal] for name, sections in chapters.items()},
+        first_page(assessment, to_share=True),
+        [each for each in overview if each and not each.personal],
+        figures=False,
     )
+    write_paper(assessment, metrics, origins or Origins(), paper or out / "paper")
     content = {target: {key: value.to_json() for key, value in values.items()} for target, values in metrics.items()}
     write_json(out / "metrics.json", content)
     write_summary(assessment, out)

@@ -10,14 +10,29 @@ from demur.evaluation.assessment import SUPPORTED, Assessment, calibration_of
 from demur.evaluation.intervals import Estimate, Share
 from demur.evaluation.labelled import BY_PATIENT, LabelledRows, Triage
 from demur.evaluation.subgroups import FROM_HEADERS, to_levels
-from demur.evaluation.verdicts import BROKEN, worst
-from demur.report.conclusion import caveats, conclude
+from demur.evaluation.verdicts import BROKEN, MET, worst
+from demur.report.conclusion import caveats, cleared_sentence, conclude, recommendation, uses
 from demur.report.names import VALIDATED
 from demur.report.page import FirstPage, Section, Table, write_page
 from demur.report.tables import promise_table, share_text
 from demur.results.table import people
-from demur.results.wording import HERE, class_names
+from demur.results.wording import HERE, class_names, sentence_case
 from demur.system.console import count
+
+# The columns of the operating point, by their metric. The terminal prints the same ones.
+WITH_THRESHOLDS = {
+    "operating_sensitivity": "Sensitivity",
+    "operating_specificity": "Specificity",
+    "accepted_share" + BY_PATIENT: "Accepted",
+    "accepted_error" + BY_PATIENT: "Of those, wrong",
+    "auroc": "AUROC",
+}
+WITHOUT_THRESHOLDS = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "accuracy": "Accuracy",
+    "auroc": "AUROC",
+}
 
 # What one sheet holds. The rest is in the sections that follow it.
 _MOST_PROMISES = 6
@@ -33,19 +48,21 @@ def write_first_page(path: Path, assessment: Assessment) -> None:
     write_page(path, f"Report on {context.model}", "", context.warnings, {}, first_page(assessment))
 
 
-def first_page(assessment: Assessment) -> FirstPage:
+def first_page(assessment: Assessment, to_share: bool = False) -> FirstPage:
+    """One that is `to_share` has no path, no day of an examination, and no group that may be a single patient."""
     conclusion = conclude(assessment)
-    sections = [_promises(assessment), _operating_points(assessment), _outcomes(assessment)]
-    if not assessment.sites:
+    sections = [_uses(assessment), _promises(assessment), _operating_points(assessment), _outcomes(assessment)]
+    if not assessment.sites and not to_share:
         sections.append(by_group([each.labelled for each in assessment.evidence]))
     trusted = assessment.decision == SUPPORTED and assessment.validated == HERE
     return FirstPage(
+        recommendation(assessment),
         conclusion.sentence,
         "trusted" if trusted else assessment.decision.replace(" ", "-"),
         conclusion.why,
         conclusion.next_step,
-        conclusion.command,
-        _facts(assessment),
+        "" if to_share else conclusion.command,
+        _facts(assessment, to_share),
         caveats(assessment),
         [section for section in sections if section],
     )
@@ -73,7 +90,7 @@ def by_group(targets: Sequence[LabelledRows]) -> Section | None:
     if len(rows) > _MOST_GROUPS or len(targets) > len(shown):
         caption += " There is more under Subgroups."
     table = Table(["", *header], rows[:_MOST_GROUPS], caption)
-    return Section("Who is accepted, and who gets a wrong answer", tables=[table])
+    return Section("Who is accepted, and who gets a wrong answer", tables=[table], personal=True)
 
 
 def _acceptance_by_group(targets: Sequence[LabelledRows]) -> dict[str, dict[int, tuple[Share, Share]]]:
@@ -118,7 +135,7 @@ def _levels(values: pd.Series) -> pd.Categorical:
     return pd.Categorical(words.where(words.isin(commonest), "all others"), [*commonest, "all others"])
 
 
-def _facts(assessment: Assessment) -> list[tuple[str, str]]:
+def _facts(assessment: Assessment, to_share: bool) -> list[tuple[str, str]]:
     table, context = assessment.table, assessment.context
     labelled = table[table.label.notna()]
     patients = len(set(people(labelled)))
@@ -126,24 +143,36 @@ def _facts(assessment: Assessment) -> list[tuple[str, str]]:
     size += f" of {count(patients, 'patient')}" if "patient" in table else "; no patient is named"
     taken = sorted(date for date in table.date.unique() if date) if "date" in table else []
     date = f"read on {context.date}" if context.date else "the day of reading is not recorded"
-    if taken:
+    if taken and not to_share:
         date += f"; taken from {taken[0]} to {taken[-1]}" if taken[0] != taken[-1] else f"; taken on {taken[0]}"
     calibration = calibration_of(table, context) or "none"
     if assessment.validated:
         calibration += f"; {VALIDATED[assessment.validated]}"
         if 0 < (void := int((table.validated == "void").sum())) < len(table):
             calibration += f" ({void:,} of {len(table):,} rows)"
-    data = f"{context.data}: {size}" if context.data else size
+    data = f"{context.data}: {size}" if context.data and not to_share else size
     return [("Model", context.model), ("Data", data), ("Date", date), ("Calibration", calibration)]
 
 
+def _uses(assessment: Assessment) -> Section:
+    rows = [(sentence_case(use.disease), use.answer, use.why) for use in uses(assessment)]
+    table = Table(("Disease", "Use it?", "Why"), rows, prose=True)
+    return Section("For which disease", sentence_case(cleared_sentence(assessment)), tables=[table])
+
+
 def _promises(assessment: Assessment) -> Section | None:
-    checks = assessment.checks
+    """Those about errors. One about the lists of plausible answers is here only if it stands in the way."""
+    decisive = all(check.verdict == MET for check in assessment.error_checks)
+    checks = [
+        check
+        for check in assessment.checks
+        if check.band is None or check.verdict == BROKEN or (decisive and check.verdict != MET)
+    ]
     if not checks:
         return None
     caption = (
-        "Met or broken: the whole 95% interval, in brackets, is on one side of the limit. Sets are judged against the "
-        "range of a correct calibration. Every patient weighs the same."
+        "Met or broken: the whole 95% interval, in brackets, is on one side of the limit. Met also allows for checking "
+        "again as cases are added. Every patient weighs the same."
     )
     if graded := [each.labelled for each in assessment.evidence if each.labelled.target.graded]:
         caption = f"A grade is wrong if it is {graded[0].promises.wrong_means(graded[0].target)}. {caption}"
@@ -160,16 +189,14 @@ def _operating_points(assessment: Assessment) -> Section:
     """For a table with no thresholds, the operating point is the prediction itself."""
     evidence = assessment.evidence
     if "status" in assessment.table:
-        columns = {"operating_sensitivity": "Sensitivity", "operating_specificity": "Specificity"}
-        columns |= {"accepted_share" + BY_PATIENT: "Accepted", "accepted_error" + BY_PATIENT: "Of those, wrong"}
+        columns = dict(WITH_THRESHOLDS)
         caption = (
             "Sensitivity is the share of the ill who are not accepted as healthy. Specificity is the share of the "
             "healthy who are."
         )
     else:
-        columns = {"sensitivity": "Sensitivity", "specificity": "Specificity", "accuracy": "Accuracy"}
+        columns = dict(WITHOUT_THRESHOLDS)
         caption = "These are of the predicted class."
-    columns["auroc"] = "AUROC"
     columns = {key: name for key, name in columns.items() if any(key in each.metrics for each in evidence)}
     judged = len(evidence) > 1 and bool(assessment.checks)
     rows = [
@@ -189,11 +216,13 @@ def _operating_points(assessment: Assessment) -> Section:
 def _cell(metrics: dict[str, Estimate], key: str) -> str:
     if key not in metrics:
         return ""
-    return format(metrics[key], ".2f") if key == "auroc" else share_text(metrics[key])
+    return format(metrics[key], ".3f") if key == "auroc" else share_text(metrics[key])
 
 
 def _outcomes(assessment: Assessment) -> Section | None:
     if not (rates := assessment.outcomes_within_sites.get("")):
+        return None
+    if assessment.cleared and assessment.cleared.unchecked:  # then nobody is known to be healthy
         return None
     shares = {"Healthy patients who are clear": rates.healthy_clear, "Ill patients who are clear": rates.ill_clear}
     if assessment.validated == HERE and all(check.verdict != BROKEN for check in assessment.checks):
@@ -201,5 +230,5 @@ def _outcomes(assessment: Assessment) -> Section | None:
     section = Section("Whole studies")
     for label, rate in shares.items():
         if rate.cases:
-            section.tiles.append((label, f"{rate.value:.0%}", f"{rate.low:.0%} to {rate.high:.0%}"))
+            section.tiles.append((label, f"{rate.value:.1%}", f"{rate.low:.1%} to {rate.high:.1%}"))
     return section if section.tiles else None

@@ -10,8 +10,8 @@ from demur.evaluation.labelled import BY_PATIENT
 
 VALIDATED = {
     "here": "validated here, on the user's own labels",
-    "elsewhere": "validated elsewhere, on public data",
-    "void": "void, since the images differ from those that it was made on",
+    "elsewhere": "validated elsewhere, not on the user's own patients",
+    "void": "not valid here, since the images differ from those that it was made on",
 }
 
 _NUMBERS = {
@@ -26,6 +26,10 @@ _NUMBERS = {
     "ece": "Expected calibration error",
     "nll": "Negative log-likelihood",
     "brier": "Brier score",
+    "calibration_slope": "Calibration slope",
+    "calibration_intercept": "Calibration intercept",
+    "positive_likelihood_ratio": "Positive likelihood ratio",
+    "negative_likelihood_ratio": "Negative likelihood ratio",
     "aurc": "Area under the risk-coverage curve",
     "set_size": "Mean size of a set",
     "ap": "Average precision of the boxes",
@@ -66,6 +70,7 @@ _SHARES = {
     "finding_precision": "Precision as the likeliest finding",
     "finding_recall": "Recall as the likeliest finding",
     "unfamiliar_share": "Unfamiliar",
+    "reading_saved": "Reading saved",
 }
 _SCORES = {
     "error": "probability of error",

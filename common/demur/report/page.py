@@ -53,9 +53,12 @@ class Chart:
 
 @dataclass(frozen=True)
 class Table:
+    """Cells of `prose` are sentences, which wrap. The others are figures, which stay on one line."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+    prose: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Section:
 
     Args:
         tiles: headline numbers, each as a label, a value and a remark.
+        personal: whether it may show or name a patient, and so is left out of a report that is to be shared.
     """
 
     title: str
@@ -81,6 +85,7 @@ class Section:
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
     photos: list[Photo] = field(default_factory=list)
+    personal: bool = False
 
     @contextmanager
     def figure(self, name: str, caption: str, size: tuple[float, float] = (4.0, 3.3)) -> Iterator[Figure]:
@@ -115,6 +120,7 @@ class FirstPage:
         facts: each as a name and a text.
     """
 
+    recommendation: str
     sentence: str
     tone: str
     why: str
@@ -162,12 +168,13 @@ def write_page(
     chapters: Mapping[str, Sequence[Section]],
     first_page: FirstPage | None = None,
     overview: Sequence[Section] = (),
+    figures: bool = True,
 ) -> None:
     """`chapters` has the sections of each target, and `overview` those of all, which have no figures.
 
-    Each figure also goes to `figures/` as PNG and PDF.
+    With `figures`, each also goes to `figures/` as PNG and PDF.
     """
-    for target, sections in chapters.items():
+    for target, sections in chapters.items() if figures else ():
         prefix = re.sub(r"\W+", "_", target)
         for chart in (chart for section in sections for chart in section.charts):
             write_bytes(path.parent / "figures" / f"{prefix}_{chart.name}.png", chart.png)

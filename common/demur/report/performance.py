@@ -62,9 +62,12 @@ def probabilities(
             axes.axhline(labelled.ill.mean(), color=GREY, linestyle=":", linewidth=1)
 
     bins = reliability(labelled)
+    line = ""
+    if "calibration_slope" in metrics:
+        line = f", slope {metrics['calibration_slope']} and intercept {metrics['calibration_intercept']}"
     filled = [bins.bins == index for index in np.unique(bins.bins)]
     caption = (
-        f"Reliability, with calibration error {metrics['ece']}. On the dotted line a stated probability is true; "
+        f"Reliability, with calibration error {metrics['ece']}{line}. On the dotted line a stated probability is true; "
         "below it, the model overstates. Grey bars are each bin's share of the cases."
     )
     with section.axes("reliability", caption, "Stated probability", "Observed frequency") as axes:
@@ -186,7 +189,8 @@ def studies(labelled: LabelledRows) -> tuple[Section, dict[str, Estimate]]:
         "report them. Nothing is decided in this way."
     )
     parts = by_subgroup(labelled)
-    return Section("Views taken together", text, tables=[_table(metrics), *(parts.tables if parts else [])]), metrics
+    shown = [_table(metrics), *(parts.tables if parts else [])]
+    return Section("Views taken together", text, tables=shown, personal=parts is not None), metrics
 
 
 def _table(metrics: Mapping[str, Estimate]) -> Table:

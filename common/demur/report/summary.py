@@ -6,8 +6,9 @@ from typing import Any
 from demur.evaluation.assessment import Assessment, calibration_of
 from demur.evaluation.labelled import BY_PATIENT
 from demur.evaluation.verdicts import Check
-from demur.report.conclusion import caveats, conclude
+from demur.report.conclusion import caveats, cleared_sentence, conclude, recommendation, uses
 from demur.results.table import people
+from demur.results.wording import sentence_case
 from demur.system.files import write_json
 
 FORMAT_VERSION = 1
@@ -42,6 +43,9 @@ def write_summary(assessment: Assessment, folder: Path) -> None:
     content = {
         "format_version": FORMAT_VERSION,
         "decision": assessment.decision,
+        "recommendation": recommendation(assessment),
+        "uses": [vars(use) for use in uses(assessment)],
+        "cleared": sentence_case(cleared_sentence(assessment)),
         **vars(conclude(assessment)),
         "model": context.model,
         "calibration": calibration_of(table, context) or None,

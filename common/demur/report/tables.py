@@ -42,7 +42,9 @@ def every_promise(assessment: Assessment) -> Section | None:
     )
     caption = (
         "A promise about errors is met when the whole 95% interval is within the limit, and broken when it is wholly "
-        "beyond. The sets' promise is of the average over calibrations, so it is broken only below the range in which "
+        "beyond. To be met it also needs evidence that stays valid when cases are added and it is checked again. The "
+        "lists of plausible answers are the conformal sets. Their promise is of the average over calibrations, "
+        "so it is broken only below the range in which "
         "a correct calibration of that size lies 95% of the time. The images that would decide a promise assume that "
         "its rate stays as it is."
     )
@@ -56,6 +58,7 @@ def outcomes(assessment: Assessment) -> Section | None:
         return None
     limit, rows = calibration.promises.max_missed, []
     promised = calibration.clear.threshold is not None
+    unchecked = assessment.cleared.unchecked if assessment.cleared else []
     diseases = {fitted.target.name: fitted.target.disease for fitted in calibration.targets}
     for site, rates in assessment.outcomes_within_sites.items():
         missed = {"Ill patients who are clear": rates.ill_clear}
@@ -70,6 +73,10 @@ def outcomes(assessment: Assessment) -> Section | None:
         f"Each study has one outcome, as in `outcomes.csv`. Here `clear` covers {covered}, and the ill are those "
         "labelled with any of that. A patient whose images are ungradable counts, as neither cleared nor missed."
     )
+    if unchecked:
+        text += (
+            f" It also covers {', '.join(unchecked)}, for which there are no labels, so some of the healthy may be ill."
+        )
     if promised:
         caption = "The promise is for all the ill together. Each disease is held to the same limit, for information."
     else:
@@ -93,7 +100,7 @@ def by_site(evidence: Sequence[TargetEvidence]) -> Section | None:
 def by_subgroup(labelled: LabelledRows) -> Section | None:
     groups = list(subgroups(labelled))
     text = "The promises are made for all patients together, and may not hold within a subgroup."
-    return Section("Subgroups", text, tables=[_group_table(groups)]) if groups else None
+    return Section("Subgroups", text, tables=[_group_table(groups)], personal=True) if groups else None
 
 
 def all_numbers(metrics: Mapping[str, Estimate]) -> Section:

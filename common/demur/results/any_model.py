@@ -1,5 +1,6 @@
 """A table of predictions, from Demur or from any other model: reading it, calibrating on it, and deciding its rows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 from demur.data.formats.columns import SIDE_WORDS, SPLIT_WORDS, find_columns, identifier_fault, known
 from demur.data.formats.further_columns import further_columns
 from demur.data.formats.label_table import parse_label
-from demur.data.formats.spreadsheet import Sheet, read_sheet
+from demur.data.formats.spreadsheet import Sheet, read_sheet, tidy_name
 from demur.results.record import StudyResult, answers_of, batch_validity, studies_of
 from demur.results.table import (
     KEYS,
@@ -30,7 +31,7 @@ from demur.system.console import count, warn
 from demur.system.errors import DemurError
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.decision import OUT_OF_DISTRIBUTION, STATUSES, decide
+from demur.uncertainty.decision import ACCEPTED, OUT_OF_DISTRIBUTION, REFERRED, STATUSES, decide
 from demur.uncertainty.sample import CALIBRATION, TEST, TRAINING, TUNING, Sample, unit_of
 
 _FAULTS_LISTED = 20
@@ -48,13 +49,34 @@ _ALWAYS_KEPT = (
     "audit_drawn",
     "audit_ungradable",
 )
+_ACCESSION = ("accession_number", "accession_no", "accession_nr", "accession_id")
+_NAMES_A_PERSON = re.compile(
+    r"(patients?_)?((first|last|family|given|full|sur)_?)?name|patientname|nom|nombre|initials|.*(dob|birth|born|geb).*"
+)
+NO_ANSWER = "the model gave no answer"
 
 
-def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
-    """Any model's results. Only the `p` columns are needed, and `label` if `labelled`; `p1` alone will do for two."""
-    needed = {"label", "p1"} if labelled else {"p1"}
-    expected = f"{'label, and ' if labelled else ''}p0, p1, ... for the probabilities"
-    sheet = read_sheet(path, lambda names: needed <= set(names), expected)
+def read_results(path: Path, labelled: bool = True, target: str = "", every_column: bool = False) -> pd.DataFrame:
+    """Any model's results, with `p0`, `p1`, ... for its probabilities, and a `label` if `labelled`.
+
+    For two classes the file may have `p1` alone, a `score` from 0 to 1, or only a yes-or-no `prediction`, which
+    becomes a probability of 0 or 1. Those last two may be empty, where the model gave no answer. Their `prediction`
+    is what a product tells its users, so it counts as accepted unless there is a `status`.
+
+    Args:
+        target: the disease of a table with no `target` column. Its labels may be in a column of that name.
+        every_column: keep also the columns that no report may show, such as identifiers; but for patients' names.
+    """
+    truths = {"label", tidy_name(target)} - {""}
+    expected = "a score from 0 to 1, a yes-or-no prediction, or p0, p1, ... for the probabilities"
+
+    def is_header(names: list[str]) -> bool:
+        return bool({"p1", "score", "prediction"} & set(names)) and (not labelled or bool(truths & set(names)))
+
+    sheet = read_sheet(path, is_header, f"{'label (or the name given as --target), and ' * labelled}{expected}")
+    if "label" not in sheet.header:
+        sheet = replace(sheet, header=["label" if name in truths else name for name in sheet.header])
+    has_probabilities = "p1" in sheet.header
     named = [name for name in sheet.header if name]
     if len(set(named)) < len(named):
         raise DemurError(f"{path} has two columns called {max(named, key=named.count)}; keep one")
@@ -62,30 +84,59 @@ def read_results(path: Path, labelled: bool = True) -> pd.DataFrame:
         raise DemurError(f"{path} has a header but no rows")
     width = len(sheet.header)
     faults = {n: "it has more cells than the header" for n, row in sheet.rows.items() if any(row[width:])}
-    cells = _kept_cells(sheet, path)
+    cells = _kept_cells(sheet, path, every_column)
     table = pd.DataFrame(index=cells.index)
     for name in cells:
-        if NUMBERS.fullmatch(name) or WHOLE_NUMBERS.fullmatch(name):
-            table[name] = _parse_numbers(cells[name], whole=not NUMBERS.fullmatch(name))
+        is_score = name == "score" and not has_probabilities
+        if is_score or NUMBERS.fullmatch(name) or WHOLE_NUMBERS.fullmatch(name):
+            table[name] = _parse_numbers(cells[name], whole=bool(WHOLE_NUMBERS.fullmatch(name)))
             for row in cells.index[table[name].isna() & (cells[name] != "")]:
                 faults[row] = f'{name} is "{cells.at[row, name]}", which is not a number of the right kind'
         elif "_rater" in name:
             table[name] = _rater_labels(cells[name], path)
         else:
             table[name] = cells[name]
-        if name in ("image", "patient", "study"):
+        if name in ("image", "patient", "study", "accession"):
             faults |= {row: fault for row, cell in cells[name].items() if (fault := identifier_fault(name, cell))}
+    if not has_probabilities:
+        table, beyond = _with_probability(table)
+        faults = beyond | faults
     if "p0" not in table and "p2" not in table:
         table.insert(table.columns.get_loc("p1"), "p0", 1 - table.p1)
-    defaults = {"image": [f"row {row}" for row in table.index], "instance": 0, "target": "label"}
+    numbered = pd.Series([f"row {row}" for row in table.index], table.index)
+    defaults: dict[str, object] = {"image": numbered, "instance": 0, "target": target or "label"}
+    if "accession" in table:  # which names a study, and where it has only one row, that row too
+        alone = (table.accession != "") & ~table.filter(["accession", "target"]).duplicated(keep=False)
+        defaults |= {"study": table.accession, "image": table.accession.where(alone, numbered)}
     table = table.assign(**{name: value for name, value in defaults.items() if name not in table})
 
-    faults = _inconsistent_rows(table, path) | faults
+    faults = _inconsistent_rows(table, path, may_be_empty=not has_probabilities) | faults
     if faults:
         listed = "; ".join(f"row {row}: {fault}" for row, fault in sorted(faults.items())[:_FAULTS_LISTED])
         more = len(faults) - _FAULTS_LISTED
         raise DemurError(f"{path}, {listed}{f'; and {more:,} more rows' if more > 0 else ''}")
     return tidy(table)
+
+
+def _with_probability(table: pd.DataFrame) -> tuple[pd.DataFrame, dict[int, str]]:
+    """A table with a `score` or only a `prediction`, with that as `p1`; and the rows in which it is not from 0 to 1."""
+    source = "score" if "score" in table else "prediction"
+    given, way_out = table[source], "scale it, as by dividing by 100" if source == "score" else "give yes or no"
+    faults = {
+        row: f"{source} is {value:g}, but must be from 0 to 1; {way_out}"
+        for row, value in given[~given.between(0, 1)].dropna().items()
+    }
+    table = table.assign(p1=given)
+    if "prediction" in table and "status" not in table:
+        answers = table.prediction.notna() & given.notna()
+        table = table.assign(status=np.where(answers, ACCEPTED, REFERRED), reason=np.where(answers, "", NO_ANSWER))
+    return table, faults
+
+
+def is_yes_or_no(table: pd.DataFrame) -> bool:
+    """Whether its model gives no score, so that no case is surer than another."""
+    rows = answered(table)
+    return bool(rows[probability_columns(rows)].fillna(0).isin((0, 1)).all(axis=None))
 
 
 def guess_targets(table: pd.DataFrame, ill_from: int | None = None, unordered: bool = False) -> list[Target]:
@@ -98,11 +149,13 @@ def guess_targets(table: pd.DataFrame, ill_from: int | None = None, unordered: b
     return targets
 
 
-def _kept_cells(sheet: Sheet, path: Path) -> pd.DataFrame:
+def _kept_cells(sheet: Sheet, path: Path, every_column: bool) -> pd.DataFrame:
     """The text of the columns that are kept, in their order and under Demur's names, by row number."""
-    columns = find_columns(sheet, path)
+    columns = find_columns(sheet, path, {"accession": _ACCESSION})
     for index, name in enumerate(sheet.header):
-        if index not in columns.values() and (is_own_column(name) or "_rater" in name):
+        is_score = name == "score" and "p1" not in sheet.header
+        comes_through = every_column and name and not _NAMES_A_PERSON.fullmatch(name)
+        if index not in columns.values() and (is_own_column(name) or "_rater" in name or is_score or comes_through):
             columns[name] = index
     further = further_columns(sheet, path, columns, _ALWAYS_KEPT)
     if further.possible_patient is not None:
@@ -141,14 +194,14 @@ def _parse_numbers(cells: pd.Series, whole: bool) -> pd.Series:
     return numbers.where((numbers % 1 == 0) & numbers.between(0, 10**6))
 
 
-def _inconsistent_rows(table: pd.DataFrame, path: Path) -> dict[int, str]:
+def _inconsistent_rows(table: pd.DataFrame, path: Path, may_be_empty: bool) -> dict[int, str]:
     faults: dict[int, str] = {}
     if "status" in table:
         faults |= dict.fromkeys(table.index[~table.status.isin(STATUSES)], f"status must be {' or '.join(STATUSES)}")
     if "set" in table:
         malformed = ~table["set"].str.fullmatch(r"([{\[][\d, ]*[}\]])?")
         faults |= dict.fromkeys(table.index[malformed], "set must be classes in braces, as in {1, 2}")
-    for _, rows in answered(table).groupby("target"):
+    for _, rows in (answered(table) if may_be_empty or "status" in table else table).groupby("target"):
         names = probability_columns(rows)
         if len(names) < 2 or names != [f"p{k}" for k in range(len(names))]:
             raise DemurError(f"{path} has probabilities in {names}, but needs p0, p1, ... with none left out")
@@ -193,7 +246,8 @@ def apply_calibration(
 ) -> tuple[pd.DataFrame, list[StudyResult]]:
     """The table with Demur's answers in place of its own, and its studies. The two paths are named in an error."""
     by_name = {fitted.target.name: fitted for fitted in calibration.targets}
-    parts = [table.drop(answered(table).index)]
+    unanswered = table.drop(answered(table).index)
+    parts = [unanswered if "status" in table else unanswered.assign(status=REFERRED, reason=NO_ANSWER)]
     for name, rows in answered(table).groupby("target"):
         fitted = by_name.get(str(name))
         if fitted is None or fitted.target.classes != len(probability_columns(rows)):

@@ -24,6 +24,7 @@ class Context:
         bundle, data: as the user typed them.
         date: on which the images were read, as YYYY-MM-DD.
         seen: how many of the images the model was trained or calibrated on.
+        pictures: after an evaluation, the key of each image by its name, by which `demur compare` knows it again.
     """
 
     model: str
@@ -33,6 +34,7 @@ class Context:
     data: str = field(default="", compare=False)
     date: str = field(default="", compare=False)
     seen: int = field(default=0, compare=False)
+    pictures: dict[str, str] = field(default_factory=dict, compare=False)
 
     def targets_of(self, table: pd.DataFrame, ill_from: int | None = None, unordered: bool = False) -> list[Target]:
         """Those that the table has labels for: as they were calibrated, or else as its columns suggest."""

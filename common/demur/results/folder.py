@@ -19,7 +19,8 @@ from demur.system.processes import first_only
 Out = str | os.PathLike[str] | None
 Inputs = Sequence[str | os.PathLike[str]]
 
-REPORT_FILES = ("metrics.json", "report.html", "summary.json")
+PAPER_FILES = tuple(f"paper/{name}" for name in ("flow.svg", "table1.csv", "metrics.csv", "methods.md", "checklist.md"))
+REPORT_FILES = ("metrics.json", "report.html", "report_to_share.html", "summary.json", *PAPER_FILES)
 RESULT_FILES = (
     "predictions.csv",
     "boxes.csv",

@@ -272,10 +272,10 @@ def probability_columns(rows: pd.DataFrame) -> list[str]:
 
 def answered(table: pd.DataFrame) -> pd.DataFrame:
     """The rows that have probabilities: all but the refused, and those with nothing to grade."""
+    empty = table[probability_columns(table)].isna().all(axis=1)
     if "status" not in table:
-        return table
-    nothing_to_grade = (table.status != "accepted") & table[probability_columns(table)].isna().all(axis=1)
-    return table[(table.status != REFUSED) & ~nothing_to_grade]
+        return table[~empty]
+    return table[(table.status != REFUSED) & ~(empty & (table.status != "accepted"))]
 
 
 def found_ungradable(rows: pd.DataFrame) -> pd.Series:

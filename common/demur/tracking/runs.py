@@ -1,5 +1,6 @@
 """MLflow, kept at arm's length: work goes on while the tracking server is away."""
 
+import json
 import math
 import os
 import re
@@ -70,6 +71,14 @@ class Tracker:
         known = {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
         batch = [Metric(re.sub(r"[^\w/]+", "_", key), value, stamp, step) for key, value in known.items()]
         self._send(lambda client: client.log_batch(self.run_id, metrics=batch))
+
+    def log_data_set(self, use: str, fingerprint: str, sizes: Mapping[str, int]) -> None:
+        """What the run read, for its `use` such as "train": a hash and some counts, and no path."""
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        data = Dataset(use, fingerprint[:32], "code", json.dumps({"tags": {}}), profile=json.dumps(sizes))
+        given = DatasetInput(data, [InputTag("mlflow.data.context", use)])
+        self._send(lambda client: client.log_inputs(self.run_id, [given]))
 
     def log_file(self, path: Path, folder: str) -> None:
         self._send(lambda client: client.log_artifact(self.run_id, str(path), folder))

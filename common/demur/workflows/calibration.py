@@ -16,7 +16,7 @@ from demur.inference.loading import load_predictor
 from demur.inference.predictor import RawOutput, Refusal
 from demur.inference.reader import validated_of
 from demur.pyfunc import log_model
-from demur.results.any_model import read_results, table_sample
+from demur.results.any_model import is_yes_or_no, read_results, table_sample
 from demur.results.context import Context
 from demur.results.folder import Out, OutputFolder
 from demur.results.table import answered
@@ -121,13 +121,24 @@ def _earlier_calibration(bundle: Bundle) -> Calibration | None:
 
 
 def calibrate_table(
-    path: Path, out: Out, changes: Mapping[str, Any], plan: Plan, ill_from: int | None = None, unordered: bool = False
+    path: Path,
+    out: Out,
+    changes: Mapping[str, Any],
+    plan: Plan,
+    ill_from: int | None = None,
+    unordered: bool = False,
+    target: str = "",
 ) -> Calibration:
     """Write thresholds for the model that made this table."""
     with OutputFolder(out, "calibrate") as folder:
         if (folder.path / "calibration.json").exists():
             raise DemurError(f"{folder.path} already holds calibration.json; choose another folder")
-        table = read_results(path)
+        table = read_results(path, target=target)
+        if is_yes_or_no(table):
+            raise DemurError(
+                f"{path} has only a yes or a no for each case, which cannot be ranked, so there is no threshold to "
+                "set. Ask for the model's score, or check its answers as they are with `demur report`"
+            )
         fair = table[~table.split.isin(["train", "test"])] if "split" in table else table
         if len(fair) < len(table):
             say(f"Left out {count(len(table) - len(fair), 'row')} of the train and test splits, with their patients")

@@ -65,7 +65,7 @@ def _run_folds(
     cases, groups = result.cases, result.groups
     parts = _by_subgroup(cases, leave_out) if leave_out else draw_folds(cases, groups, folds, config["seed"])
 
-    tables, warnings = [], set()
+    tables, warnings, pictures = [], set(), dict[str, str]()
     boxes: list[Located] = []
     names = list(dict.fromkeys(sorted(parts, key=lambda name: (len(name), name))))
     for number, name in enumerate(names, start=1):
@@ -84,11 +84,18 @@ def _run_folds(
         tables.append(read_results(run.test / "predictions.csv").assign(fold=name))
         context = Context.beside(run.test / "predictions.csv")
         warnings |= set(context.warnings)
+        pictures |= context.pictures
         boxes += filter(None, [Located.beside(run.test / "predictions.csv")])
     if boxes:
         pooled = Located(pd.concat(each.predicted for each in boxes), pd.concat(each.true for each in boxes))
         first_only(pooled.save)(folder)
-    _report_pooled(tidy(pd.concat(tables)), replace(context, warnings=sorted(warnings)), bundle, folder, leave_out)
+    _report_pooled(
+        tidy(pd.concat(tables)),
+        replace(context, warnings=sorted(warnings), pictures=pictures),
+        bundle,
+        folder,
+        leave_out,
+    )
 
 
 def finished_folds(folder: Path) -> list[RunFolder]:

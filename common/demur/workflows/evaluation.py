@@ -20,6 +20,7 @@ from demur.imaging import Picture
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.report.evaluation import Metrics, write_report
+from demur.report.paper import Cohort, Origins
 from demur.results.folder import RESULT_FILES, OutputFolder
 from demur.synthetic.degradations import Degradation, add_noise, blur, rotate
 from demur.system.console import count, say
@@ -48,12 +49,15 @@ def evaluate(
     """With no `split`: the table's test rows, or if it has no splits, the images that the bundle has not seen."""
     with OutputFolder(out, "evaluate", RESULT_FILES, overwrite, [data]) as folder:
         seen = {key for used in reader.calibration.seen.values() for key in used}
-        cases = _chosen(load_labelled(data, reader.targets), split, seen, data)
-        keys = image_keys(cases)
-        table, metrics = _score(reader, cases, folder, robustness, costs, str(data), sum(among(keys, seen)))
+        given = load_labelled(data, reader.targets)
+        cases = _chosen(given, split, seen, data)
+        keys, included = image_keys(cases), given if any(case.split for case in given) else cases
+        cohort = Cohort.of_cases(included, {"of patients that the model had seen": len(given) - len(included)})
+        origins = Origins(cohort, reader.bundle, robustness=robustness)
+        table, metrics = _score(reader, cases, folder, origins, costs, str(data), sum(among(keys, seen)))
     fingerprint = hashlib.sha256(" ".join(sorted(keys)).encode()).hexdigest()
     settings = {"weights_sha256": reader.calibration.weights, "split": split, "data.fingerprint": fingerprint}
-    log_evaluation(metrics, folder.path, reader.bundle.name, settings | vars(reader.calibration.promises))
+    log_evaluation(metrics, folder.path, reader.bundle.name, settings | vars(reader.calibration.promises), fingerprint)
     return table
 
 
@@ -72,17 +76,17 @@ def evaluate_step(
     return end_with(evaluate(reader, data, out, split, robustness, costs, overwrite))
 
 
-def score(reader: Reader, cases: Sequence[Case], folder: Path) -> tuple[pd.DataFrame, Metrics]:
+def score(reader: Reader, cases: Sequence[Case], folder: Path, cohort: Cohort) -> tuple[pd.DataFrame, Metrics]:
     """Write the results and the report for a training run's test rows, in place of any that are there."""
     with OutputFolder(folder, "test") as output:
-        return _score(reader, cases, output)
+        return _score(reader, cases, output, Origins(cohort, reader.bundle, trained=True))
 
 
 def _score(
     reader: Reader,
     cases: Sequence[Case],
     folder: OutputFolder,
-    robustness: bool = False,
+    origins: Origins,
     costs: Costs | None = None,
     data: str = "",
     seen: int = 0,
@@ -96,12 +100,16 @@ def _score(
         )
     if any_synthetic(cases) and not reader.synthetic:
         warnings.append("These images were drawn by a program, so the figures say nothing about real patients.")
-    results = replace(results, context=replace(results.context, warnings=warnings, data=data, seen=seen))
+    pictures = {case.image: key for case, key in zip(cases, image_keys(cases), strict=True)}
+    context = replace(results.context, warnings=warnings, data=data, seen=seen, pictures=pictures)
+    results = replace(results, context=context)
     write_results(results, folder)
-    study = robustness_study(reader, cases) if robustness else None
+    study = robustness_study(reader, cases) if origins.robustness else None
     overlays, located = Overlays(reader.predictor, results), Located(results.boxes, results.true_boxes)
-    report = first_only(write_report)
-    metrics = report(results.table, reader.targets, results.context, folder.path, costs, overlays, study, located)
+    paper = (reader.bundle.root if origins.trained else folder.path) / "paper"
+    metrics = first_only(write_report)(
+        results.table, reader.targets, context, folder.path, costs, overlays, study, located, origins, paper
+    )
     say("\n".join(closing_lines(metrics, folder.path)))
     return results.table, metrics
 

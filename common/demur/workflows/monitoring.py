@@ -30,13 +30,14 @@ def monitor(
     ill_from: int | None = None,
     unordered: bool = False,
     overwrite: bool = False,
+    target: str = "",
 ) -> Monitoring:
     """Write `monitor.json` and `monitor.html`. `changes` replace the promises that came with the last table."""
-    table = _joined(tables)
+    table = _joined(tables, target)
     context = Context.beside(tables[-1])
-    targets = {target.name: target for target in guess_targets(table, ill_from, unordered)}
+    targets = {each.name: each for each in guess_targets(table, ill_from, unordered)}
     if (calibration := context.calibration) and ill_from is None and not unordered:
-        targets |= {target.name: target for target in calibration.questions if target.name in targets}
+        targets |= {each.name: each for each in calibration.questions if each.name in targets}
     promises = replace(calibration.promises if calibration else Promises(), **changes)
     with OutputFolder(out, "monitor", ("monitor.json", "monitor.html"), overwrite, tables) as folder:
         monitoring = monitoring_of(table, list(targets.values()), promises)
@@ -65,14 +66,14 @@ def write_monitoring(monitoring: Monitoring, folder: Path, model: str) -> None:
     write_json(folder / "monitor.json", content)
 
 
-def _joined(paths: Sequence[Path]) -> pd.DataFrame:
+def _joined(paths: Sequence[Path], target: str) -> pd.DataFrame:
     parts: list[pd.DataFrame] = []
     for path in paths:
-        table = read_results(path, labelled=False)
+        table = read_results(path, labelled=False, target=target)
         if missing := [name for name in ("status", "prediction") if name not in table]:
             raise DemurError(
                 f"{path} has no {missing[0]} column; the monitor needs each row's status and prediction, which "
-                "`demur calibrate TABLE` adds to another model's table"
+                "`demur calibrate TABLE` and then `demur predict` add to another model's table"
             )
         if (unanswered := (table.status == "accepted") & table.prediction.isna()).any():
             raise DemurError(f"{path}: {table.image[unanswered].iloc[0]} is accepted, but has no prediction; add it")

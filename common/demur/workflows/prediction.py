@@ -27,7 +27,7 @@ from demur.results.any_model import apply_calibration, read_results
 from demur.results.context import Context
 from demur.results.folder import REPORT_FILES, RESULT_FILES, Inputs, Out, OutputFolder
 from demur.results.record import ImageResult, StudyResult
-from demur.results.table import outcome_tally, outcomes_table
+from demur.results.table import outcome_tally, outcomes_table, study_numbers
 from demur.results.wording import HERE, VALIDATION
 from demur.system import processes
 from demur.system.console import count, say, track, warn
@@ -102,14 +102,19 @@ def apply_thresholds(thresholds: Path, paths: Sequence[Path], out: Out, overwrit
                 f"{thresholds} is not a bundle; thresholds alone apply to one table of their model's predictions"
             )
         (path,), today = paths, datetime.date.today().isoformat()
-        table, studies = apply_calibration(read_results(path, labelled=False), calibration, path, thresholds)
+        target = calibration.questions[0].name if len(calibration.questions) == 1 else ""
+        given = read_results(path, labelled=False, target=target, every_column=True)
+        table, studies = apply_calibration(given, calibration, path, thresholds)
+        outcomes = outcomes_table(studies)
+        if "accession" in table:
+            outcomes["accession"] = table.accession.groupby(study_numbers(table)).first()
         warnings = list(dict.fromkeys(text for study in studies for text in study.validity.warnings))
 
         # Unless the table lies here too, `demur report` would score another model's boxes.
         others_boxes = [] if path.parent.resolve() == folder.path.resolve() else ["true_boxes.csv", "measurements.csv"]
         folder.remove_earlier([*_MADE_OF_PREDICTIONS, *others_boxes])
         folder.write("context.json", Context(path.name, calibration, warnings, data=str(path), date=today).save)
-        folder.write("outcomes.csv", write_table, outcomes_table(studies))
+        folder.write("outcomes.csv", write_table, outcomes)
         folder.write("predictions.csv", write_table, table)
     for warning in warnings:
         warn(warning)

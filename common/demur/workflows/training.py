@@ -37,6 +37,7 @@ from demur.inference.reader import validated_of
 from demur.networks.weights import save_weights
 from demur.pyfunc import log_model
 from demur.report.names import metric_name, metric_text
+from demur.report.paper import Cohort
 from demur.results.folder import OutputFolder
 from demur.system.console import say, warn
 from demur.system.errors import DemurError
@@ -134,6 +135,10 @@ class TrainingRun:
         distribute(trainer, checkpoints.evaluator)
         self._begin()
         self.tracker.log_settings(self.recipe, {"data.fingerprint": self.state["data"], "device": trainer.state.device})
+        for split in SPLITS:
+            if rows := self.data.split(split):
+                sizes = {"images": len({case.image for case in rows}), "patients": len({case.person for case in rows})}
+                self.tracker.log_data_set(split, self.state["data"], sizes)
         self._remember(finished_after=0)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._log_epochs)
         try:
@@ -241,7 +246,8 @@ class TrainingRun:
         metrics: Metrics = {}
         test = self.data.split("test")
         if self.settings.score_test and any(case.labels for case in test):
-            metrics = score(Reader(predictor, folder.root), test, folder.test)[1]
+            cohort = Cohort.of_cases(cases, {"that the audit faulted": self.data.faulty}, self.data.unsuitable)
+            metrics = score(Reader(predictor, folder.root), test, folder.test, cohort)[1]
             log_report(self.tracker, metrics, folder.test, "test/")
         results = [
             (target, metric_name(key), metric_text(key, measured[key]))
