@@ -21,7 +21,9 @@ Entry = RawOutput | Refusal
 
 def run_once(predictor: Predictor, cases: Sequence[Case], description: str = "Reading") -> list[Entry]:
     """`Predictor.run`, for cases that each have a file of their own."""
-    key = json.dumps([predictor.weights_sha256, predictor.settings])
+    key = json.dumps(
+        [predictor.weights_sha256, predictor.settings, [each.network.settings for each in predictor.measurers]]
+    )
     path = FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pickle"
     kept: dict[Path, list[Entry]] = pickle.loads(path.read_bytes()) if path.is_file() else {}
     if missing := [case for case in cases if case.path not in kept]:

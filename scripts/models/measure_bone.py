@@ -1,32 +1,59 @@
-"""Every figure of the two bone model cards:  python scripts/models/measure_bone.py BUNDLE DATA
+"""The tables of the two bone model cards."""
 
-DATA holds the public sets. It prints Markdown, and nothing that it measures is used to choose anything.
-"""
-
-import argparse
 from pathlib import Path
 
 import numpy as np
 
-import demur
 from demur.data.sources import load_labelled
 from demur.evaluation.assessment import assess
 from demur.evaluation.detection import Located
-from demur.evaluation.intervals import Estimate, bootstrap
+from demur.evaluation.intervals import Estimate, bootstrap, share
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.subgroups import subgroups
 from demur.inference import Reader
 from demur.inference.reader import Results
-from demur.report.names import metric_name, metric_text, side_by_side, table
+from demur.report.names import metric_name, metric_text
 from kept_outputs import results_of
-from strangers import report_strangers, some_images
+from results import ACCURACY, SAVED, Table, side_by_side
 
 SHOWN = (
     *("auroc", "auprc", "accuracy", "kappa", "sensitivity", "specificity", "ece", "accepted_share", "accepted_error"),
-    *("missed_share", "set_coverage_1", "ap", "ap_ill_only", "froc", "box_precision", "box_recall"),
+    *("missed_share", "ungradable_share", "ap", "ap_ill_only", "froc"),
 )
 BY_PART = ("auroc", "accepted_share", "missed_share")
 SPECIFICITY = 0.9
+
+
+def tables(reader: Reader, data: Path) -> dict[str, Table]:
+    home = results_of(reader, [c for c in load_labelled(data / "bone_fracatlas", reader.targets) if c.split == "test"])
+    web = results_of(reader, load_labelled(data / "bone_web", reader.targets))
+    assessment = assess(home.table, reader.targets, home.context)
+    columns = {e.labelled.target.name: e.metrics | box_metrics(home, e.labelled) for e in assessment.evidence}
+    first, outcomes = assessment.evidence[0].labelled, assessment.outcomes[""]
+    (evidence, *_), ours = assess(web.table, reader.targets, web.context).evidence, columns[first.target.name]
+    away, found = evidence.metrics | box_metrics(web, evidence.labelled), found_on_the_web(first, evidence.labelled)
+
+    images = f"FracAtlas, {len(first):,}"
+    headline = ("bone abnormality", images, f"AUROC {ours['auroc']}", f"{found:.1%} found, at 90% specificity")
+    if "ap" in ours:
+        headline = ("fracture boxes", images, f"AP {ours['ap']}", f"AP {away['ap']}")
+    cleared = f"{outcomes.healthy_clear:.1%} of healthy studies `clear`", f"{outcomes.ill_clear:.1%} of the ill `clear`"
+    return {
+        "accuracy": [ACCURACY, headline],
+        "saved": [SAVED, (f"`{reader.bundle.name}`", *cleared)],
+        "home": side_by_side(columns, SHOWN),
+        "promises": [
+            ("target", "promise", "observed", "verdict"),
+            *((check.target, check.promise, f"{check.observed:.1%}", check.verdict) for check in assessment.checks),
+        ],
+        "parts": by_body_part(first),
+        "web": [
+            (f"`bone_web`, {len(web.images)} images", ""),
+            (f"Found, at {SPECIFICITY:.0%} specificity on FracAtlas", f"{found:.1%}"),
+            *side_by_side({"": away}, ("accepted_share", "missed_share", "ungradable_share", "ap"))[1:],
+        ],
+        "boxes": [("box", "FracAtlas", "`bone_web`"), *zip(KINDS, right_boxes(home), right_boxes(web), strict=True)],
+    }
 
 
 def box_metrics(results: Results, labelled: LabelledRows) -> dict[str, Estimate]:
@@ -34,33 +61,18 @@ def box_metrics(results: Results, labelled: LabelledRows) -> dict[str, Estimate]
     return bootstrap(matched[0].metrics, matched[1], draws=400) if matched else {}
 
 
-def at_home(reader: Reader, data: Path) -> LabelledRows:
-    """Print the figures on FracAtlas's test rows, and return those of the first target."""
-    cases = [case for case in load_labelled(data / "bone_fracatlas", reader.targets) if case.split == "test"]
-    results = results_of(reader, cases)
-    assessment = assess(results.table, reader.targets, results.context)
-    columns = {e.labelled.target.name: e.metrics | box_metrics(results, e.labelled) for e in assessment.evidence}
-    side_by_side(columns, SHOWN)
-    rows = [(check.target, check.promise, f"{check.observed:.1%}", check.verdict) for check in assessment.checks]
-    table(("target", "promise", "observed", "verdict"), rows)
-    outcomes = assessment.outcomes[""]
-    print(f"Clear: {outcomes.healthy_clear:.1%} of the healthy, and {outcomes.ill_clear:.1%} of the ill.\n")
-
-    first = assessment.evidence[0].labelled
-    parts = [group for group in subgroups(first) if group.column == "body_part"]
-    ill = first.with_ungradable.groupby("body_part").label.sum()
-    by_part = [
-        (g.level, f"{g.size} ({ill[g.level]:.0f})", *(metric_text(key, g.metrics[key]) for key in BY_PART))
-        for g in parts
+def by_body_part(rows: LabelledRows) -> Table:
+    ill = rows.with_ungradable.groupby("body_part").label.sum()
+    parts = [
+        (each.level, f"{each.size} ({ill[each.level]:.0f})", *(metric_text(key, each.metrics[key]) for key in BY_PART))
+        for each in subgroups(rows)
+        if each.column == "body_part"
     ]
-    table(("body part", "images (ill)", *map(metric_name, BY_PART)), by_part)
-    return first
+    return [("body part", "images (ill)", *map(metric_name, BY_PART)), *parts]
 
 
-def on_the_web(reader: Reader, data: Path, home: LabelledRows) -> None:
+def found_on_the_web(home: LabelledRows, web: LabelledRows) -> Estimate:
     """`bone_web` has no normal images, so FracAtlas's set the specificity. The interval resamples both sets."""
-    results = results_of(reader, load_labelled(data / "bone_web", reader.targets))
-    web = LabelledRows.of(results.table, home.target, home.promises)
     normal = home.where(~home.ill)
 
     def found(weights: np.ndarray) -> dict[str, float]:
@@ -68,26 +80,23 @@ def on_the_web(reader: Reader, data: Path, home: LabelledRows) -> None:
         threshold = np.quantile(normal.p_ill, SPECIFICITY, weights=of_normal, method="inverted_cdf")
         return {"found": np.average(web.p_ill > threshold, weights=of_web)}
 
-    patients = np.concatenate([normal.patients, web.patients + normal.patients.max() + 1])
-    (evidence, *_) = assess(results.table, reader.targets, results.context).evidence
-    rows = [
-        (f"found, at {SPECIFICITY:.0%} specificity on FracAtlas", f"{bootstrap(found, patients)['found']:.1%}"),
-        *((metric_name(key), metric_text(key, evidence.metrics[key])) for key in ("accepted_share", "missed_share")),
-        *((metric_name(key), value) for key, value in box_metrics(results, web).items() if key == "ap"),
-        ("validated", ", ".join(web.rows.validated.unique())),
-    ]
-    table((f"bone_web: {len(web)} of {len(web.with_ungradable)} images were read", ""), rows)
+    return bootstrap(found, np.concatenate([normal.patients, web.patients + normal.patients.max() + 1]))["found"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle", choices=["bone_abnormality", "bone_findings"])
-    parser.add_argument("data", type=Path)
-    arguments = parser.parse_args()
-    reader = demur.load(arguments.bundle)
-    on_the_web(reader, arguments.data, at_home(reader, arguments.data))
-    report_strangers(reader, {"fundus photographs": some_images(arguments.data / "fundus_odir")})
+KINDS = ("solid", "dashed", "dashed, on an image that has a finding")
 
 
-if __name__ == "__main__":
-    main()
+def right_boxes(results: Results) -> list[str]:
+    """For each of `KINDS`, the share of the shown boxes whose centre lies in a true box."""
+    boxes = []
+    for number, case in enumerate(results.cases):
+        study, image = results.find(case.image)
+        for answer, card in zip(image.regions[0].answers, study.cards(image), strict=False):
+            true = case.boxes_of(answer.target)
+            for box in card.boxes:
+                x, y = (box.x1 + box.x2) / 2, (box.y1 + box.y2) / 2
+                is_right = any(each.x1 <= x <= each.x2 and each.y1 <= y <= each.y2 for each in true)
+                boxes.append((number, is_right, card.dashed, bool(true)))
+    images, right, dashed, ill = np.array(boxes).T
+    shares = [share(right > 0, among > 0, images) for among in (1 - dashed, dashed, dashed & ill)]
+    return [f"{each:.0%}, of {each.cases}" for each in shares]

@@ -1,80 +1,187 @@
-"""Every figure of the `fundus_screening` model card:  python scripts/models/measure_fundus.py DATA
+"""The tables of the `fundus_screening` model card."""
 
-DATA holds the public sets. It prints Markdown, and nothing that it measures is used to choose anything.
-"""
-
-import argparse
+import tempfile
+from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 
-import demur
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageDraw
+
+import outline_tables
+from demur.anatomy.evidence import Outline
+from demur.anatomy.fundus.disc import NO_DISC
+from demur.data.cases import Case
+from demur.data.formats.outlines import read_outline_table
 from demur.data.sources import load_labelled
 from demur.evaluation.assessment import Assessment, assess
+from demur.evaluation.intervals import Estimate, bootstrap
+from demur.evaluation.metrics import Ranking
 from demur.evaluation.subgroups import subgroups
+from demur.imaging import read_image
 from demur.inference import Reader
-from demur.report.names import metric_name, metric_text, side_by_side, table
-from kept_outputs import results_of
+from demur.inference.predictor import RawOutput
+from demur.inference.reader import Results
+from demur.report.names import metric_text, of
+from kept_outputs import results_of, run_once
+from results import ACCURACY, SAVED, Table, side_by_side
 from training_tables import FUNDUS_SITES
 
-NEVER_TRAINED_ON = ("mexico", "drishti")
-AT_HOME = (
-    "auroc",
-    "auprc",
-    "ece",
-    "accepted_share",
-    "operating_sensitivity",
-    "operating_specificity",
-    "set_coverage_1",
-)
-ELSEWHERE = ("auroc", "operating_sensitivity", "operating_specificity")
+NEVER_TRAINED_ON = ("mexico", "drishti", "eyepacs")
+NAMES = {"mexico": "Mexico", "drishti": "Drishti", "eyepacs": "EyePACS", "idrid": "IDRiD"}
+AT_HOME = ("auroc", "auprc", "ece", "accepted_share", "accepted_error", "missed_share", "set_coverage_1")
+_HEALTHY_EYES = 150
 
 
-def assessed(reader: Reader, data: Path, site: str) -> Assessment:
+def tables(reader: Reader, data: Path) -> dict[str, Table]:
+    results = {site: read(reader, data, site) for site in (*FUNDUS_SITES, *NEVER_TRAINED_ON)}
+    sites = {site: assess(own.table, reader.targets, own.context) for site, own in results.items()}
+    odir, outcomes = sites["odir"], sites["odir"].outcomes[""]
+    shares = {"with none of those": outcomes.healthy_clear, "with any of those": outcomes.ill_clear}
+    shares |= {f"with `{name}`": each for name, each in outcomes.by_target.items()}
+    cleared = (
+        f"{outcomes.healthy_clear:.1%} of healthy patients `clear`",
+        f"{outcomes.ill_clear:.1%} of the ill `clear`",
+    )
+    return {
+        "accuracy": [ACCURACY, *headlines(sites)],
+        "saved": [SAVED, ("`fundus_screening`", *cleared)],
+        "studies": [("patients", "number", "clear"), *((name, s.cases, f"{s:.1%}") for name, s in shares.items())],
+        "photos": side_by_side({each.labelled.target.name: each.metrics for each in odir.evidence}, AT_HOME),
+        "promises": [
+            ("target", "promise", "observed", "verdict"),
+            *((c.target, c.promise, f"{c.observed:.1%}", c.verdict) for c in odir.checks if "set_" not in c.metric),
+        ],
+        "sites": elsewhere({site: each for site, each in sites.items() if site != "odir"}),
+        "subgroups": by_subgroup(odir),
+        "gate": [
+            ("site", "too poor to read", "no disc in view"),
+            *(referred(site, own) for site, own in results.items()),
+        ],
+        "ratio": ratios(reader, data, results),
+        "lesions": lesions(reader, data, results["odir"]),
+    }
+
+
+def read(reader: Reader, data: Path, site: str) -> Results:
     cases = load_labelled(data / f"fundus_{site}", reader.targets)
-    results = results_of(reader, [case for case in cases if site in NEVER_TRAINED_ON or case.split == "test"])
-    return assess(results.table, reader.targets, results.context)
+    return results_of(reader, [case for case in cases if site in NEVER_TRAINED_ON or case.split == "test"])
 
 
-def at_home(odir: Assessment) -> None:
-    side_by_side({each.labelled.target.name: each.metrics for each in odir.evidence}, AT_HOME)
-    rows = [(check.target, check.promise, f"{check.observed:.1%}", check.verdict) for check in odir.checks]
-    table(("target", "promise", "observed", "verdict"), rows)
-    outcomes = odir.outcomes[""]
-    shares = {"healthy": outcomes.healthy_clear, f"with any of {', '.join(outcomes.covers)}": outcomes.ill_clear}
-    shares |= {f"with {name}": each for name, each in outcomes.by_target.items()}
-    table(("patients", "number", "clear"), [(name, each.cases, f"{each:.1%}") for name, each in shares.items()])
-    print(f"Ungradable patients: {outcomes.ungradable:.1%}.\n")
+def name_of(site: str) -> str:
+    return NAMES.get(site, site.upper())
 
+
+def headlines(sites: dict[str, Assessment]) -> list[tuple[str, ...]]:
+    rows = []
+    for home in sites["odir"].evidence:
+        target = home.labelled.target
+        away = [
+            (site, each) for site in NEVER_TRAINED_ON for each in sites[site].evidence if each.labelled.target == target
+        ]
+        others = "; ".join(f"{name_of(site)}: {each.metrics['auroc']}" for site, each in away) or "not measured"
+        rows.append((target.disease, f"ODIR, {len(home.labelled):,}", f"AUROC {home.metrics['auroc']}", others))
+    return rows
+
+
+def elsewhere(sites: dict[str, Assessment]) -> Table:
+    rows = [
+        (
+            name_of(site),
+            "no" if site in NEVER_TRAINED_ON else "yes",
+            each.labelled.target.name,
+            f"{len(each.labelled)} ({each.labelled.ill.sum()})",
+            *(metric_text(key, each.metrics[key]) for key in ("auroc", "missed_share")),
+            "yes" if assessment.validated == "void" else "no",
+        )
+        for site, assessment in sites.items()
+        for each in assessment.evidence
+    ]
+    return [("site", "trained on", "target", "photos (ill)", "AUROC", "ill but accepted as healthy", "void"), *rows]
+
+
+def by_subgroup(odir: Assessment) -> Table:
     by_group: dict[str, list[object]] = {}
     for each in odir.evidence:
         for group in (group for group in subgroups(each.labelled) if group.column in ("sex", "age")):
             by_group.setdefault(f"{group.column} {group.level}", []).append(group.metrics["auroc"])
     names = [each.labelled.target.name for each in odir.evidence]
-    table(("AUROC", *names), [(group, *areas) for group, areas in by_group.items()])
+    return [("AUROC", *names), *((group, *areas) for group, areas in by_group.items())]
 
 
-def elsewhere(sites: dict[str, Assessment]) -> None:
-    rows = [
-        (
-            site,
-            each.labelled.target.name,
-            f"{len(each.labelled)} ({each.labelled.ill.sum()})",
-            *(metric_text(key, each.metrics[key]) for key in ELSEWHERE),
-            assessment.validated,
-        )
-        for site, assessment in sites.items()
-        for each in assessment.evidence
+def referred(site: str, results: Results) -> tuple[str, str, str]:
+    regions = [image.regions[0] for image in results.images]
+    poor, no_disc = sum(not each.gradable for each in regions), sum(each.evidence.doubt == NO_DISC for each in regions)
+    return name_of(site), of(poor, len(regions)), of(no_disc, len(regions))
+
+
+def ratios(reader: Reader, data: Path, results: dict[str, Results]) -> Table:
+    """Drishti's outlines taught the network, so only its held-out photographs count."""
+    with tempfile.TemporaryDirectory() as folder:
+        graded = outline_tables.all_discs(data, Path(folder)).query("split == 'test'").dropna(subset="cdr_vertical")
+    rows = [("photographs", "measured", "mean difference from the graders", "AUROC for glaucoma")]
+    for site in ("origa", "drishti"):
+        own, folder = results[site], (data / f"fundus_{site}").resolve()
+        found = own.table.query("target == 'glaucoma'").merge(own.measurements[["image", "value"]], "left", "image")
+        both = found.assign(image=[str(folder / name) for name in found.image]).merge(graded, on="image")
+        known = both.dropna(subset="value")
+        ranking = Ranking(known.value.to_numpy(float), known.label.to_numpy(int) > 0)
+        area = bootstrap(ranking.areas, np.arange(len(known)))["auroc"]
+        difference = mean_of((known.value - known.cdr_vertical).abs().to_numpy(float))
+        rows.append((f"{name_of(site)}, held out", f"{len(known)} of {len(both)}", difference, area))
+    experts = pd.read_csv(data / "fundus_drishti" / "cdr.csv").filter(like="cdr_rater").to_numpy().T
+    apart = np.nanmean([np.abs(one - other) for one, other in combinations(experts, 2)], 0)
+    return [*rows, ("two of Drishti's four experts, with each other", len(apart), mean_of(apart), "")]
+
+
+def mean_of(values: np.ndarray) -> Estimate:
+    return bootstrap(lambda weights: {"mean": np.average(values, weights=weights)}, np.arange(len(values)))["mean"]
+
+
+def lesions(reader: Reader, data: Path, odir: Results, split: str = "test") -> Table:
+    """A mark is right if an outlined lesion of its kind lies within its ring."""
+    with tempfile.TemporaryDirectory() as folder:
+        outline_tables.lesions(data, Path(folder)).to_csv(table := Path(folder, "lesions.csv"), index=False)
+        rows = [row for row in read_outline_table(table, ("haemorrhage", "exudate")) if row.split == split]
+        truth = [row.masks_on(read_image(row.path)) for row in rows]
+    marks = marked(reader, [Case(str(row.path), row.path) for row in rows])
+    right = [[is_right(mark, masks) for mark in own] for own, masks in zip(marks, truth, strict=True)]
+    hits = np.array([hit for own in right for hit in own], float)
+    photos = np.repeat(np.arange(len(right)), [len(own) for own in right])
+    of_all = bootstrap(lambda weights: {"share": np.average(hits, weights=weights)}, photos)["share"]
+
+    healthy = [case for case in odir.cases if case.labels.get("dr") == 0]
+    answers = {case.image: odir.find(case.image)[1].regions[0] for case in healthy}
+    found = [
+        case
+        for case in healthy
+        if answers[case.image].gradable
+        and any(each.is_finding and each.target.name == "dr" for each in answers[case.image].answers)
     ]
-    table(("site", "target", "photos (ill)", *map(metric_name, ELSEWHERE), "validated"), rows)
+    anyway = marked(reader, healthy[:_HEALTHY_EYES])
+    return [
+        ("", "share"),
+        (
+            "IDRiD's held-out photographs whose strongest mark is right",
+            of(sum(any(own[:1]) for own in right), len(rows)),
+        ),
+        (f"all {len(hits)} marks on them that are right", f"{of_all:.1%}"),
+        (
+            "ODIR's eyes without retinopathy that are shown a mark",
+            of(sum(map(bool, marked(reader, found))), len(healthy)),
+        ),
+        ("the same, if every eye were marked", of(sum(map(bool, anyway)), len(anyway))),
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    data, reader = parser.parse_args().data, demur.load("fundus_screening")
-    sites = {site: assessed(reader, data, site) for site in (*FUNDUS_SITES, *NEVER_TRAINED_ON)}
-    at_home(sites.pop("odir"))
-    elsewhere(sites)
+def marked(reader: Reader, cases: Sequence[Case]) -> list[tuple[Outline, ...]]:
+    """Each photograph's marks, the strongest first, whatever the model finds in it."""
+    outputs = [each for each in run_once(reader.predictor, cases) if isinstance(each, RawOutput)]
+    return [reader.predictor.marks(output, ["dr"]).outlines for output in outputs]
 
 
-if __name__ == "__main__":
-    main()
+def is_right(mark: Outline, masks: dict[str, np.ndarray]) -> bool:
+    ring = Image.new("1", masks[mark.label].shape[::-1])
+    ImageDraw.Draw(ring).polygon(mark.points, fill=1)
+    return bool((masks[mark.label][np.asarray(ring)] > 0.5).any())

@@ -1,50 +1,99 @@
-"""Every figure of the `knee_kl` model card:  python scripts/models/measure_knee.py DATA RUN [PART ...]
+"""The tables of the `knee_kl` model card."""
 
-DATA holds the public sets, and RUN is the folder that ship.py trained in. It prints Markdown, and nothing that it
-measures is used to choose anything.
-"""
-
-import argparse
-from collections.abc import Callable
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-import demur
+import outline_tables
+from demur.anatomy.knee.joint_space import NAMES, Joint
 from demur.data.cases import Case
+from demur.data.formats.outlines import OutlinedImage, read_outline_table
 from demur.data.seen import among, find_near_duplicates, keys_of
 from demur.data.sources import load_inputs, load_labelled
 from demur.data.splits import group_cases
-from demur.evaluation.intervals import share
+from demur.evaluation.intervals import bootstrap, share
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import all_metrics, rates
-from demur.evaluation.referral import compare_scores, risk_sweep
+from demur.evaluation.referral import risk_sweep
 from demur.evaluation.subgroups import subgroups
 from demur.evaluation.verdicts import check_promises
+from demur.imaging import Picture, read_image
 from demur.inference import Reader
 from demur.inference.predictor import RawOutput
-from demur.report.behaviour import branches
-from demur.report.names import of, score_name, side_by_side, table
+from demur.inference.reader import Results
+from demur.report.names import of
 from kept_outputs import results_of, run_once
-from strangers import report_strangers, some_images
+from results import ACCURACY, SAVED, Table, side_by_side
 
 SHOWN = (
     *("qwk", "accuracy", "macro_f1", "auroc", "sensitivity", "specificity", "ece", "set_coverage", "set_size"),
-    *("accepted_share", "accepted_error", "missed_share", "unfamiliar_share"),
+    *("accepted_share", "accepted_error", "missed_share", "unfamiliar_share", "ungradable_share"),
 )
+PIXELS = 224  # the width of OAI's crops, to which other knees' widths are scaled
+_MIRRORED = 200
 
 
-def labelled(reader: Reader, cases: list[Case]) -> LabelledRows:
-    return LabelledRows.of(results_of(reader, cases).table, reader.targets[0], reader.calibration.promises)
+def tables(reader: Reader, data: Path) -> dict[str, Table]:
+    tested = [case for case in load_labelled(data / "knee_oai", reader.targets) if case.split == "test"]
+    results = {
+        "OAI test": results_of(reader, tested),
+        "India, held out": results_of(reader, unseen_indian(reader, data)),
+    }
+    sites = {
+        name: LabelledRows.of(own.table, reader.targets[0], reader.calibration.promises)
+        for name, own in results.items()
+    }
+    metrics = {f"{name} ({len(rows.with_ungradable):,} knees)": all_metrics(rows) for name, rows in sites.items()}
+    (oai, india), (at_oai, in_india), fitted = sites.values(), metrics.values(), reader.calibration.targets[0]
+    checks = [(name, check) for name, rows in sites.items() for check in check_promises(rows, fitted)]
+    certified = [policy for policy in risk_sweep(oai, fitted) if policy.name == "certified"]
+    in_set = rates(oai)
+    return {
+        "accuracy": [
+            ACCURACY,
+            ("knee grade", f"OAI, {len(oai):,}", f"kappa {at_oai['qwk']}", "not measured"),
+            ("", f"India, {len(india):,}", f"kappa {in_india['qwk']}", ""),
+        ],
+        "saved": [
+            SAVED,
+            (
+                "`knee_kl`",
+                f"{at_oai['accepted_share']:.1%} of OAI's knees accepted",
+                f"{at_oai['accepted_error']:.1%} of those",
+            ),
+        ],
+        "sites": side_by_side(metrics, SHOWN),
+        "promises": [
+            ("site", "promise", "observed", "verdict"),
+            *((name, check.promise, f"{check.observed:.1%}", check.verdict) for name, check in checks),
+        ],
+        "limits": [
+            ("certified for an error of", "accepted", "wrong"),
+            *((f"{each.risk:.0%}", f"{each.accepted:.1%}", f"{each.error:.1%}") for each in certified[:3]),
+        ],
+        "grades": [
+            ("grade", "graded exactly", "in its set"),
+            *(
+                (
+                    k,
+                    f"{share(oai.prediction == k, oai.labels == k, oai.patients):.0%}",
+                    f"{in_set[f'set_coverage_{k}']:.0%}",
+                )
+                for k in range(5)
+            ),
+        ],
+        "sides": [("side", "kappa"), *((group.level, group.metrics["qwk"]) for group in subgroups(oai))],
+        "finder": finder(reader, data),
+        "widths": against_outlines(reader, data) + with_the_mirror_image(reader, tested[:_MIRRORED]),
+        "widths_by_grade": widths_by_grade(results),
+    }
 
 
-def oai_test(reader: Reader, data: Path) -> LabelledRows:
-    return labelled(reader, [case for case in load_labelled(data / "knee_oai", reader.targets) if case.split == "test"])
-
-
-def unseen_indian(reader: Reader, data: Path) -> LabelledRows:
+def unseen_indian(reader: Reader, data: Path) -> list[Case]:
     """The knees of which the bundle has seen no copy, mirrored or not. A group of copies counts as one patient."""
     entries = run_once(reader.predictor, load_labelled(data / "knee_india", reader.targets))
     outputs = [entry for entry in entries if isinstance(entry, RawOutput) and entry.instance == 0]
@@ -53,76 +102,83 @@ def unseen_indian(reader: Reader, data: Path) -> LabelledRows:
     seen = {key for keys in reader.calibration.seen.values() for key in keys}
     seen_groups = {group for case, group in zip(cases, groups, strict=True) if any(among(keys_of([case]), seen))}
     pairs = zip(cases, groups, strict=True)
-    return labelled(reader, [replace(case, patient=str(group)) for case, group in pairs if group not in seen_groups])
+    return [replace(case, patient=str(group)) for case, group in pairs if group not in seen_groups]
 
 
-def sites(reader: Reader, data: Path, run: Path) -> None:
-    columns = {
-        "OAI test": oai_test(reader, data),
-        "India, held out": unseen_indian(reader, data),
-        "India, trained on OAI alone": unseen_indian(demur.load(run / "oai_only"), data),
-    }
-    side_by_side(
-        {f"{name} ({len(rows.with_ungradable):,} knees)": all_metrics(rows) for name, rows in columns.items()}, SHOWN
-    )
-    table(("", "validated"), [(name, ", ".join(rows.rows.validated.unique())) for name, rows in columns.items()])
-
-
-def oai(reader: Reader, data: Path, run: Path) -> None:
-    found, fitted = oai_test(reader, data), reader.calibration.targets[0]
-    checks = check_promises(found, fitted)
-    table(("promise", "observed", "verdict"), [(c.promise, f"{c.observed:.1%}", c.verdict) for c in checks])
-    certified = [policy for policy in risk_sweep(found, fitted) if policy.name == "certified"]
-    table(("limit", "accepted", "wrong"), [(f"{p.risk:.0%}", f"{p.accepted:.1%}", f"{p.error:.1%}") for p in certified])
-    scores = compare_scores(found, found.wrong)
-    table(("score", "AURC"), [(score_name(key), quality.aurc) for key, quality in scores.items()])
-    recalls = [share(found.prediction == grade, found.labels == grade, found.patients) for grade in range(5)]
-    measured = rates(found)
-    rows = [(k, f"{recalls[k]:.0%}", f"{measured[f'set_coverage_{k}']:.0%}") for k in range(5)]
-    table(("grade", "graded exactly", "in its set"), rows)
-    table(("side", "QWK"), [(group.level, group.metrics["qwk"]) for group in subgroups(found)])
-    print(f"Patients with every knee accepted: {measured['accepted_patient_share']:.1%}.\n")
-    if section := branches(found):
-        print(section.text, "\n")
-
-
-def finder(reader: Reader, data: Path, run: Path) -> None:
-    rows = []
-    for path in (data / "knee_whole" / "knees.csv", data / "knee_india" / "bilateral.csv"):
-        films = pd.read_csv(path)
-        boxes = results_of(reader, load_inputs([path], reader.targets)).boxes
+def finder(reader: Reader, data: Path) -> Table:
+    rows = [("films", "with the right number of knees")]
+    for kind, path in (("whole films", "knee_whole/knees.csv"), ("strips with both knees", "knee_india/bilateral.csv")):
+        films = pd.read_csv(data / path)
+        boxes = results_of(reader, load_inputs([data / path], reader.targets)).boxes
         found = boxes.image.value_counts().reindex(films.image, fill_value=0).to_numpy()
-        rows.append((path.parent.name, of((found == films.get("knees", 2)).sum(), len(films))))
-    table(("films", "with the right number of knees"), rows)
+        rows.append((kind, of((found == films.get("knees", 2)).sum(), len(films))))
+    return rows
 
 
-def strangers(reader: Reader, data: Path, run: Path) -> None:
-    kinds = {
-        "hand and arm radiographs": some_images(data / "bone_fracatlas", "split == 'test' and body_part == 'hand'"),
-        "fundus photographs": some_images(data / "fundus_odir"),
-    }
-    report_strangers(reader, kinds)
+def widths(results: Results) -> pd.DataFrame:
+    """A row for each knee and compartment, with its grade. The width is at OAI's scale, and NaN if it was left out."""
+    rows = []
+    for image in results.images:
+        for region in (region for region in image.regions if region.view and region.gradable):
+            found = {each.name: each.value * PIXELS / region.view.width for each in region.evidence.measurements}
+            rows += [(image.name, image.person, region.answers[0].label, name, found.get(name)) for name in NAMES]
+    return pd.DataFrame(rows, columns=["image", "person", "grade", "name", "width"]).astype({"width": float})
 
 
-PARTS: dict[str, Callable[[Reader, Path, Path], None]] = {
-    "sites": sites,
-    "oai": oai,
-    "finder": finder,
-    "strangers": strangers,
-}
+def true_widths(row: OutlinedImage) -> list[tuple[str, str, float]]:
+    masks = row.masks_on(read_image(row.path))
+    joint = Joint.of(masks["femur"], masks["tibia"])
+    lines = [joint.narrowest(joint.compartment(on_left)) for on_left in (row.side == "L", row.side != "L")]
+    return [(str(row.path), name, float(np.ptp(line[:, 1]))) for name, line in zip(NAMES, lines, strict=True)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
-    arguments = parser.parse_args()
-    reader = demur.load("knee_kl")
-    for name in arguments.parts or PARTS:
-        print(f"## {name}\n")
-        PARTS[name](reader, arguments.data, arguments.run)
+def against_outlines(reader: Reader, data: Path, split: str = "test") -> list[tuple[object, ...]]:
+    with tempfile.TemporaryDirectory() as folder:
+        outline_tables.knees(data, Path(folder)).to_csv(table := Path(folder, "knees.csv"), index=False)
+        rows = [row for row in read_outline_table(table, ("femur", "tibia")) if row.split == split]
+        truth = pd.DataFrame([each for row in rows for each in true_widths(row)], columns=["image", "name", "true"])
+    results = results_of(reader, [Case(str(row.path), row.path, side=row.side) for row in rows])
+    found = results.measurements.rename(columns={"value": "width"})
+    both = truth.merge(found, "left", ["image", "name"])
+    header = ("compared with", "measured", "median difference, px", "rank correlation")
+    return [header, *(_agreement(f"held-out outlines, {name[4:]}", both[both.name == name]) for name in NAMES)]
 
 
-if __name__ == "__main__":
-    main()
+def with_the_mirror_image(reader: Reader, cases: list[Case]) -> list[tuple[object, ...]]:
+    """Neither is told its side, so this also tests that the anatomy tells medial from lateral."""
+
+    def mirrored(picture: Picture) -> Picture:
+        return replace(picture, pixels=picture.pixels[:, ::-1].copy())
+
+    sideless = [replace(case, side="") for case in cases]
+    both = widths(results_of(reader, cases)).rename(columns={"width": "true"})
+    both = both.merge(widths(reader.run(sideless, "Mirrored", mirrored)), on=["image", "name"])
+    return [_agreement(f"the mirror image, {name[4:]}", both[both.name == name]) for name in NAMES]
+
+
+def _agreement(title: str, rows: pd.DataFrame) -> tuple[object, ...]:
+    pairs = rows[["true", "width"]].dropna().to_numpy()
+
+    def figures(weights: np.ndarray) -> dict[str, float]:
+        true, found = np.repeat(pairs, weights.astype(int), 0).T
+        return {"error": np.median(np.abs(true - found)), "rank": stats.spearmanr(true, found).statistic}
+
+    estimates = bootstrap(figures, np.arange(len(pairs)))
+    return title, f"{len(pairs)} of {len(rows)}", f"{estimates['error']:.2f}", f"{estimates['rank']:.2f}"
+
+
+def widths_by_grade(results: dict[str, Results]) -> Table:
+    rows = [("median width, px", "measured", *(f"grade {grade}" for grade in range(5)))]
+    for site, own in results.items():
+        for name, knees in widths(own).groupby("name", sort=False):
+            measured = knees.dropna(subset="width")
+            medians = [_median(measured[measured.grade == grade]) for grade in range(5)]
+            rows.append((f"{site}, {name[4:]}", f"{len(measured):,} of {len(knees):,}", *medians))
+    return rows
+
+
+def _median(rows: pd.DataFrame) -> str:
+    def median(weights: np.ndarray) -> dict[str, float]:
+        return {"median": np.median(np.repeat(rows.width.to_numpy(), weights.astype(int)))}
+
+    return f"{bootstrap(median, pd.factorize(rows.person)[0])['median']:.1f}" if len(rows) >= 5 else "too few"

@@ -20,24 +20,20 @@ FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd")
 _NEIGHBOURS = 12  # FracAtlas's splits keep this many consecutive files together, since they may be one patient's
 
 
-def oai_knees(data: Path) -> list[Case]:
-    """The official split, with calibration patients drawn from its training part."""
-    cases = load_labelled(data / "knee_oai", Bundle.find("knee_kl").targets)
-    return at_site("oai", audit(cases, [], {"val": 0.1, "calibration": 0.12, "test": 0.15}, seed=0).cases)
+def knees(data: Path) -> list[Case]:
+    """OAI's official split, with calibration patients drawn from its training part; and the Indian knees.
 
-
-def knees_of_both_sites(data: Path) -> list[Case]:
-    """The Indian set has no patient numbers, so each group of unmirrored copies counts as one patient.
-
-    A mirrored copy can thus fall in another split. Training leaves it out, and measure_knee.py scores no knee that has
-    a copy among the training or validation rows.
+    Those have no patient numbers, so unmirrored copies of one picture are kept together. A mirrored copy can fall in
+    another split. Training leaves it out, and measure_knee.py scores no knee of which the model has seen a copy.
     """
-    cases = load_labelled(data / "knee_india", Bundle.find("knee_kl").targets)
-    signatures = np.stack([summarise_image(case.path).signature for case in cases])
-    groups = group_cases(cases, find_unmirrored_copies(signatures))
-    drawn = draw_splits(cases, groups, {"val": 0.06, "calibration": 0.14, "test": 0.25}, seed=0)
-    indian = [replace(case, patient=f"india{group}") for case, group in zip(drawn, groups, strict=True)]
-    return oai_knees(data) + at_site("india", indian)
+    targets = Bundle.find("knee_kl").targets
+    shares = {"val": 0.1, "calibration": 0.12, "test": 0.15}
+    oai = audit(load_labelled(data / "knee_oai", targets), [], shares, seed=0).cases
+    indian = load_labelled(data / "knee_india", targets)
+    signatures = np.stack([summarise_image(case.path).signature for case in indian])
+    groups = group_cases(indian, find_unmirrored_copies(signatures))
+    drawn = draw_splits(indian, groups, {"val": 0.06, "calibration": 0.14, "test": 0.25}, seed=0)
+    return at_site("oai", oai) + at_site("india", drawn)
 
 
 def fundus_photos(data: Path) -> list[Case]:
@@ -55,7 +51,8 @@ def bone_radiographs(data: Path) -> list[Case]:
     """The set's validation and calibration rows are pooled and dealt again, so that training validates on a fifth.
 
     Its own calibration rows hold few fractures, and two runs of neighbouring files hold two in five of those. ship.py
-    therefore sets the thresholds on the whole pool.
+    therefore sets the thresholds on the whole pool. The set's `patient` only joins images that look alike, so it is
+    left out, and the promises speak of images.
     """
     targets = [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
     cases = sorted(load_labelled(data / "bone_fracatlas", targets), key=lambda case: case.image)
@@ -64,7 +61,8 @@ def bone_radiographs(data: Path) -> list[Case]:
     groups = group_cases(pool, runs)
     parts = deal(worst_labels(pool, groups), {"val": 0.2, "calibration": 0.8}, seed=0)
     held_out = [replace(case, split=parts[group]) for case, group in zip(pool, groups.tolist(), strict=True)]
-    return held_out + [case for case in cases if case.split in ("train", "test")]
+    others = [case for case in cases if case.split in ("train", "test")]
+    return [replace(case, patient="") for case in (*held_out, *others)]
 
 
 def at_site(site: str, cases: list[Case]) -> list[Case]:

@@ -18,7 +18,7 @@ from demur.uncertainty import Plan, Promises, Provenance, Sample, fit
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.sample import CALIBRATION, TRAINING, TUNING, unit_of
 
-_MOST_TRAINING_IMAGES = 1500  # ample for the mean and the main axes of their features
+_MOST_TRAINING_IMAGES = 700  # ample for the mean and the main axes of their features
 _SPLITS = {"train": TRAINING, "val": TUNING}
 
 Predict = Callable[[Sequence[Case]], Sequence[RawOutput | Refusal]]

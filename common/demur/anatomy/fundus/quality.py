@@ -45,7 +45,7 @@ class Visibility(NamedTuple):
     disc: float
 
 
-# A logistic model of graders' verdicts, which scripts/quality/fit_fundus_gate.py fits and prints.
+# A logistic model of graders' verdicts, which scripts/models/fit_fundus_gate.py fits and prints.
 USUAL = Visibility(-2.728, 0.296, 0.478, 0.0, -4.088)
 WEIGHTS = Visibility(-0.73, 3.94, 3.98, 5.76, -0.86)
 MOST_OBSCURED = 1.93

@@ -1,6 +1,6 @@
 """Recognise a knee prosthesis, with a network small enough to run on NumPy.
 
-scripts/quality/train_prosthesis_network.py makes its weights, from simulated metal on real radiographs.
+scripts/models/train_prosthesis_network.py makes its weights, from simulated metal on real radiographs.
 """
 
 from pathlib import Path

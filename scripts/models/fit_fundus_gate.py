@@ -1,4 +1,4 @@
-"""Fit the fundus gate to graders' verdicts:  python scripts/quality/fit_fundus_gate.py DATA
+"""Fit the fundus gate to graders' verdicts:  python scripts/models/fit_fundus_gate.py DATA
 
 DATA holds the public sets. This prints the constants of `demur.anatomy.fundus.quality`, and the share of each kind of
 photograph that the gate turns away, each judged by a fit that left it out.

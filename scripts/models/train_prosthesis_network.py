@@ -1,6 +1,6 @@
 """Train the small network that recognises a knee prosthesis.
 
-    python scripts/quality/train_prosthesis_network.py DATA bundles/knee_kl/models/prosthesis.npz
+    python scripts/models/train_prosthesis_network.py DATA bundles/knee_kl/models/prosthesis.npz
     python scripts/models/make_graphs.py knee_kl
 
 DATA holds knee_oai, bone_fracatlas and fundus_odir, of which only training rows are used. The network sees no real
