@@ -197,7 +197,9 @@ def test_the_view_follows_the_knee_and_a_grade_never_lands_on_an_ungradable_one(
     save_sample("knee_kl", tmp_path / "film.dcm")
     with label_server("knee_kl", tmp_path) as address:
         start(page, address)
-        expect(page.locator(".question h3")).to_have_text(["KL grade, right", "KL grade, left"])
+        expect(page.locator(".question h3")).to_have_text(
+            ["Kellgren-Lawrence grade, right", "Kellgren-Lawrence grade, left"]
+        )
         others = []
         for key in ("u", "u"):
             left, _, right, _ = extent_of(page, BLUE)  # the outline and the name of the knee that is asked about

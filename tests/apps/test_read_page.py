@@ -77,7 +77,9 @@ def test_a_dropped_film_finds_its_task_and_shows_what_the_reader_says(address, p
     expect(page.locator("#notice")).to_have_text(NOTICE)
     drop(page, film)
 
-    expect(page.locator(".answer h3")).to_contain_text(["KL grade, right", "KL grade, left"])
+    expect(page.locator(".answer h3")).to_contain_text(
+        ["Kellgren-Lawrence grade, right", "Kellgren-Lawrence grade, left"]
+    )
     assert page.input_value("#bundle") == "knee_kl" and page.inner_text("#study") == "Patient P7, 2024-01-02"
     for card, row in zip(page.locator(".answer").all(), shipped.read(film).to_dict("records"), strict=True):
         expect(card).to_contain_text(f"grade {row['prediction']} of 4")
