@@ -1,5 +1,6 @@
 """What a bundle predicts."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,8 @@ class Target:
         shown_score: the least score of a box that is shown, and that counts for its precision and recall.
         in_clear: whether a clear study must be free of it. A finding of it is reported either way.
         grade_column, from_grade, grades: where a table has no label for it, a column of that many grades to take one
-            from. It is ill from `from_grade` on.
+            from. It is ill from `from_grade` on. If that column is another target of the bundle, this one *follows*
+            it: its probability is the sum of those grades', so that the two cannot contradict each other.
         urgent_from: for grades, the first that cannot wait. Studies are then also ranked by their grade.
         title: what a person calls the question, if that is not plain from its name or its condition.
         advice: a sentence on what to do about a finding of it.
@@ -76,6 +78,23 @@ class Target:
     @property
     def graded(self) -> bool:
         return self.classes > 2 and self.ill_from is not None
+
+
+def grade_behind(target: Target, targets: Sequence[Target]) -> int | None:
+    """The position of the target that this one follows, if it follows any."""
+    return next((position for position, each in enumerate(targets) if each.name == target.grade_column), None)
+
+
+def contradiction(labels: Mapping[str, int], targets: Sequence[Target]) -> str:
+    """Why no one grade could give these labels, or ""."""
+    for column in {target.grade_column for target in targets} - {""}:
+        given = [target for target in targets if target.grade_column == column and target.name in labels]
+        least = max((target.from_grade for target in given if labels[target.name]), default=0)
+        below = min((target.from_grade for target in given if not labels[target.name]), default=math.inf)
+        if not least <= labels.get(column, least) < below:
+            names = [name for name in (column, *(target.name for target in given)) if name in labels]
+            return " and ".join(f"{name} is {labels[name]}" for name in names) + ", which cannot all be true"
+    return ""
 
 
 def targets_of(entries: Sequence[Mapping[str, Any]]) -> list[Target]:

@@ -34,7 +34,6 @@ def train(bundle, out, settings, *more):
         ("knee_kl", {f"{METRIC}::classes": 3}, "grading_metrics is set to 3 classes, but kl has 5"),
         ("knee_kl", {METRIC: {"_target_": "demur.engines.screening_metrics"}}, "screening_metrics needs logits"),
         ("knee_kl", {"augmentation::mixup": 0.2}, "a target has more classes"),
-        ("fundus_screening", {"targets": [GRADE, KINDS]}, "the same number of classes"),
         ("fundus_screening", {"loss": {"_target_": "demur.losses.ClinNetLoss"}}, "ClinNetLoss needs one answer"),
         ("fundus_screening", {"loss_kind": "hinge"}, "must be cross_entropy or flsd53"),
         ("fundus_screening", {"method": "msp", "score": "variance"}, 'score is "variance"'),

@@ -66,11 +66,12 @@ class FrameDataset:
         return bool(boxed.any() and (2 * boxed.sum(0) >= (self.labels > 0).sum(0)).all())
 
     def class_weights(self) -> list[list[float]]:
-        """For each target, inverse class frequencies, whose mean over the rows is 1."""
+        """For each target, inverse class frequencies, whose mean over the rows is 1, padded with zeros."""
         counts = [
             np.bincount(c[c != UNKNOWN], minlength=t.classes) for c, t in zip(self.labels.T, self.targets, strict=True)
         ]
-        return [(each.sum() / len(each) / each.clip(1)).tolist() for each in counts]
+        most = max(map(len, counts))
+        return [np.pad(each.sum() / len(each) / each.clip(1), (0, most - len(each))).tolist() for each in counts]
 
     def require_one_finding_each(self) -> bool:
         for (case, _), labels in zip(self.items, self.labels, strict=True):

@@ -12,6 +12,7 @@ from demur.imaging.geometry import Box, carry, overlaps
 from demur.inference.predictor import RawOutput, Refusal
 from demur.results.record import Answer, FoundBox, ImageResult, RegionResult, answers_of
 from demur.results.table import is_own_column
+from demur.targets import Target
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import REFUSED, decide
 
@@ -37,7 +38,7 @@ def image_results(
 
 
 def stacked(
-    outputs: Sequence[RawOutput], mirrored: bool
+    outputs: Sequence[RawOutput], targets: Sequence[Target], mirrored: bool
 ) -> tuple[list[np.ndarray], np.ndarray | None, np.ndarray | None]:
     """The raw outputs of each target, the features and the descriptors, as `Sample` and `decide` take them.
 
@@ -55,7 +56,9 @@ def stacked(
 
     answers = stack("answer")
     assert answers is not None
-    return list(answers.swapaxes(0, 1)), stack("features"), stack("descriptor")
+    widths = [target.classes if outputs[0].network.head == "logits" else None for target in targets]  # less padding
+    raw = [own[..., :width] for own, width in zip(answers.swapaxes(0, 1), widths, strict=True)]
+    return raw, stack("features"), stack("descriptor")
 
 
 def suppress(candidates: np.ndarray) -> np.ndarray:
@@ -74,7 +77,7 @@ def _regions(outputs: Sequence[RawOutput], calibration: Calibration, framing: Fr
     if not outputs:
         return
     doubts = [output.region.doubt or _unproven_part(output, calibration) for output in outputs]
-    decisions = decide(calibration, *stacked(outputs, calibration.mirrored), doubts=doubts)
+    decisions = decide(calibration, *stacked(outputs, calibration.questions, calibration.mirrored), doubts=doubts)
     by_row = zip(*map(answers_of, decisions), strict=True)
     for row, (output, answers) in enumerate(zip(outputs, by_row, strict=True)):
         region, distances = output.region, decisions[0].distance

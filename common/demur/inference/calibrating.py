@@ -82,7 +82,7 @@ def sample_of(outputs: Sequence[RawOutput], targets: Sequence[Target], mirrored:
         raise DemurError("none of the images shows what this bundle reads; `demur predict` gives each one's reason")
     cases = [output.case for output in outputs]
     body_parts = [case.extras.get("body_part", "") for case in cases]
-    raw, features, descriptors = stacked(outputs, mirrored)
+    raw, features, descriptors = stacked(outputs, targets, mirrored)
     # Copies of one picture would count as several patients, and make the sample look larger than it is.
     copies = find_near_duplicates(np.stack([output.image.signature for output in outputs]))
     return Sample(

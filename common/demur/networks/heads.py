@@ -11,28 +11,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.system.errors import DemurError
-from demur.targets import Target
+from demur.targets import Target, grade_behind
 
 OWN_LAYER = re.compile(r"\bfor_\w+")
 """The part of a weight's name that says whose it is."""
+_NEVER = -30.0  # log odds
 
 
 class PerTarget(nn.ModuleDict):
     """One layer for each target, stored under its name, so that a fine-tuned bundle may have other targets."""
 
-    def __init__(self, targets: Sequence[Target], make: Callable[[], nn.Module]) -> None:
-        super().__init__({"for_" + re.sub(r"\W", "_", target.name): make() for target in targets})
+    def __init__(self, targets: Sequence[Target], make: Callable[[Target], nn.Module]) -> None:
+        super().__init__({"for_" + re.sub(r"\W", "_", target.name): make(target) for target in targets})
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, ...) to (B, T, ...)."""
         return torch.stack([layer(features) for layer in self.values()], 1)
 
 
-def shared_classes(targets: Sequence[Target]) -> int:
-    if len(counts := {target.classes for target in targets}) != 1:
-        raise DemurError("the targets of one network must have the same number of classes; use a bundle for each")
-    return counts.pop()
+class ClassLayers(PerTarget):
+    """Features (B, ..., D) to each target's log odds against its class 0, (B, T, ..., heads, K - 1).
+
+    K is the most classes that any target has, and one with fewer is padded with odds that are all but zero. A target
+    that follows a grade has no layer: its odds are those of the grades on the two sides of its line.
+    """
+
+    def __init__(self, targets: Sequence[Target], width: int, heads: int = 1) -> None:
+        own = [target for target in targets if grade_behind(target, targets) is None]
+        super().__init__(own, lambda target: nn.Linear(width, heads * (target.classes - 1)))
+        self.targets, self.own, self.heads = list(targets), [target.name for target in own], heads
+
+    def forward(self, features: Tensor) -> Tensor:
+        layers = zip(self.own, self.values(), strict=True)
+        odds = {name: layer(features).unflatten(-1, (self.heads, -1)) for name, layer in layers}
+        for target in (target for target in self.targets if target.name not in self.own):
+            logits, line = against_class_zero(odds[target.grade_column]), target.from_grade
+            odds[target.name] = logits[..., line:].logsumexp(-1, True) - logits[..., :line].logsumexp(-1, True)
+        most = max(target.classes for target in self.targets)
+        padded = [functional.pad(odds[each.name], (0, most - each.classes), value=_NEVER) for each in self.targets]
+        return torch.stack(padded, 1)
 
 
 def against_class_zero(odds: Tensor) -> Tensor:
@@ -51,7 +68,7 @@ class SlotHead(nn.Module):
         super().__init__()
         self.hidden = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(dropout))
         self.boxes = nn.Linear(2 * width, 4 * slots)
-        self.confidence = PerTarget(targets, lambda: nn.Linear(2 * width, slots))
+        self.confidence = PerTarget(targets, lambda _: nn.Linear(2 * width, slots))
 
     def forward(self, maps: Sequence[Tensor], patches: Tensor, size: Sequence[int]) -> dict[str, Tensor]:
         hidden = self.hidden(patches.mean(1))
@@ -84,7 +101,7 @@ class DenseHead(nn.Module):
         self.coarse = nn.Conv2d(channels[1], width, 1)
         self.context = nn.ModuleList(nn.Conv2d(width, width, 3, padding=gap, dilation=gap) for gap in (2, 4))
         self.tower = nn.Sequential(nn.GELU(), nn.Conv2d(width, width, 3, padding=1), nn.GELU())
-        self.cells = PerTarget(targets, lambda: _cell_layer(width))
+        self.cells = PerTarget(targets, lambda _: _cell_layer(width))
 
     def forward(self, maps: Sequence[Tensor], patches: Tensor, size: Sequence[int]) -> dict[str, Tensor]:
         coarse = self.coarse(maps[1])

@@ -10,7 +10,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from demur.networks.backbone import Backbone
-from demur.networks.heads import DenseHead, PerTarget, SlotHead, against_class_zero, shared_classes
+from demur.networks.heads import ClassLayers, DenseHead, SlotHead, against_class_zero
 from demur.networks.intensity import Normalise
 from demur.networks.tracing import Traceable
 from demur.system.errors import DemurError
@@ -92,7 +92,7 @@ class HybridNet(Traceable):
         own_statistics: bool = False,
     ) -> None:
         super().__init__((1, *image_size))
-        classes = shared_classes(targets)
+        classes = max(target.classes for target in targets)
         if box_head not in ("none", "slots", "dense"):
             raise DemurError(f'box_head is "{box_head}", but must be none, slots or dense')
         if (box_head != "none" and classes != 2) or (exclusive and (classes != 2 or len(targets) < 2)):
@@ -113,7 +113,7 @@ class HybridNet(Traceable):
             nn.Linear(width, width),
             nn.GELU(),
             nn.Dropout(dropout),
-            PerTarget(targets, lambda: nn.Linear(width, classes - 1)),
+            ClassLayers(targets, width),
         )
         self.box_head: nn.Module | None = None
         self.outlined = [box_head == "dense" and target.name in outlined for target in targets]
@@ -129,7 +129,7 @@ class HybridNet(Traceable):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         maps = self._maps(images)
         tokens = self.transformer(maps[-1])
-        odds = self.class_head(tokens[:, 0]).float()
+        odds = self.class_head(tokens[:, 0])[:, :, 0].float()
         outputs = self.box_head(maps, tokens[:, 1:], images.shape[-2:]) if self.box_head else {}
         if "peak" in outputs:
             odds = odds + 2 * (outputs.pop("peak")[..., None] + 1)  # the focal loss keeps the heat's logits small

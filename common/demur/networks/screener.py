@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from demur.networks.backbone import Backbone
 from demur.networks.frozen import Augment, FrozenEncoder, seeded_view
-from demur.networks.heads import PerTarget, against_class_zero, shared_classes
+from demur.networks.heads import ClassLayers, against_class_zero
 from demur.networks.intensity import Normalise
 from demur.networks.tracing import Traceable
 from demur.system.errors import DemurError
@@ -107,10 +107,9 @@ class LinearHeads(nn.Module):
 
     def __init__(self, targets: Sequence[Target], width: int, members: int, dropout: float, standardise: bool) -> None:
         super().__init__()
-        self.heads = 1 + members
         self.scale = nn.BatchNorm1d(width, affine=False, momentum=None) if standardise else nn.Identity()
         self.dropout = nn.Dropout(dropout)
-        self.linear = PerTarget(targets, lambda: nn.Linear(width, self.heads * (shared_classes(targets) - 1)))
+        self.linear = ClassLayers(targets, width, 1 + members)
         for weight in self.linear.parameters():
             nn.init.normal_(weight, std=0.1 / width**0.5)
 
@@ -129,7 +128,7 @@ class LinearHeads(nn.Module):
         return self._logits(self.scale(summaries)[:, None] * masks)[:, :, :, 0]
 
     def _logits(self, features: Tensor) -> Tensor:
-        return against_class_zero(self.linear(features).unflatten(-1, (self.heads, -1)))
+        return against_class_zero(self.linear(features))
 
 
 class Screener(Traceable):
@@ -195,7 +194,7 @@ class Screener(Traceable):
         """Maps over one image (1, 3, H, W), by title: the patches that each target's head takes most for disease."""
         patches = self.encoder.patches(image)[0]
         field = patches.any(0)
-        odds = self.heads(patches[:, field].T)["logits"][..., -1].mean(2)
+        odds = self.heads(patches[:, field].T)["logits"][..., 1:].logsumexp(-1).mean(2)
         maps = odds.new_zeros(len(self.names), *field.shape)
         maps[:, field] = (odds - odds.quantile(0.75, 0)).clamp(min=0).T
         return {f"Most like {name}": each for name, each in zip(self.names, maps, strict=True)}

@@ -98,12 +98,14 @@ def load_tensors(path: Path, way_out: str = _RESTORE_WEIGHTS) -> Any:
 
 
 def load_weights(network: nn.Module, path: Path, other_targets: bool = False) -> nn.Module:
-    """With `other_targets`, a target that the file lacks starts from the layers of the file's first."""
+    """With `other_targets`, a target that the file lacks starts from the layers of the file's first, if they fit."""
     try:
         state = load_tensors(path)
         if other_targets:
             first = {OWN_LAYER.sub("", name): tensor for name, tensor in reversed(state.items())}
-            own = {name: first.get(OWN_LAYER.sub("", name)) for name in network.state_dict() if OWN_LAYER.search(name)}
+            own = {name: fresh for name, fresh in network.state_dict().items() if OWN_LAYER.search(name)}
+            like = {name: first.get(OWN_LAYER.sub("", name), fresh) for name, fresh in own.items()}
+            own |= {name: tensor for name, tensor in like.items() if tensor.shape == own[name].shape}
             state = own | {name: tensor for name, tensor in state.items() if name in own or not OWN_LAYER.search(name)}
         network.load_state_dict(state)
     except (RuntimeError, TypeError, AttributeError) as error:

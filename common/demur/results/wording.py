@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from demur.targets import Target
+from demur.targets import Target, grade_behind
 from demur.uncertainty.calibration import HEALTHY, Calibration
 from demur.uncertainty.decision import ACCEPTED
 from demur.uncertainty.statement import conditions_cleared, listed, percent
@@ -138,7 +138,8 @@ def _findings(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer
     """What was found, the likeliest first. Grades are given for the healthy too, with a mark if they are in doubt."""
     phrases = []
     for region, answer in sorted(read, key=lambda pair: -pair[1].priority):
-        if answer.prediction is not None and (answer.is_finding or answer.target.graded):
+        follows = grade_behind(answer.target, study.calibration.questions) is not None  # which says it better
+        if answer.prediction is not None and (answer.is_finding or answer.target.graded) and not follows:
             place = place_name(region.side, region.part.label if region.part else "")
             phrase = _short_finding(answer.target, answer.prediction, place)
             phrases.append(phrase if answer.is_finding or study.accepted else f"{phrase} (not certain)")
@@ -464,7 +465,7 @@ def _grades_by_side(study: "StudyResult") -> dict[tuple[str, str], tuple["Region
 
 def _short_finding(target: Target, prediction: int, place: str) -> str:
     """For instance "right knee KL 3", or "glaucoma (left)"."""
-    if target.graded:
+    if target.graded and not (target.names and target.title):  # with both, its names can stand alone
         return f"{place} {_scale_name(target)} {target.names[prediction] if target.names else prediction}".strip()
     name = _without_article(target.disease) if target.binary else class_names(target)[prediction].lower()
     return f"{name} ({place})" if place else name

@@ -92,13 +92,16 @@ def kernel_inputs(features: np.ndarray, descriptors: np.ndarray | None) -> np.nd
 
 
 def cross_fit(
-    target: Target, sample: TargetSample, kernel: Kernel, inputs: np.ndarray, teaching: np.ndarray, folds: np.ndarray
+    target: Target, sample: TargetSample, possible: np.ndarray, kernel: Kernel, inputs: np.ndarray, folds: np.ndarray
 ) -> tuple[Correction, np.ndarray]:
-    """The correction fitted on the rows in the mask `teaching`, and every row's logits as corrected without its fold.
+    """The correction fitted on the rows that teach, and every row's logits as corrected without its fold.
 
     Of a few strengths, the one with the least out-of-fold loss is taken.
+
+    Args:
+        possible: (N, K), the classes that each row's truth is among. A row that has them all does not teach.
     """
-    labels, basis = sample.labels, kernel.basis()
+    labels, basis, teaching = possible, kernel.basis(), ~possible.all(1)
     evidential = sample.head == "nig"
     cut_points = CutPoints.fit(sample.raw[teaching], labels[teaching], target.classes) if evidential else None
     logits, features = _as_logits(sample.raw, cut_points), kernel(inputs) @ basis
@@ -115,7 +118,7 @@ def cross_fit(
 
     def log_loss(corrected: np.ndarray) -> float:
         logs = special.log_softmax(_mean_of_samples(corrected[teaching]), axis=1)
-        return float(-logs[np.arange(len(logs)), labels[teaching]].mean())
+        return float(-special.logsumexp(logs, 1, labels[teaching]).mean())
 
     tried = {strength: out_of_fold(strength) for strength in _STRENGTHS}
     best = min(tried, key=lambda strength: log_loss(tried[strength]))
@@ -139,7 +142,6 @@ def _directions(target: Target) -> np.ndarray:
 def _logistic(logits: np.ndarray, features: np.ndarray, labels: np.ndarray, directions: np.ndarray) -> Correction:
     """Minimise the log loss plus half the squared weights. The gain is pulled towards 1, and the bias weakly to 0."""
     classes = logits.shape[1]
-    truth = np.eye(classes)[labels]
     pull = np.concatenate([[1.0], np.full(classes, 0.1), np.ones(features.shape[1] * len(directions))])
 
     def unpack(x: np.ndarray) -> Correction:
@@ -148,10 +150,11 @@ def _logistic(logits: np.ndarray, features: np.ndarray, labels: np.ndarray, dire
 
     def loss_and_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
         logs = special.log_softmax(unpack(x)(logits, features), axis=1)
-        excess = np.exp(logs) - truth
+        of_the_truth = special.logsumexp(logs, 1, labels, keepdims=True)
+        excess = np.exp(logs) - np.exp(np.where(labels, logs - of_the_truth, -np.inf))
         of_weights = features.T @ (excess @ directions.T)
         gradient = np.concatenate([[(excess * logits).sum()], excess.sum(0), of_weights.ravel()])
-        return -(truth * logs).sum() + pull @ x**2 / 2, gradient + pull * x
+        return -of_the_truth.sum() + pull @ x**2 / 2, gradient + pull * x
 
     best = scipy.optimize.minimize(loss_and_gradient, np.zeros(len(pull)), jac=True, method="L-BFGS-B", tol=1e-6)
     return unpack(best.x)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from demur.targets import grade_behind
 from demur.uncertainty.adaptation import kernel_inputs
 from demur.uncertainty.calibration import Calibration, TargetCalibration, accepted_by
-from demur.uncertainty.predictions import Predictions, nig_variances
+from demur.uncertainty.predictions import LogitScaling, Predictions, nig_variances
 
 ACCEPTED, REFERRED, REFUSED = STATUSES = ("accepted", "referred", "refused")
 
@@ -82,13 +83,18 @@ def decide(
 def _predict(
     calibration: Calibration, raw: Sequence[np.ndarray], features: np.ndarray | None, descriptors: np.ndarray | None
 ) -> Iterator[Predictions]:
-    """Each target's calibrated predictions, after its correction for the site if it has one."""
+    """Each target's calibrated predictions, after its correction for the site, or from the grade that it follows."""
     corrections = calibration.adaptation.corrections if calibration.adaptation else {}
     if calibration.adaptation and features is not None:
         likeness = calibration.adaptation.kernel(kernel_inputs(features, descriptors))
-    for fitted, outputs in zip(calibration.targets, raw, strict=True):
-        correction = corrections.get(fitted.target.name)
-        predictions = fitted.predict(correction(outputs, likeness) if correction else outputs, calibration.promises)
+    own = [corrections.get(target.name) for target in calibration.questions]
+    corrected = [each(outputs, likeness) if each else outputs for each, outputs in zip(own, raw, strict=True)]
+    for fitted, correction, outputs, logits in zip(calibration.targets, own, raw, corrected, strict=True):
+        if (source := grade_behind(fitted.target, calibration.questions)) is not None:
+            scaling = calibration.targets[source].scaling
+            assert isinstance(scaling, LogitScaling)
+            logits = scaling.beyond(corrected[source], fitted.target.from_grade)
+        predictions = fitted.predict(logits, calibration.promises)
         if correction and correction.cut_points:  # the evidential head's own scores are still reported
             predictions = replace(predictions, scores={**predictions.scores, **nig_variances(outputs)})
         yield predictions

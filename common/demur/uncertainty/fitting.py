@@ -9,12 +9,12 @@ import pandas as pd
 
 from demur.data.splits import deal
 from demur.system.errors import DemurError
-from demur.targets import UNKNOWN, Target
+from demur.targets import UNKNOWN, Target, grade_behind
 from demur.uncertainty.adaptation import FOLDS, Adaptation, Kernel, cross_fit, kernel_inputs
 from demur.uncertainty.calibration import Calibration, ClearRule, TargetCalibration, accepted_by, asks_one_question
 from demur.uncertainty.clearing import StudyRows, fit_clear_rule
 from demur.uncertainty.out_of_distribution import BodyPartCheck, OodDetector
-from demur.uncertainty.predictions import SCALINGS, Scaling
+from demur.uncertainty.predictions import SCALINGS, LogitScaling, Scaling, as_mask
 from demur.uncertainty.promises import Plan, Promises
 from demur.uncertainty.sample import CALIBRATION, TEST, TRAINING, TUNING, Sample, TargetSample, one_per_patient
 from demur.uncertainty.target_fitting import fit_target, referring_all, trust_in_labels
@@ -81,14 +81,16 @@ def fit(
         for raw, labels in zip(sample.raw, sample.labels.T, strict=True)
     ]
     adaptation, rows = _adapt(sample, targets, rows, tuning & eligible, seed) if plan.adapt else (None, rows)
+    scalings, rows = _follow_grades(sample, targets, rows, tuning, earlier)
 
     fitted = []
     for target, own in zip(targets, rows, strict=True):
+        scaling = scalings.get(target.name)
         if (own.known & tuning).any() and (own.known & calibration).any():
             parts = own[own.known & tuning], own[own.judged & calibration]
-            fitted.append(fit_target(target, *parts, limits, seed, images, overlapping=not plan.is_exact))
+            fitted.append(fit_target(target, *parts, limits, seed, images, not plan.is_exact, scaling=scaling))
         else:  # one target's lack of labels does not hold up the others
-            fitted.append(referring_all(target, _scaling_without_labels(target, own, earlier)))
+            fitted.append(referring_all(target, scaling or _scaling_without_labels(target, own, earlier)))
     if not any(each.patients for each in fitted):
         raise DemurError("too few images have a label to calibrate on; a few hundred are needed")
 
@@ -193,14 +195,53 @@ def _adapt(
         raise DemurError("adapting needs the model's features, which a table does not have; adapt a bundle instead")
     inputs = kernel_inputs(sample.features, sample.descriptors)
     kernel, corrections, corrected = Kernel.fit(inputs[teaching], seed), {}, []
-    for target, own in zip(targets, rows, strict=True):
-        teachers = teaching & own.known
-        if len(np.unique(own.groups[teachers])) >= _FEWEST_PATIENTS and len(np.unique(own.labels[teachers])) > 1:
+    for position, (target, own) in enumerate(zip(targets, rows, strict=True)):
+        possible = _possible_classes(sample, targets, position) | ~(teaching & own.answered)[:, None]
+        teachers = ~possible.all(1)
+        enough = len(np.unique(own.groups[teachers])) >= _FEWEST_PATIENTS and not possible[teachers].all(0).any()
+        if enough and grade_behind(target, targets) is None:
             folds = _deal(sample, teachers, {str(fold): 1 for fold in range(FOLDS)}, seed)
-            corrections[target.name], logits = cross_fit(target, own, kernel, inputs, teachers, folds)
+            corrections[target.name], logits = cross_fit(target, own, possible, kernel, inputs, folds)
             own = replace(own, head="logits", raw=logits)
         corrected.append(own)
     return Adaptation(kernel, corrections), corrected
+
+
+def _possible_classes(sample: Sample, targets: Sequence[Target], position: int) -> np.ndarray:
+    """(N, K): the classes of one target that each row's labels allow. Its followers' labels narrow a missing grade."""
+    grades = np.arange(targets[position].classes)
+    possible = as_mask(sample.labels[:, position], len(grades))
+    for target, labels in zip(targets, sample.labels.T, strict=True):
+        if grade_behind(target, targets) == position:
+            narrower = possible & as_mask(labels, 2)[:, (grades >= target.from_grade).astype(int)]
+            possible = np.where(narrower.any(1, keepdims=True), narrower, possible)
+    return possible
+
+
+def _follow_grades(
+    sample: Sample,
+    targets: Sequence[Target],
+    rows: Sequence[TargetSample],
+    tuning: np.ndarray,
+    earlier: Calibration | None,
+) -> tuple[dict[str, Scaling], list[TargetSample]]:
+    """The scalings of each grade that has followers, and of those; and the rows, with the followers' outputs replaced.
+
+    The grade is scaled on all their labels. A follower takes its probabilities from the grade, and changes nothing.
+    """
+    scalings, followed = dict[str, Scaling](), list(rows)
+    for position, target in enumerate(targets):
+        if (source := grade_behind(target, targets)) is None:
+            continue
+        grade, own, possible = targets[source], rows[source], _possible_classes(sample, targets, source)
+        if grade.name not in scalings:
+            known = tuning & own.answered & ~possible.all(1)
+            fitted = LogitScaling.fit(own.raw[known], possible[known], grade.classes) if known.any() else None
+            scalings[grade.name] = fitted or _scaling_without_labels(grade, own, earlier)
+        scaling, scalings[target.name] = scalings[grade.name], LogitScaling.unchanged(2)
+        assert isinstance(scaling, LogitScaling)
+        followed[position] = replace(rows[position], raw=scaling.beyond(own.raw, target.from_grade))
+    return scalings, followed
 
 
 def _scaling_without_labels(target: Target, rows: TargetSample, earlier: Calibration | None) -> Scaling:

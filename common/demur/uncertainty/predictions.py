@@ -38,8 +38,15 @@ class LogitScaling:
     def each(self, logits: np.ndarray) -> np.ndarray:
         return special.softmax(logits / self.temperature + self.bias, axis=-1)
 
+    def beyond(self, logits: np.ndarray, grade: int) -> np.ndarray:
+        """The scaled logits of a target that asks whether the grade is at least this one, with a last axis of 2."""
+        below, above = np.split(self.each(logits), [grade], axis=-1)
+        return np.log(np.stack([below.sum(-1), above.sum(-1)], -1) + _TINY)
+
     @classmethod
     def fit(cls, logits: np.ndarray, labels: np.ndarray, classes: int) -> "LogitScaling":
+        """`labels` are classes (N,); or a mask (N, K) of those that each row's truth is known to be among."""
+
         def unpack(x: np.ndarray) -> "LogitScaling":
             return cls(float(np.exp(x[0])), x[1:].tolist())
 
@@ -85,8 +92,13 @@ SCALINGS: dict[str, type[LogitScaling] | type[CutPoints]] = {"logits": LogitScal
 """By the kind of the network's head."""
 
 
+def as_mask(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Classes (N,) as a mask (N, K), in which an unknown one may be any. A mask stays as it is."""
+    return labels if labels.ndim == 2 else (labels[:, None] == np.arange(classes)) | (labels[:, None] < 0)
+
+
 def _log_loss(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    return float(-np.log(probabilities[np.arange(len(labels)), labels] + _TINY).sum())
+    return float(-np.log((probabilities * as_mask(labels, probabilities.shape[1])).sum(1) + _TINY).sum())
 
 
 def nig_variances(nig: np.ndarray) -> dict[str, np.ndarray]:

@@ -61,6 +61,7 @@ def fit_target(
     images: int | None = None,
     overlapping: bool = False,
     sweeps: bool = True,
+    scaling: Scaling | None = None,
 ) -> TargetCalibration:
     """Settle every choice on `tuning`, and set the thresholds on one image of each patient of `calibration`.
 
@@ -68,9 +69,10 @@ def fit_target(
         calibration: may hold `UNGRADABLE` rows, which count against the rules, and play no part in the sets.
         images: how many were labelled in all, for planning.
         overlapping: whether the calibration rows are among the tuning rows.
+        scaling: one that is settled already.
     """
     everyone = tuning if overlapping else _joined(tuning, calibration[calibration.known])
-    scaling = SCALINGS[tuning.head].fit(tuning.raw, tuning.labels, target.classes)
+    scaling = scaling or SCALINGS[tuning.head].fit(tuning.raw, tuning.labels, target.classes)
     score = _choose_score(Predictions.of(tuning.raw, scaling, target, promises), tuning, promises, overlapping)
     for_sets, for_rules = _divide(calibration, seed) if score == SET_SIZE else (calibration, calibration)
     set_scores = _set_scores(target, for_sets[for_sets.known], scaling, promises, seed)

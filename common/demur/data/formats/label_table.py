@@ -14,7 +14,7 @@ from demur.data.formats.image_names import ImageNames
 from demur.data.formats.spreadsheet import Sheet, read_sheet, tidy_name
 from demur.system.console import count, warn
 from demur.system.errors import DemurError
-from demur.targets import Target
+from demur.targets import Target, contradiction
 
 _YES_OR_NO = {
     **dict.fromkeys(("yes", "y", "true", "positive", "present", "abnormal"), 1),
@@ -58,14 +58,16 @@ def read_label_table(path: Path, targets: Sequence[Target]) -> list[Case]:
     possible_patients = _numbered(sheet, further.possible_patient)
     derived, grade_faults = _labels_from_grades(sheet, columns, targets, path)
 
-    files = ImageNames(path.parent)
+    files, grade_columns = ImageNames(path.parent), {target.grade_column for target in targets}
     cases, faults = [], []
     first: dict[tuple[Path, str], Case] = {}
     for position, (number, row) in enumerate(sheet.rows.items()):
-        case, problems = _parse_row({name: known(row[index]) for name, index in columns.items()}, targets, path)
-        extras = {**case.extras, **{name: cells[position] for name, cells in further.subgroups.items()}}
+        cells = {name: known(row[index]) for name, index in columns.items() if name not in grade_columns}
+        case, problems = _parse_row(cells, targets, path)
+        extras = {**case.extras, **{name: values[position] for name, values in further.subgroups.items()}}
         labels = {**derived[number], **case.labels}
-        problems += grade_faults[number]
+        labels = {target.name: labels[target.name] for target in targets if target.name in labels}
+        problems += [*grade_faults[number], *filter(None, [contradiction(labels, targets)])]
         case = replace(case, labels=labels, row=number, extras=extras, possible_patient=possible_patients.get(number))
         case = replace(case, path=files.path_of(case.image))
         if any(row[len(sheet.header) :]):
@@ -111,7 +113,7 @@ def _parse_row(cells: Mapping[str, str], targets: Sequence[Target], path: Path) 
 def _labels_from_grades(
     sheet: Sheet, columns: Mapping[str, int], targets: Sequence[Target], path: Path
 ) -> tuple[dict[int, dict[str, int]], dict[int, list[str]]]:
-    """By row, the labels that the targets' grade columns imply, and the faults in those columns."""
+    """By row, the grades in the targets' grade columns and the labels that they imply; and the faults there."""
     labels: dict[int, dict[str, int]] = defaultdict(dict)
     faults: dict[int, list[str]] = defaultdict(list)
     for index, name in enumerate(sheet.header):
@@ -123,6 +125,7 @@ def _labels_from_grades(
             text = known(row[index])
             if (grade := parse_label(text, scale)) is not None:
                 labels[number] |= {target.name: int(grade >= target.from_grade) for target in derived}
+                labels[number][derived[0].grade_column] = grade
             elif (ill := _YES_OR_NO.get(text.lower())) is not None:  # yes does not say how ill
                 labels[number] |= {target.name: ill for target in derived if not ill or target.from_grade == 1}
             elif text and any(known(row[columns[target.name]]) for target in derived if target.name in columns):
