@@ -121,10 +121,10 @@ def test_the_ratio_is_the_cups_height_over_the_discs(cup):
         assert np.hypot(*(np.array(outline.points) - (300, 200)).T) == pytest.approx(radius, abs=1.2)
 
 
-def test_a_photograph_without_a_whole_disc_gets_no_ratio_and_one_without_any_is_doubted():
+def test_a_photograph_without_a_whole_disc_gets_no_ratio_and_is_doubted():
     absent, cut_off = (OpticDisc(by_colour)(retina(at), Region(Box(0, 0, 400, 400))) for at in ((900, 0), (392, 200)))
     assert absent.doubt == NO_DISC and not absent.measurements
-    assert "cut off" in cut_off.left_out["cdr_vertical"] and not cut_off.measurements
+    assert cut_off.doubt == NO_DISC and not cut_off.measurements
 
 
 def test_each_sure_lesion_gets_a_ring_around_it_and_a_faint_one_none():

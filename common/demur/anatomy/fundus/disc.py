@@ -27,9 +27,13 @@ FRAME = (128, 128)
 
 _CLOSE_UP = 1.9  # the side of the second frame, in disc diameters
 _DIAMETER = (0.3, 0.8)  # of the disc, as a share of that side
-_MOST_OBLONG = 1.45
-_LEAST_CERTAINTY = 0.8  # the mean probability within the disc
-_LEAST_LIT = 0.9  # the share of the disc's surroundings that lies within the field of view
+_LEAST_AREA = 0.04  # of the close-up, of which a disc fills about a fifth
+_MOST_OBLONG = 1.55
+_LEAST_LIKENESS = 0.89
+# Of each pair, the first is the least for a disc to be in view, and the second for it to be measured.
+_CERTAINTY = (0.75, 0.87)  # the mean probability within it
+_LIT = (0.72, 0.88)  # the share of its surroundings that lies within the field of view
+_NOT_IN_VIEW = "the optic disc is not in view"
 
 
 class OpticDisc:
@@ -51,13 +55,12 @@ class OpticDisc:
 
     def __call__(self, picture: Picture, region: Region) -> Evidence:
         if (window := self._close_up(picture, region.box)) is None:
-            return Evidence(left_out={NAME: "the optic disc is not in view"}, doubt=NO_DISC)
+            return Evidence(left_out={NAME: _NOT_IN_VIEW}, doubt=NO_DISC)
         frame = cut_colour(picture.pixels, window, FRAME)
         disc, cup = probabilities(self.network, frame)
-        if not (within := largest_part(disc)).any():
-            return Evidence(left_out={NAME: "the optic disc is not in view"}, doubt=NO_DISC)
+        within = largest_part(disc)
         if fault := _fault(frame, disc, within):
-            return Evidence(left_out={NAME: fault})
+            return Evidence(left_out={NAME: fault}, doubt=NO_DISC if fault == _NOT_IN_VIEW else "")
 
         near = ndimage.binary_dilation(within, iterations=3)
         maps = {"disc": disc * near, "cup": np.minimum(cup, disc) * near}
@@ -118,7 +121,7 @@ class OpticDisc:
             return {}
         frame = cut_colour(picture.pixels, window, FRAME)
         disc = probabilities(self.network, frame)[0]
-        if not (within := largest_part(disc)).any() or _fault(frame, disc, within):
+        if _fault(frame, disc, within := largest_part(disc)):
             return {}
         rows, columns = picture.pixels.shape[:2]
         scale = FRAME[1] / window.width
@@ -134,14 +137,28 @@ def height_of(inside: np.ndarray) -> float:
 
 
 def _fault(frame: np.ndarray, disc: np.ndarray, within: np.ndarray) -> str:
-    rows, columns = within.any(1).sum(), within.any(0).sum()
+    """Why a close-up gives no ratio, or "". `within` is the mask of its likeliest disc."""
+    if within.mean() < _LEAST_AREA or disc[within].mean() < _CERTAINTY[0]:
+        return _NOT_IN_VIEW
     around = frame.max(0)[ndimage.binary_dilation(within, iterations=4) & ~within]
-    if not around.size or (around > 0.15 * np.median(frame.max(0)[within])).mean() < _LEAST_LIT:
-        return "the optic disc is cut off by the edge of the photograph"
-    is_round = max(rows, columns) <= _MOST_OBLONG * min(rows, columns)
-    if not (is_round and _DIAMETER[0] <= rows / FRAME[0] <= _DIAMETER[1] and disc[within].mean() >= _LEAST_CERTAINTY):
+    lit = (around > 0.15 * np.median(frame.max(0)[within])).mean() if around.size else 0
+    if lit < _LIT[1]:
+        return _NOT_IN_VIEW if lit < _LIT[0] else "the optic disc touches the edge of the photograph"
+    fits = _DIAMETER[0] <= within.any(1).mean() <= _DIAMETER[1]
+    if not fits or disc[within].mean() < _CERTAINTY[1] or _likeness_to_an_ellipse(within) < _LEAST_LIKENESS:
         return "the edge of the optic disc is not clear"
     return ""
+
+
+def _likeness_to_an_ellipse(mask: np.ndarray) -> float:
+    """Its intersection over union with the ellipse of the same moments; 0 if that is too oblong for a disc."""
+    pixels = np.argwhere(mask)
+    spread, offsets = np.cov(pixels.T), np.indices(mask.shape).transpose(1, 2, 0) - pixels.mean(0)
+    narrow, wide = np.linalg.eigvalsh(spread)
+    if wide > _MOST_OBLONG**2 * narrow:
+        return 0.0
+    ellipse = (offsets @ np.linalg.inv(spread) * offsets).sum(-1) <= 4
+    return float((ellipse & mask).sum() / (ellipse | mask).sum())
 
 
 def _rim(inside: np.ndarray, x: float, y: float, points: int = 32) -> np.ndarray:
@@ -149,7 +166,8 @@ def _rim(inside: np.ndarray, x: float, y: float, points: int = 32) -> np.ndarray
     angles, steps = np.linspace(0, 2 * np.pi, points, endpoint=False), np.arange(FRAME[0] // 2) + 0.5
     directions = np.column_stack([np.cos(angles), np.sin(angles)])
     across, down = (np.array([x, y]) - 0.5)[:, None, None] + directions.T[..., None] * steps
-    return (x, y) + directions * ndimage.map_coordinates(inside, [down, across], order=1).sum(1, keepdims=True)
+    lengths = ndimage.map_coordinates(inside, [down, across], order=1).sum(1, keepdims=True)
+    return (x, y) + directions * ndimage.gaussian_filter1d(lengths, 1, axis=0, mode="wrap")
 
 
 def _square(box: Box, times: float = 1.0) -> Box:
