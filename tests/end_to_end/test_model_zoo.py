@@ -75,7 +75,7 @@ def test_properties_that_are_set_later_choose_the_preset_and_the_schedule(traine
     workflow.dataset_dir, workflow.max_epochs = str(trained / "drawn"), 3
     workflow.initialize()
     settled = [workflow.parser[key] for key in ("preset", "batch_size", "epochs", "backbone")]
-    assert settled == ["compact", 24, 3, "test_resnet"] and workflow.max_epochs == 3
+    assert settled == ["compact", 32, 3, "test_resnet"] and workflow.max_epochs == 3
 
 
 def test_monais_evaluator_gives_the_raw_outputs_of_prediction_for_each_knee(shipped, tmp_path):

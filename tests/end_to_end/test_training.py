@@ -40,7 +40,10 @@ def test_mlflow_has_settings_code_data_curves_results_and_the_bundle(trained, sc
     assert (run.data.params["preset"], run.data.params["image_size"]) == ("demo", "[32, 64]")
     assert len(run.data.tags["data.fingerprint"]) == 64 and run.data.tags["demur.version"] == demur.__version__
     identifier = pd.read_csv(trained / "test/predictions.csv").calibration[0]
-    assert (run.data.tags["calibration"], run.data.tags["validated"]) == (identifier, "here")
+    assert (run.data.tags["calibration"], run.data.tags["validated"]) == (
+        identifier,
+        "elsewhere",
+    )  # the images were drawn
     curve = client.get_metric_history(run.info.run_id, "val_qwk")
     assert [point.step for point in curve] == [1, 2, 3, 4]
     assert run.data.metrics["best_val_qwk"] == max(point.value for point in curve)
@@ -240,7 +243,7 @@ def test_cross_validation_scores_each_patient_once_with_a_model_that_never_saw_t
         reader.calibration.plan.rows == "cross_fitted"
         and reader.calibration.targets[0].patients == pooled.patient.nunique()
     )
-    assert reader.read(pooled.image[0]).validated[0] == "here"
+    assert reader.bundle.calibrated_here and reader.read(pooled.image[0]).validated[0] == "elsewhere"  # being drawn
 
 
 def test_an_ensemble_answers_with_the_mean_of_its_runs_and_calibrates_on_patients_that_none_saw(trained, tmp_path):

@@ -84,10 +84,37 @@ def same_pictures(keys: Sequence[str], others: Sequence[str]) -> list[list[int]]
     return [(key and files.get(key[:KEY_LENGTH])) or copies(key) for key in keys]
 
 
+def recognised(images: Sequence[tuple[str, np.ndarray]], seen: Collection[str]) -> list[bool]:
+    """As `among`, for the digests and signatures of all of a table's images.
+
+    A hash now and then takes another patient's picture for a copy. Where the file that was seen is in the table too,
+    the two pictures themselves are compared, as they were when the table was split.
+    """
+    keys = [key_of(*image) for image in images]
+    files, present = {key[:KEY_LENGTH] for key in seen}, {key[:KEY_LENGTH] for key in keys}
+    originals = np.array([each for digest, each in images if digest[:KEY_LENGTH] in files], np.float32)
+    by_hash = among(keys, seen), among(keys, [key for key in seen if key[:KEY_LENGTH] not in present])
+
+    def is_copy(signature: np.ndarray) -> bool:
+        thumbnail = signature.astype(np.float32).reshape(SIGNATURE_PIXELS, -1)
+        views = np.reshape([thumbnail, thumbnail[::-1], thumbnail[:, ::-1]], (3, -1))
+        return bool((np.abs(originals @ views.T) > _LEAST_CORRELATION).any())
+
+    return [
+        alike and (digest[:KEY_LENGTH] in files or like_an_absent_one or is_copy(signature))
+        for (digest, signature), alike, like_an_absent_one in zip(images, *by_hash, strict=True)
+    ]
+
+
+def were_seen(cases: Sequence[Case], seen: Collection[str]) -> list[bool]:
+    """For each of a table's cases, whether its image is `recognised`."""
+    return recognised(_digests_and_signatures(cases), seen)
+
+
 def of_seen_patients(cases: Sequence[Case], keys: Collection[str]) -> list[bool]:
-    """For each case, whether its patient has an image among these cases that is `among` the keys."""
+    """For each case, whether its patient has an image among these cases that was seen."""
     people = [unpadded(person_of(case)) for case in cases]
-    seen = set(compress(people, among(image_keys(cases), keys)))
+    seen = set(compress(people, were_seen(cases, keys)))
     return [person in seen for person in people]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from demur.config.running import RunningConfig, running_config
 from demur.config.settings import Settings
 from demur.data.cache import FeatureCache
 from demur.data.cases import SPLITS, Case, any_synthetic
-from demur.data.seen import among
+from demur.data.seen import recognised
 from demur.data.splits import write_label_table
 from demur.data.training_data import TrainingData, moved
 from demur.engines.distillation import Distillation
@@ -192,15 +193,17 @@ class TrainingRun:
     def _first_state(self) -> dict[str, Any]:
         """A bundle inherits what its parent and its teacher have already seen."""
         synthetic, trained_before = any_synthetic(self.data.cases), set[str]()
-        held_out = {self.data.key(case) for case in self._as_calibrated() if case.split in ("calibration", "test")}
+        cases, cache = self._as_calibrated(), self.data.cache
+        images = [(cache.digests[case.path], cache.summaries[case.path].signature) for case in cases]
         for name in filter(None, (self.settings.finetune_from, self.settings.distil_from)):
             origin = Bundle.find(name)
             trained = load_calibration(origin.calibration).seen["trained"]
-            if seen := sum(among(list(held_out), trained)):
+            known = compress(cases, recognised(images, trained))
+            if seen := [case for case in known if case.split in ("calibration", "test")]:
                 way_out = "give those rows the split train" + ", and set cross_fit to 0" * bool(self.settings.cross_fit)
                 raise DemurError(
-                    f"{name} was trained on {seen:,} of the calibration and test images, so no promise or figure "
-                    f"would hold; {way_out}"
+                    f"{name} was trained on {len(seen):,} of the calibration and test images, such as {seen[0].place}, "
+                    f"so no promise or figure would hold; {way_out}"
                 )
             synthetic, trained_before = synthetic or origin.synthetic, trained_before.union(trained)
         return {"data": self.data.fingerprint, "drawn": synthetic, "trained_before": sorted(trained_before)}
