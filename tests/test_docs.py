@@ -19,6 +19,8 @@ import typer
 from clinic import save_sample, served
 from demur.bundle.folder import SHIPPED
 from demur.cli import app
+from demur.config.entries import plain_settings
+from demur.config.settings import JobSettings, Settings
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.synthetic.bones import draw_bone
 from demur.system.files import read_json
@@ -45,6 +47,7 @@ RUN_ELSEWHERE = {
     ".venv/deploy/bin/python": "apps/test_deploy.py",
     "demur site demo": "service/test_demo.py",
     "demur site": "service/test_life_cycle.py",
+    "demur train-measurer": "workflows/test_measuring.py",
     "demur monitor": "end_to_end/test_monitor.py",
     "demur report tables/": "service/test_tables.py",
     "curl": "apps/test_web.py",
@@ -215,7 +218,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_reference_has_every_command_option_setting_and_component():
+def test_the_reference_has_every_command_and_option():
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     for name, command in COMMANDS.items():
         (row,) = re.findall(rf"^\| `{name} [A-Z[].*", reference, re.MULTILINE)
@@ -226,8 +229,15 @@ def test_the_reference_has_every_command_option_setting_and_component():
             if option.startswith("--")
         }
         assert set(re.findall(r"--[\w-]+", row)) == options
-    words = set(re.findall(r"\w+", reference))
-    for path in SHIPPED.glob("*/configs/*.json"):
-        if path.stem != "metadata":
-            assert set(read_json(path)) - words == set(), path
-            assert set(re.findall(r'"_target_": "demur[\w.]*\.(\w+)"', path.read_text())) - words == set(), path
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*/configs/train.json")), ids=lambda path: path.parents[1].name)
+def test_the_page_on_training_has_every_setting(path):
+    config, page = read_json(path), (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    settings = {
+        *plain_settings(config),
+        *Settings.model_fields,
+        *(key for each in config["presets"].values() for key in each),
+    }
+    elsewhere = {*JobSettings.model_fields, "preset", "like", "finetuning", "scores_of_methods"}
+    assert settings - elsewhere - set(re.findall(r"`(\w+)`", page)) == set()

@@ -7,7 +7,7 @@ from demur.system.errors import DemurError
 from demur.system.extras import import_gdcm_safely
 
 __all__ = ["DemurError", "__version__", "calibrate", "evaluate", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A hospital's machine must not call out. Each library reports by default, unless it finds these.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

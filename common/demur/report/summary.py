@@ -1,4 +1,4 @@
-"""`summary.json`: the first page, for programs. `docs/report.md` describes its keys."""
+"""`summary.json`: the first page, for programs. `docs/results.md` describes its keys."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The quality gate for knees. docs/quality.md says how its limits were set, and what they cost."""
+"""The quality gate for knees. docs/images.md says how its limits were set, and what they cost."""
 
 import numpy as np
 
