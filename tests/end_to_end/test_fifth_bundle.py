@@ -1,4 +1,4 @@
-"""The bundle of docs/new_bundle.md: another task, with no Python of its own."""
+"""The bundle of docs/own_model.md: another task, with no Python of its own."""
 
 import shutil
 

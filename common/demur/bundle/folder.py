@@ -18,6 +18,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _CHECKOUT = _PACKAGE.parents[1] / "bundles"
 # A checkout's own bundles come first, since an editable install also leaves a copy that goes stale.
 SHIPPED = _CHECKOUT if (_CHECKOUT.parent / "pyproject.toml").is_file() else _PACKAGE / "shipped"
+MODEL_ENDINGS = (".onnx", ".pt", ".pt2", ".pth", ".ts", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Bundle:
         for root in (Path(name), SHIPPED / name):
             if (root / "configs" / "metadata.json").is_file():
                 return cls(root.resolve())
+        if Path(name).suffix.lower() in MODEL_ENDINGS or str(name).startswith("timm:"):
+            raise DemurError(
+                f"{name} is a model, not a bundle; make one with: demur wrap {name} --target NAME --out NEW"
+            )
         names = ", ".join(sorted(path.parents[1].name for path in SHIPPED.glob("*/configs/metadata.json")))
         raise DemurError(f"{name} is neither a shipped bundle ({names}) nor a folder with configs/metadata.json in it")
 
@@ -57,7 +62,7 @@ class Bundle:
     def _manifest_of_config(self) -> Manifest:
         config = self.read_config("inference")
         if not config.get("targets"):
-            raise DemurError(f"{self.root} has no trained network; train it first")
+            raise DemurError(f"{self.root} has no trained network; train it, or if it is not Demur's, use `demur wrap`")
         return Manifest.model_validate(migration.with_graphs(Manifest.describe(config).model_dump(), self.root))
 
     @property
@@ -95,10 +100,19 @@ class Bundle:
 
     @property
     def exported(self) -> bool:
-        """Whether `demur export` wrote it."""
+        """Whether it has only graphs, as after `demur export` or `demur wrap`."""
         return bool(self.metadata.get("exported"))
 
+    @property
+    def wrapped(self) -> bool:
+        """Whether its model was trained elsewhere, and `demur wrap` made a bundle of it."""
+        return "wrapped" in self.metadata
+
     def trainable(self) -> "Bundle":
+        if self.wrapped:
+            raise DemurError(
+                f"{self.root} wraps a model that Demur cannot train; `demur calibrate --adapt` fits it here"
+            )
         if self.exported:
             raise DemurError(
                 f"{self.root} is an exported bundle, which only predicts; training and fine-tuning need the original"

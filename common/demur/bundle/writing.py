@@ -241,5 +241,5 @@ def write_exported_card(bundle: Bundle) -> None:
 def _opening(bundle: Bundle) -> list[str]:
     metadata = bundle.metadata
     drawn = [f"**{SYNTHETIC_NOTICE}**\n"] if bundle.synthetic else []
-    exported = [_EXPORTED] if bundle.exported else []
+    exported = [_EXPORTED] if bundle.exported and not bundle.wrapped else []
     return [f"# {bundle.name}\n", *exported, f"{metadata['description']}\n", f"**{NOTICE}**\n", *drawn]

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 import demur
-from demur.cli import evaluation, pages, prediction, site, training
+from demur.cli import evaluation, pages, prediction, site, training, wrapping
 from demur.system.console import NOTICE, errors_in_one_line
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for module in (prediction, training, evaluation, pages, site):
+for module in (prediction, training, wrapping, evaluation, pages, site):
     for command in module.COMMANDS:
         app.command()(command)
 app.add_typer(site.GROUP, name="site")

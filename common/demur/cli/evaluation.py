@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import demur
-from demur.bundle.folder import Bundle
+from demur.bundle.folder import MODEL_ENDINGS, Bundle
 from demur.cli.options import (
     DATA_HELP,
     BundleName,
@@ -72,7 +72,7 @@ def calibrate(
 
     changes = given(alpha=alpha, max_error=max_error, max_missed=max_missed, delta=delta, wrong=wrong, score=score)
     plan, refused = Plan.of_options(seed, adapt, pool), 0
-    if Path(source).is_file():
+    if Path(source).is_file() and Path(source).suffix.lower() not in MODEL_ENDINGS:
         if data is not None:
             raise DemurError(f"{source} is a table of predictions, which brings its own labels; leave --data out")
         if adapt:

@@ -38,7 +38,7 @@ def check(bundle: BundleName, data: Annotated[Path, Argument(help=DATA_HELP)]) -
     """Audit a data set before training."""
     from demur.workflows import checking
 
-    result = checking.check(Bundle.find(bundle).trainable(), data)
+    result = checking.check(Bundle.find(bundle), data)
     for fault in result.faults:
         print(fault.message)
     print(f"{count(len(result.faults), 'fault')}. {result.sizes}")

@@ -10,6 +10,8 @@ from typing import Any
 _MODULES = {
     "whole_picture": "anatomy.regions",
     "PaddedFraming": "anatomy.regions",
+    "ResizedFraming": "anatomy.resizing",
+    "MonaiFraming": "anatomy.resizing",
     "whole_radiograph": "anatomy.bone",
     "find_retina": "anatomy.fundus.locator",
     "KneeFinder": "anatomy.knee.finder",

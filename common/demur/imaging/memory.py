@@ -76,7 +76,7 @@ def read_array(values: np.ndarray) -> Picture:
     check_extent(*values.shape[:2])
     if values.ndim == 3 and values.dtype.kind == "f":  # colour from 0 to 1, which is never stretched
         return Picture(values.astype(np.float32))
-    return Picture(to_unit_range(values))
+    return Picture(to_unit_range(values)).with_levels_of(values)
 
 
 def _file_name(image: object, attribute: str) -> str:

@@ -1,7 +1,7 @@
 """What every file format gives: an upright picture with square pixels, and what its header says of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import ndimage
@@ -84,11 +84,19 @@ class Picture:
     Args:
         pixels: float32 in [0, 1], (rows, columns) if grey and (rows, columns, 3) if in colour.
         placement: how the file's stored pixels were turned, mirrored or stretched to give these.
+        levels: where 0 and 1 of a grey picture lie in its file's range, if that is known to run from 0 to 255. Only a
+            model from elsewhere, which was trained on such files as they are, has a use for it.
     """
 
     pixels: np.ndarray
     header: Header = field(default_factory=Header)
     placement: Placement = field(default_factory=Placement)
+    levels: tuple[float, float] = (0.0, 1.0)
+
+    def with_levels_of(self, values: np.ndarray) -> "Picture":
+        """This picture, which `to_unit_range` made of `values`."""
+        stretched = values.dtype == np.uint8 and self.pixels.ndim == 2
+        return replace(self, levels=(int(values.min()) / 255, int(values.max()) / 255)) if stretched else self
 
     @property
     def stored_size(self) -> tuple[int, int]:

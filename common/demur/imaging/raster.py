@@ -40,14 +40,15 @@ def read_raster(file: File) -> Picture:
         image.close()  # which frees its pixels
     if deep and values.ndim == 3 and 0 < np.ptp(values) < 128:
         raise UnreadableImage("its 16-bit channels would lose most of their detail; save it as plain 16-bit grey")
-    return upright(to_unit_range(values), aspect, stored_size=size)
+    return upright(to_unit_range(values), aspect, stored_size=size).with_levels_of(values)
 
 
 def read_pillow(image: Image.Image) -> Picture:
     """An image that a program has decoded already. It is left as it is."""
     check_extent(image.height, image.width)
     turned = ImageOps.exif_transpose(image)
-    return upright(to_unit_range(_values(turned, image)), _aspect(image), stored_size=(turned.height, turned.width))
+    values, size = _values(turned, image), (turned.height, turned.width)
+    return upright(to_unit_range(values), _aspect(image), stored_size=size).with_levels_of(values)
 
 
 def _open(file: BinaryIO) -> ImageFile.ImageFile:

@@ -72,12 +72,14 @@ def write_graph(runtime: TorchRuntime, path: Path, traced: Sequence[int], checke
     try:
         model = _trace(runtime.network, traced, list(expected), any_size=traced != checked)
     except Exception as error:  # the exporter has errors of its own
-        raise DemurError(f"the network of {path.stem} cannot be turned into an ONNX graph ({_cause(error)})") from error
+        raise DemurError(
+            f"the network of {path.stem} cannot be turned into an ONNX graph ({cause_of(error)})"
+        ) from error
     write_bytes(path, _compacted(model).SerializeToString())
     try:
         found = OnnxRuntime(path.parent, graph)(probes)
     except Exception as error:  # and so has ONNX Runtime
-        raise DemurError(f"ONNX Runtime cannot run the graph of {path.stem} ({_cause(error)})") from error
+        raise DemurError(f"ONNX Runtime cannot run the graph of {path.stem} ({cause_of(error)})") from error
     for name in expected:
         if not _agree(found[name], expected[name], boxes=name == "candidates"):
             raise DemurError(
@@ -92,7 +94,7 @@ def _trace(network: "nn.Module", frame: Sequence[int], outputs: list[str], any_s
     import torch
 
     file = io.BytesIO()
-    with torch.no_grad(), _quietly():
+    with torch.no_grad(), quietly():
         torch.onnx.export(
             network,
             (torch.full((1, *frame), 0.5),),
@@ -141,12 +143,12 @@ def _agree(found: np.ndarray, expected: np.ndarray, boxes: bool) -> bool:
     return bool(there) and _agree(found[..., 4], expected[..., 4], boxes=False)
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return str(error.__cause__ or error).strip().partition("\n")[0][:200]
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporter remarks on its own workings, and prints the whole graph when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -296,7 +296,7 @@ class Reader:
     def _require_fitting_calibration(self) -> None:
         path, weights = self.bundle.calibration, self.bundle.weights
         way_out = f"`demur calibrate {self.bundle.as_typed} --data LABELLED --out NEW` makes a calibration that fits"
-        if self.calibration.weights != self.predictor.weights_sha256 or self.calibration.detector is None:
+        if self.calibration.weights != self.predictor.weights_sha256:
             raise DemurError(
                 f"{weights} is not the file that {path.name} was fitted to. If it is damaged, restore it from a copy. "
                 f"If you replaced it on purpose, {way_out}"

@@ -18,6 +18,7 @@ from demur.uncertainty.statement import listed, percent
 
 AUTHOR = "**Author to supply.**"
 
+_UNFAMILIAR = "if its features lay farther from the reference images' than those of 99% of the calibration patients"
 _SECTIONS = {
     "Data": ("task", "reference", "partitions", "disjoint", "missing"),
     "Model": ("preprocessing", "model", "initialisation", "training", "selection", "ensemble", "software"),
@@ -32,6 +33,7 @@ _PARTS = {
     "PaddedFraming": "scaled with its proportions kept and padded",
     "KneeFraming": "cut to a band around the joint line and scaled",
     "ResizedFraming": "resized",
+    "MonaiFraming": "brought by the model's own transforms",
 }
 
 
@@ -113,8 +115,9 @@ def _of_model(bundle: Bundle) -> dict[str, str]:
         "model": f"The model was {bundle.name} {bundle.version}, {network}."
         + " Its outputs were averaged over each image and its mirror image." * bool(entries.get("mirror")),
         "poor_input": (
-            "An image was referred whatever its score if it failed the bundle's checks of suitability and quality, or "
-            "if its features lay farther from the reference images' than those of 99% of the calibration patients."
+            "An image was referred whatever its score if it failed the bundle's checks of suitability"
+            + f", or {_UNFAMILIAR}" * ("features" in metadata["network_data_format"]["outputs"])
+            + "."
         ),
         "ensemble": "It was an ensemble of several trained networks." * ("ensemble" in metadata),
     }

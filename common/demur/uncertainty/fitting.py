@@ -192,7 +192,7 @@ def _adapt(
 ) -> tuple[Adaptation, list[TargetSample]]:
     """The adaptation that the rows in the mask `teaching` give, and each target's rows with out-of-fold logits."""
     if sample.features is None:
-        raise DemurError("adapting needs the model's features, which a table does not have; adapt a bundle instead")
+        raise DemurError("adapting needs the model's features, and it gives none; calibrate without adapting")
     inputs = kernel_inputs(sample.features, sample.descriptors)
     kernel, corrections, corrected = Kernel.fit(inputs[teaching], seed), {}, []
     for position, (target, own) in enumerate(zip(targets, rows, strict=True)):

@@ -21,12 +21,16 @@ _USUAL_ERRORS = 1
 
 def check(bundle: Bundle, data: str | os.PathLike[str]) -> Audit:
     """All that training on `data` with the bundle's own settings would find, the table's faulty rows included."""
-    config = resolve(bundle.read_config("train"), {"dataset_dir": str(data)}).config
     targets = bundle.trainable_targets
     try:
         cases, rows = load_labelled(data, targets), []
     except FaultyRows as error:
         cases, rows = error.cases, error.faults
+    if bundle.wrapped:  # which is only calibrated, on any rows
+        result = audit(cases, targets, None, 0)
+        held_out = [replace(case, split="calibration") for case in result.cases if case.split != "test"]
+        return replace(result, faults=[*map(Fault, rows), *result.faults, *too_few(held_out, targets, Promises())])
+    config = resolve(bundle.trainable().read_config("train"), {"dataset_dir": str(data)}).config
     result = audit(cases, targets, config["split_shares"], config["seed"])
     promises = Promises.from_settings(config)
     return replace(result, faults=[*map(Fault, rows), *result.faults, *too_few(result.cases, targets, promises)])

@@ -21,7 +21,7 @@ def export(bundle: Bundle, out: str | os.PathLike[str], with_torch: bool = False
     Args:
         with_torch: keep them instead, for a GPU, Grad-CAM and training, and add any backbone that they would download.
     """
-    if bundle.exported and not with_torch:
+    if bundle.exported and not (with_torch or bundle.wrapped):
         raise DemurError(f"{bundle.root} is already exported; copy the folder instead")
     load_reader(bundle.root, "cpu")  # which refuses a bundle whose calibration does not fit it
     with OutputFolder.empty(out, "export", "the exported bundle") as folder, folder.whole() as partial:
@@ -29,7 +29,7 @@ def export(bundle: Bundle, out: str | os.PathLike[str], with_torch: bool = False
         if with_torch:
             _add_backbones(copy)
         write_manifest(copy, graphs_required=not with_torch)
-        if not with_torch:
+        if not (with_torch or bundle.wrapped):
             _remove_torch_files(copy)
     return folder.path
 

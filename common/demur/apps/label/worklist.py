@@ -74,7 +74,7 @@ _IDLE_SECONDS = 2.0
 _PAUSE_SECONDS = 0.005  # a lock is not fair: this lets an annotator's request have the model first
 
 Scores = dict[str, dict[str, float]]
-"""For each image its `MEASURES`, or none if it could not be read."""
+"""For each image its `MEASURES`, as far as it has them. One with nothing to grade, such as a prosthesis, has none."""
 
 
 class Ranking:
@@ -126,8 +126,8 @@ class Ranking:
             if loaded != model:
                 break
             table = reader.run(self.suggester.studies.rows(image)).table
-            table = table[table.status != "refused"]
-            scores[image] = {name: float(table[column].max()) for name, column in MEASURES.items() if len(table)}
+            highest = {name: table[column].max() for name, column in MEASURES.items()}
+            scores[image] = {name: float(value) for name, value in highest.items() if not math.isnan(value)}
             if self._stopping.wait(_PAUSE_SECONDS):
                 break
         if waiting:
@@ -172,6 +172,6 @@ class Worklist:
     def _pick(self, strategy: str, images: list[str]) -> str:
         """The highest of those ranked so far. Files that cannot be read come last."""
         scores = self.ranking.scores()
-        if strategy in MEASURES and (ranked := [image for image in images if scores.get(image)]):
+        if ranked := [image for image in images if strategy in scores.get(image, {})]:
             return max(ranked, key=lambda image: scores[image][strategy])
         return random.choice([image for image in images if scores.get(image) != {}] or images)
