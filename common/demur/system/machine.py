@@ -1,10 +1,14 @@
 """What this machine has to work with: its cores, and perhaps an NVIDIA GPU. Nothing here imports torch."""
 
+import math
 import os
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,8 +20,28 @@ _MOST_READERS = 8  # each holds a whole picture
 def cores() -> int:
     """How many threads may compute at once: OMP_NUM_THREADS, as for torch, or else the cores that are allowed."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = min(allowed, cpu_quota() or allowed)
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(int(asked), allowed) if asked.isdecimal() and int(asked) else allowed
+
+
+@cache
+def cpu_quota(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
+    """The cores' worth of time that a container or a service may use, rounded up; None if there is no limit.
+
+    More threads than that are all stopped for the rest of each period, once they have used its time.
+    """
+    quotas = []
+    for line in membership.read_text().splitlines() if membership.is_file() else ():
+        _, controllers, name = line.split(":", 2)
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # cgroups 1, or 2
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # it has no such file, or the quota is "max"
+                texts = [(groups / controllers / group / file).read_text() for file in files]
+                quota, period = map(int, " ".join(texts).split())
+                quotas += [math.ceil(quota / period)] if quota > 0 else []
+    return min(quotas, default=None)
 
 
 def prefetch(work: Callable[[T], R], items: Iterable[T], depth: int = 16) -> Iterator[R]:
