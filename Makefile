@@ -21,7 +21,7 @@ deploy: install
 test-programs:
 	scripts/install_test_programs.sh
 
-test-tools: label deploy test-programs
+test-tools: label deploy test-programs node_modules/.package-lock.json
 
 demo: install
 	$(BIN)/python -m monai.bundle run --config_file bundles/knee_kl/configs/train.json

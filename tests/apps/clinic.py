@@ -39,6 +39,11 @@ def program(name):
     return path
 
 
+def node():
+    need((Path(__file__).parents[2] / "node_modules/dcmjs").is_dir(), "the packages of package.json", "npm ci")
+    return program("node")
+
+
 def need_label():
     need(find_spec("monailabel"), "MONAI Label", "make label")
 

@@ -18,6 +18,7 @@ from samples import STORED, knee, run_cli, save_png
 from ward import items, values
 
 KNEE, LOWER_LEG, EYE, ABNORMAL, INDETERMINATE = "72696002", "30021000", "81745001", "263654008", "82334004"  # SNOMED CT
+SIDES = {"L": ["7771000"], "R": ["24028007"]}
 
 
 def objects(out, kind):
@@ -30,7 +31,7 @@ def validator_errors(path):
     return [line for line in report.stderr.splitlines() if line.startswith("Error")]
 
 
-@pytest.fixture(scope="module", params=BUNDLES)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.slow) for name in BUNDLES])
 def written(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     source = save_sample(request.param, folder / "image.dcm")
@@ -51,7 +52,8 @@ def test_the_report_says_what_the_table_says(written):
         assert values(group[0], "Status") == [row["status"]]
         assert values(group[0], "Prediction") == [f"class{row['prediction']}"]
         assert "{" + ", ".join(code[5:] for code in values(group[0], "In the conformal set")) + "}" == row["set"]
-        assert values(group[0], "Side") == {"L": ["7771000"], "R": ["24028007"]}.get(row["side"], [])
+        name = "Side, assumed from its place on the film" if row["side_assumed"] else "Side"
+        assert values(group[0], name) == SIDES.get(row["side"], [])
     assert values(report, "Notice") == [NOTICE]
     [name], [version] = (set(values(report, f"Algorithm {part}")) for part in ("Name", "Version"))
     assert f"{name} {version}" == json.loads((out / "context.json").read_text())["model"]
@@ -75,7 +77,7 @@ def test_the_study_has_one_report_with_its_outcome_and_standard_codes(written):
     for group, row in zip(groups, table.to_dict("records"), strict=True):
         [site], numbers = group.finding_sites, {each.name.value: each.value for each in group.get_measurements()}
         assert (site.name.value, site.value.value) == ("363698007", part)
-        assert values(site, "Laterality") == {"L": ["7771000"], "R": ["24028007"]}.get(row["side"], [])
+        assert values(site, "Laterality") == ([] if row["side_assumed"] else SIDES.get(row["side"], []))
         ill = ["p2", "p3", "p4"] if row["target"] == "kl" else ["p1"]
         assert numbers["122157"] == pytest.approx(sum(row[name] for name in ill), abs=1e-6)
 
@@ -99,6 +101,7 @@ def test_a_repeat_is_the_same_object_and_another_image_makes_another_report(tmp_
     assert [name.split(".")[0] for name in names[2] - names[0]] == ["STUDY"]
 
 
+@pytest.mark.external
 def test_no_grade_reaches_the_pacs_where_there_is_nothing_to_grade(shipped, tmp_path):
     save_study_image(tmp_path / "in/lateral.dcm", knee(4), ViewPosition="LL")
     save_study_image(tmp_path / "in/blank.dcm", np.full((200, 200), 90, np.uint8))
@@ -117,10 +120,12 @@ def test_the_capture_is_the_overlay(written):
     assert capture.SourceImageSequence[0].ReferencedSOPInstanceUID == source.SOPInstanceUID
 
 
+@pytest.mark.external
 def test_all_pass_dciodvfy(written):
     assert [validator_errors(path) for path in written[1].glob("dicom/*")] == [[], [], []]
 
 
+@pytest.mark.external
 def test_orthanc_files_each_object_in_its_own_study(shipped, tmp_path):
     other = {"StudyInstanceUID": "2.25.11", "SeriesInstanceUID": "2.25.12", "PatientID": "Ω8"}
     other |= {"SpecificCharacterSet": "ISO_IR 126", "PatientName": "Διονυσιος^Λ", "StudyDescription": "Γόνατο"}
@@ -144,6 +149,7 @@ def test_orthanc_files_each_object_in_its_own_study(shipped, tmp_path):
     }
 
 
+@pytest.mark.external
 def test_odd_inputs_get_what_can_be_written_and_no_name_is_logged(shipped, tmp_path, capsys, caplog, recwarn):
     with pydicom.config.disable_value_validation():
         save_study_image(

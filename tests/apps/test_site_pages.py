@@ -55,13 +55,13 @@ def test_nothing_of_the_answer_is_served_before_the_blind_read(ward, unrendered)
             listed = requests.get(f"{address}/studies", params={"to_read": False, "text": "first"})
             return listed.text + requests.post(f"{address}/studies/1/open", json={"reader": "Dr Ames"}).text
 
-        assert not any(word in served() for word in ("finding", "Disease found", "probabilities", "accepted"))
+        assert not any(word in served() for word in ("finding", "Finding", "probabilities", "accepted"))
         assert requests.get(f"{address}/studies/1/maps", params={"image": "Image 1"}).status_code == 403
         assert requests.post(f"{address}/studies/1/read", json=READ).status_code == 400  # it names no reader
         beyond = READ | {"reader": "Dr Ames", "labels": [READ["labels"][0] | {"label": 2}]}
         assert "classes run from 0 to 1" in requests.post(f"{address}/studies/1/read", json=beyond).text
         assert requests.post(f"{address}/studies/1/read", json=READ | {"reader": "Dr Ames"}).ok
-        assert all(word in served() for word in ("finding", "Disease found", "probabilities", "accepted"))
+        assert all(word in served() for word in ("finding", "Finding", "probabilities", "accepted"))
         assert "1 audit is still unread" in requests.get(f"{address}/monitor/band").text
 
 
@@ -150,7 +150,7 @@ def test_a_reader_answers_by_keyboard_and_two_never_overwrite_each_other_unseen(
             page.keyboard.press(key)
         expect(page.get_by_role("dialog")).to_contain_text("read by Dr Boyd")
         expect(page.get_by_role("dialog")).to_contain_text("Fracture: Absent")
-        assert labels(ward) == [(0, 0), (0, 0), (None, None)]
+        assert labels(ward) == [(0, 0), (0, 0), (None, -2)]
         page.get_by_role("button", name="Save mine over theirs").click()
         expect(page.locator("#saved")).to_contain_text("Saved")
         assert labels(ward)[0] == (1, 0)

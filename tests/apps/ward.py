@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import subprocess
+import time
 from contextlib import contextmanager
 from datetime import date
 
@@ -12,7 +13,7 @@ import numpy as np
 import pydicom
 from pydicom import uid
 from pynetdicom import AE, evt
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from clinic import NAME, program
 from demur.bundle.folder import Bundle
@@ -23,7 +24,7 @@ from demur.site.audits import review
 from demur.site.demo import Scene
 from demur.site.folder import create_site
 from demur.site.reporter import Reporter
-from demur.site.schema import Report
+from demur.site.schema import Delivery, Report
 from demur.site.spool import Spool
 from demur.site.status import status_of
 from demur.site.worklist import asked, question_of, reads_of, save_read
@@ -89,7 +90,7 @@ def write_bundle(folder, body_parts=("HAND",)):
 
 
 def new_site(folder, bundles, **tables):
-    return create_site(folder, bundles, {name: QUICK.get(name, {}) | tables.get(name, {}) for name in QUICK | tables})
+    return create_site(folder, bundles, tables | {name: own | tables.get(name, {}) for name, own in QUICK.items()})
 
 
 def image(name, bright=HEALTHY, number=0, lying=False, **tags):
@@ -142,6 +143,21 @@ class Ward:
             save_read(self.site, report.id, {question_of(each): given for each in asked(report)}, "Dr Ames", seen)
         review(self.site, reports[0].bundle)
 
+    def outbox(self, destination=""):
+        """The objects that await sending, in their order."""
+        waiting = select(Delivery.content).where(Delivery.due.is_not(None), Delivery.destination == destination)
+        with self.site.ledger.reading() as session:
+            return [pydicom.dcmread(io.BytesIO(each)) for each in session.scalars(waiting.order_by(Delivery.id))]
+
+    def deliver(self, destination=""):
+        """Empty the outbox as a sender would, and return what was in it."""
+        objects, sent = self.outbox(destination), {"due": None, "content": None, "sent_at": time.time(), "attempts": 1}
+        with self.site.ledger.writing() as session:
+            session.execute(
+                update(Delivery).where(Delivery.due.is_not(None), Delivery.destination == destination).values(sent)
+            )
+        return objects
+
     @property
     def status(self):
         return status_of(self.site).bundles[0]
@@ -165,6 +181,12 @@ def values(dataset, meaning):
     return [i.TextValue if i.ValueType == "TEXT" else i.ConceptCodeSequence[0].CodeValue for i in named]
 
 
+def assert_valid(dataset, folder, kind="ComprehensiveSR"):
+    dataset.save_as(folder / "checked.dcm")
+    said = subprocess.run([program("dciodvfy"), folder / "checked.dcm"], capture_output=True, check=False).stderr
+    assert kind.encode() in said and b"\nError" not in b"\n" + said, said.decode(errors="replace")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -186,7 +208,7 @@ def pacs(port, answer=lambda dataset: 0x0000):
     taken, entity = [], AE("PACS")
 
     def store(event):
-        if (status := answer(event.dataset)) == 0x0000:
+        if (status := answer(event.dataset)) in (0x0000, 0xB000):
             taken.append(pydicom.dcmread(io.BytesIO(event.encoded_dataset())))
         return status
 

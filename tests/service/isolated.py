@@ -6,6 +6,7 @@ Orthanc and storescp listen on every address, and only a small file system of ou
 import io
 import json
 import logging
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -13,18 +14,21 @@ from pathlib import Path
 
 import pydicom
 import requests
+import trustme
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "apps"))
 
 from clinic import NAME, program, wait_for
 from demur.bundle.folder import Bundle
-from demur.site.schema import Delivery, Study
+from demur.site.schema import Delivery, Instance, Study
 from demur.site.service import running
+from demur.site.serving import serving
 from demur.site.spool import Spool
 from ward import HEALTHY, ILL, as_bytes, column, dcmtk, image, new_site, storescu
 
-SETTINGS = {"results": {"send_to": "PACS@127.0.0.1:4242", "retry_seconds": 0.2}}
+TOKEN = "a-secret-of-the-test"
+SETTINGS = {"results": {"send_to": "PACS@127.0.0.1:4242", "retry_seconds": 0.2, "hold_until_read": False}}
 
 
 @contextmanager
@@ -60,10 +64,21 @@ def full_disk(bundle, folder):
 
 
 def orthanc(bundle, folder):
-    site = new_site(folder / "site", [bundle], node={"port": 11112}, results=SETTINGS["results"] | {"overlays": True})
-    (folder / "forward.lua").write_text("function OnStoredInstance(id) SendToModality(id, 'demur') end")
+    """Images come by C-STORE and by STOW-RS. Reports go back by C-STORE, and the other objects by STOW-RS."""
+    web = {"name": "web", "to": "http://127.0.0.1:8042/dicom-web", "objects": ["overlay", "pdf"]}
+    tables = {"node": {"port": 11112}, "page": {"port": 8044}, "dicomweb": {"token": TOKEN}, "destinations": [web]}
+    site = new_site(folder / "site", [bundle], **tables, **SETTINGS)
+    forwarding = (
+        "function OnStoredInstance(id, tags) if tags.InstanceNumber ~= '77' then SendToModality(id, 'demur') end end"
+    )
+    (folder / "forward.lua").write_text(forwarding)
     settings = {"StorageDirectory": str(folder), "DicomAet": "PACS", "LuaScripts": [str(folder / "forward.lua")]}
     settings |= {"DicomModalities": {"demur": ["DEMUR", "127.0.0.1", 11112]}}
+    server = {"Url": "http://127.0.0.1:8044/dicomweb/", "HttpHeaders": {"Authorization": f"Bearer {TOKEN}"}}
+    settings |= {
+        "Plugins": ["/usr/share/orthanc/plugins/libOrthancDicomWeb.so"],
+        "DicomWeb": {"Servers": {"demur": server}},
+    }
     (folder / "orthanc.json").write_text(json.dumps(settings))
     session = requests.Session()
     session.trust_env = False
@@ -72,25 +87,53 @@ def orthanc(bundle, folder):
         with suppress(requests.ConnectionError):
             return session.get(f"http://127.0.0.1:8042/{path}").json()
 
+    def post(path, *content, **options):
+        (reply := session.post(f"http://127.0.0.1:8042/{path}", *content, **options)).raise_for_status()
+        return reply.json()
+
     forwarded, store = [], Spool.store
-    Spool.store = lambda *arguments: forwarded.append(store(*arguments))
-    with process(program("Orthanc"), folder / "orthanc.json"), running(site):
+    Spool.store = lambda *arguments: forwarded.append(store(*arguments)) or forwarded[-1]
+    with process(program("Orthanc"), folder / "orthanc.json"), serving(site):
         wait_for(lambda: get("system"))
-        # The first image gives a report and an overlay. The late one gives a new report, and an overlay of its own.
-        for scanned, objects in ((image("a", HEALTHY), 3), (image("a", ILL, number=1), 6)):
-            session.post("http://127.0.0.1:8042/instances", as_bytes(scanned)).raise_for_status()
-            wait_for(lambda objects=objects: len(forwarded) == objects and not any(column(site, Delivery.due)))
+        post("instances", as_bytes(image("a", HEALTHY)))  # which gives a report, an overlay and a page
+        wait_for(lambda: len(forwarded) == 4 and not any(column(site, Delivery.due)))
+        late = post("instances", as_bytes(image("a", ILL, number=1, InstanceNumber=77)))["ID"]
+        post("dicom-web/servers/demur/stow", json={"Resources": [late]})
+        wait_for(lambda: len(forwarded) == 9 and not any(column(site, Delivery.due)))
         [study] = get("studies?expand")
-        series = [each["MainDicomTags"] for each in get("series?expand")]
-        assert len(get("instances")) == 6
+        series = [(each["MainDicomTags"]["Modality"], len(each["Instances"])) for each in get("series?expand")]
     assert study["PatientMainDicomTags"]["PatientName"] == NAME
-    assert sorted(each["SeriesDescription"] for each in series if each["Modality"] == "SR") == [
-        "Demur band: clear, not validated (research)",
-        "Demur band: finding, not validated (research)",
-    ]
-    assert column(site, Study.waiting) == [False]
-    assert len(list(site.root.glob("images/*/*/*"))) == 2
+    assert sorted(series) == [("CR", 2), ("DOC", 2), ("OT", 3), ("SR", 2)]
+    assert column(site, Study.waiting) == [False] and sorted(column(site, Instance.caller)) == ["DICOMweb", "PACS"]
+
+
+def tls(bundle, folder):
+    """Both ways, and each side demands the other's certificate."""
+    authority, archive = trustme.CA(), folder / "pacs"
+    archive.mkdir()
+    authority.cert_pem.write_to_path(ca := folder / "ca.pem")
+    for name, issuer in (("demur", authority), ("pacs", authority), ("stranger", trustme.CA())):
+        issuer.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / f"{name}.pem")
+    own = str(folder / "demur.pem")
+    secure = {"to": "PACS@127.0.0.1:4242", "tls": True}
+    destinations = [{"name": "pacs", "authorities": str(ca), **secure}, {"name": "untrusted", **secure}]
+    node = {"certificate": own, "key": own, "authorities": str(ca)}
+    site = new_site(folder / "site", [bundle], node=node, destinations=destinations, results={"hold_until_read": False})
+    (folder / "a").write_bytes(as_bytes(image("a")))
+
+    def shown(name):
+        return ["+tls", *[str(folder / f"{name}.pem")] * 2, "+cf", str(ca)]
+
+    with process(dcmtk("storescp"), *shown("pacs"), "-od", archive, "4242"), running(site) as service:
+        with socket.create_connection(("127.0.0.1", service.dicom_port)):  # a silent caller holds up nobody
+            for refused in ([], ["+tla", "+cf", str(ca)], shown("stranger")):
+                assert "(Success)" not in storescu(service.dicom_port, folder / "a", options=refused).stdout
+            assert "(Success)" in storescu(service.dicom_port, folder / "a", options=shown("pacs")).stdout
+        wait_for(lambda: any(column(site, Delivery.sent_at)) and all(column(site, Delivery.attempts)))
+    assert [pydicom.dcmread(path).AccessionNumber for path in archive.iterdir()] == ["a"]
+    assert ["TLS failed" in error for error in sorted(column(site, Delivery.error))] == [False, True]
 
 
 if __name__ == "__main__":
-    {"full_disk": full_disk, "orthanc": orthanc}[sys.argv[1]](Bundle(Path(sys.argv[2])), Path(sys.argv[3]))
+    scenes = {"full_disk": full_disk, "orthanc": orthanc, "tls": tls}
+    scenes[sys.argv[1]](Bundle(Path(sys.argv[2])), Path(sys.argv[3]))

@@ -1,9 +1,12 @@
 import json
 import signal
 
+import pytest
+
 from samples import run_cli
 
 
+@pytest.mark.slow
 def test_the_demo_takes_the_shipped_knee_bundle_from_shadow_to_an_alarm(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     assert run_cli("site", "demo", tmp_path / "site", "--port", 0, "--exit") == 0

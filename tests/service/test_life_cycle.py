@@ -1,12 +1,13 @@
 import io
 import json
 import shutil
+import time
 from dataclasses import replace
 
 import pandas as pd
 import pydicom
 import pytest
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 import demur
 from demur.site.commissioning import blind_reads, commission, labelled_outputs
@@ -89,7 +90,9 @@ def test_a_model_that_is_no_better_than_chance_here_stays_in_shadow(live):
     assert live.status.state == "shadow"
 
 
-def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live, tmp_path):
+@pytest.mark.slow
+def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live_anywhere, tmp_path):
+    live = live_anywhere
     live.receive_usual("good", 20)
     good = live.reports("good")
     assert {report.validated for report in good} == {"here"}
@@ -112,7 +115,21 @@ def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live, tmp_
     first = [report.recalled and report.outcome == "clear" for report in waiting]
     assert first[0] and first == sorted(first, reverse=True)
 
+    recalled, _ = [report for report in waiting if report.recalled], live.deliver()
     live.receive(image("later"))
+    replacing = {
+        each.PredecessorDocumentsSequence[0]
+        .ReferencedSeriesSequence[0]
+        .ReferencedSOPSequence[0]
+        .ReferencedSOPInstanceUID: each
+        for each in live.outbox()[:-1]
+    }
+    assert replacing.keys() >= {report.uid for report in [*recalled, *audits[:6]]}
+    void = replacing[recalled[0].uid]
+    assert (void.SeriesInstanceUID, void.InstanceNumber) == (recalled[0].series_uid, 2)
+    assert (values(void, "Outcome"), values(void, "Validated")) == (["unsure"], ["void"])
+    assert "recalled" in void.SeriesDescription and "recalled" in values(void, "Warning")[0]
+    assert not any(report.validated == "here" for report in live.reports() if report.recalled)
     [later] = live.reports("later")
     assert (later.validated, later.shown_as) == ("void", "blind")
     assert (later.outcome, later.status, later.threshold_outcome) == ("unsure", "referred", "clear")
@@ -126,6 +143,7 @@ def test_an_alarm_suspends_a_live_bundle_and_recalls_what_nobody_read(live, tmp_
     assert pd.read_csv(tmp_path / "tables/audits.csv", dtype=str).study[row - 1] == audits[5].study.uid
 
 
+@pytest.mark.slow
 def test_a_suspended_bundle_goes_live_again_on_new_reads(live):
     assert run_cli("site", "suspend", live.site.root, "--by", "Dr Head", "--reason", "A new detector.") == 0
     live.receive_usual("new", 80)
@@ -138,6 +156,7 @@ def test_a_suspended_bundle_goes_live_again_on_new_reads(live):
     assert history[3].calibration != history[1].calibration
 
 
+@pytest.mark.slow
 def test_a_new_device_is_void_until_its_audits_show_every_promise(live):
     """34 right answers in a row are ten times likelier at 3.6% error than at 10%. Each side needs that many."""
     for name, bright in (("well", HEALTHY), ("ill", ILL)):
@@ -157,16 +176,14 @@ def test_a_new_device_is_void_until_its_audits_show_every_promise(live):
     assert [live.reports(name)[0].new_device for name in ("early", "late")] == [True, False]
 
 
+@pytest.mark.slow
 def test_between_two_looks_no_read_certifies(band, tmp_path):
     """The first look has 20 ill patients, who are too few. 29 would pass at once, but must wait for the second."""
     ward = Ward(new_site(tmp_path / "site", [band], audit={"reads_to_commission": 40}))
 
     def read(prefix, pairs):
-        for number in range(pairs):
-            ward.receive(
-                image(f"{prefix}{number}well", HEALTHY + number / 500),
-                image(f"{prefix}{number}ill", ILL - number / 500),
-            )
+        both = lambda n: (image(f"{prefix}{n}well", HEALTHY + n / 500), image(f"{prefix}{n}ill", ILL - n / 500))  # noqa: E731
+        ward.receive(*(each for number in range(pairs) for each in both(number)))
         ward.truth |= {report.study.accession: int("ill" in report.study.accession) for report in ward.reports()}
         ward.read(ward.reports(prefix))
 
@@ -200,7 +217,7 @@ def test_commissioning_while_live_takes_only_the_reads_that_the_lowest_chance_wo
 
 
 def test_cleared_studies_that_their_reader_found_ungradable_raise_the_alarm(live, tmp_path):
-    live.receive(*(image(f"blurred{number}", HEALTHY) for number in range(24)))
+    live.receive_usual("blurred", 36)
     audits = [report for report in live.reports("blurred") if report.drawn and report.outcome == "clear"][:6]
     (tmp_path / "ris.csv").write_text(
         "accession,fracture\n" + "".join(f"{r.study.accession},ungradable\n" for r in audits)
@@ -222,9 +239,10 @@ def test_images_of_another_kind_are_noticed_though_they_come_one_at_a_time(live)
     assert "differ from those that the model was calibrated on" in live.status.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_rise_in_ungradable_studies_raises_a_warning_and_the_audit_share(live):
     live.receive_usual("good", 70)
-    live.receive(*(image(f"ct{number}", Modality="CT") for number in range(50)))
+    live.receive(*(image(f"ct{number}", BodyPartExamined="CHEST") for number in range(50)))
     live.receive(*(image(f"next{number}") for number in range(21)))
     assert (live.reports("good")[-1].audit_chance, live.reports("next")[-1].audit_chance) == (0.5, 0.9)
     assert any("share ungradable" in warning for warning in live.status.warnings)
@@ -233,8 +251,31 @@ def test_a_rise_in_ungradable_studies_raises_a_warning_and_the_audit_share(live)
 def test_a_replaced_model_starts_again_in_shadow(live):
     path = live.site.root / "bundles/band/models/calibration.json"
     calibration = load_calibration(path)
-    enter_new_bundles(live.site.ledger, live.site.root, live.site.settings.bundles)
+    enter_new_bundles(live.site.ledger, live.site.root, live.site.settings)
     assert live.status.state == "live"
     save_calibration(replace(calibration, promises=replace(calibration.promises, max_error=0.3)), path)
-    enter_new_bundles(live.site.ledger, live.site.root, live.site.settings.bundles)
+    enter_new_bundles(live.site.ledger, live.site.root, live.site.settings)
     assert live.status.state == "shadow"
+
+
+def test_a_suspension_by_hand_recalls_too_and_a_recalled_report_that_was_never_sent_stays_unsent(live):
+    live.deliver()
+    live.receive_usual("old", 4)
+    with live.site.ledger.writing() as session:
+        session.execute(update(Report).values(at=time.time() - 31 * 86400))
+    live.deliver()
+    live.receive_usual("new", 6)
+    accepted = [report for report in live.reports("new") if report.status == "accepted"]
+    assert run_cli("site", "suspend", live.site.root, "--by", "Dr Head", "--reason", "A new detector.") == 0
+    live.receive()
+    assert {r.id for r in live.reports() if r.recalled} == {r.id for r in accepted if not r.drawn} != set()
+    outcomes = {each.AccessionNumber: values(each, "Validated") for each in live.outbox()}
+    assert len(outcomes) == len(live.outbox()) == 6 and all(outcomes[r.study.accession] == ["void"] for r in accepted)
+
+
+def test_a_late_image_of_an_earlier_state_is_no_read_of_the_present_one(live):
+    live.receive(image("shadow0", number=1))
+    assert run_cli("site", "suspend", live.site.root, "--by", "Dr Head", "--reason", "A new detector.") == 0
+    live.receive(image("shadow1", number=1), image("new"))
+    live.read(live.reports("new"), label=0)
+    assert live.status.blind_reads == 1

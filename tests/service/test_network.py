@@ -1,6 +1,8 @@
 """The running site, with dcmtk as the scanner."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,12 +13,14 @@ import pytest
 
 from clinic import program, wait_for, without_network
 from demur.site.schema import Delivery, Report, Study
+from demur.site.sender import Sender
 from demur.site.service import running
 from demur.site.status import status_of
 from demur.system.errors import DemurError
 from samples import compress
 from ward import ILL, Ward, column, dcmtk, free_port, image, new_site, pacs, storescu, values
 
+pytestmark = pytest.mark.external
 SUCCESS = "Received Store Response (Success)"
 
 
@@ -28,7 +32,7 @@ def saved(folder, *images):
 
 def sending_site(band, tmp_path, node=(), **results):
     port = free_port()
-    results = {"send_to": f"PACS@127.0.0.1:{port}", "retry_seconds": 0.1, **results}
+    results = {"send_to": f"PACS@127.0.0.1:{port}", "retry_seconds": 0.1, "hold_until_read": False, **results}
     return new_site(tmp_path / "site", [band], results=results, node=dict(node)), port
 
 
@@ -104,8 +108,9 @@ def test_results_outlast_a_pacs_that_is_down_then_refuses_then_is_slow(band, tmp
     assert {report.AccessionNumber for report in taken} == {"a", "b"}
 
 
-def test_results_can_be_held_until_their_blind_read(band, tmp_path):
-    site, port = sending_site(band, tmp_path, hold_until_read=True)
+def test_results_are_held_by_default_until_their_blind_read(band, tmp_path):
+    port = free_port()
+    site = new_site(tmp_path / "site", [band], results={"send_to": f"PACS@127.0.0.1:{port}"})
     ward = Ward(site)
     ward.receive(image("unread"), image("read"))
     ward.read(ward.reports("read"), label=0)
@@ -161,9 +166,56 @@ def test_every_acknowledged_study_is_reported_once_whenever_the_process_is_kille
     assert not re.search(r"Müller|P-K\d|K\d\d|2\.25\.", log.read_text())
 
 
-@pytest.mark.parametrize("scene", ["full_disk", "orthanc"])
+def test_two_nodes_report_each_study_once_and_either_may_be_killed(band, postgres, tmp_path):
+    port, names = free_port(), [f"N{number:02}" for number in range(60)]
+    results = {"send_to": f"PACS@127.0.0.1:{port}", "retry_seconds": 0.1, "hold_until_read": False}
+    site = new_site(tmp_path / "site", [band], results=results, database=postgres())
+    files, log = saved(tmp_path, *map(image, names)), tmp_path / "log"
+    with pacs(port) as taken, running(site) as survivor:
+        with site_process(site, log) as doomed:
+            assert storescu(doomed, *files[:20]).stdout.count(SUCCESS) == 20
+            command = [dcmtk("storescu"), "127.0.0.1", str(survivor.dicom_port), *files[10:]]  # ten go to both
+            scanner = subprocess.Popen(command, env=os.environ | {"TCP_NODELAY": "1"})
+            wait_for(lambda: "reported by" in log.read_text() and len(column(site, Study.id)) > 30)
+        assert scanner.wait() == 0
+        wait_for(lambda: not any(column(site, Study.waiting)) and not any(column(site, Delivery.due)))
+    reported = {(report.AccessionNumber, report.SOPInstanceUID) for report in taken}
+    assert sorted(name for name, _ in reported) == names and len(column(site, Report.id)) == 60
+    assert 0 < log.read_text().count("reported by") < 60
+
+
+def test_health_checks_never_lock_a_sender_out(band, tmp_path):
+    site = new_site(tmp_path / "site", [band], node={"most_associations": 2})
+    with running(site) as service, socket.create_connection(("127.0.0.1", service.dicom_port)):
+        for number in range(15):
+            with socket.create_connection(("127.0.0.1", service.dicom_port)) as probe:
+                probe.sendall(b"GET / HTTP/1.0\r\n\r\n" * (number % 2))
+        assert SUCCESS in storescu(service.dicom_port, *saved(tmp_path, image("a"))).stdout
+
+
+def test_a_warning_is_a_delivery_that_is_logged_and_so_is_an_object_that_the_pacs_has(band, tmp_path, caplog, capsys):
+    site, port = sending_site(band, tmp_path)
+    Ward(site).receive(image("coerced"), image("known"))
+    with pacs(port, lambda dataset: {"coerced": 0xB000, "known": 0x0111}[dataset.AccessionNumber]):
+        assert Sender(site, site.settings.outboxes[""]).send_due()
+    assert all(column(site, Delivery.sent_at)) and "warning status B000" in caplog.text + capsys.readouterr().err
+
+
+def test_each_destination_gets_its_own_objects_and_one_that_is_down_holds_up_no_other(band, tmp_path):
+    ports = {name: free_port() for name in ("archive", "viewer", "down")}
+    wanted = {"archive": ["report"], "viewer": ["overlay"], "down": ["report"]}
+    destinations = [{"name": n, "to": f"PACS@127.0.0.1:{ports[n]}", "objects": wanted[n]} for n in ports]
+    site = new_site(tmp_path / "site", [band], destinations=destinations, results={"hold_until_read": False})
+    Ward(site).receive(image("a"))
+    with pacs(ports["archive"]) as reports, pacs(ports["viewer"]) as overlays, running(site):
+        wait_for(lambda: reports and overlays and any(column(site, Delivery.error)))
+    assert [each.Modality for each in (*reports, *overlays)] == ["SR", "OT"]
+    assert f"not reaching PACS@127.0.0.1:{ports['down']}" in status_of(site).warnings[0]
+
+
+@pytest.mark.parametrize("scene", ["full_disk", "orthanc", "tls"])
 def test_in_a_namespace_of_its_own(scene, band, tmp_path):
-    """See `isolated.py`: a disk that fills up, and an Orthanc that forwards everything, Demur's results too."""
+    """See `isolated.py`: a disk that fills up, an Orthanc that forwards everything, and dcmtk over TLS."""
     program("Orthanc"), dcmtk("storescu")
     script = Path(__file__).with_name("isolated.py")
     command = without_network(program("unshare"), "--mount", sys.executable, script, scene, band.root, tmp_path)

@@ -17,7 +17,7 @@ from demur.site import ledger as ledger_module
 from demur.site.accounts import set_password, sign_in
 from demur.site.commissioning import blind_reads, labelled_outputs
 from demur.site.folder import Site
-from demur.site.ledger import MIGRATIONS, SCHEMA_VERSION, Ledger
+from demur.site.ledger import MIGRATIONS, SCHEMA_VERSION
 from demur.site.pages import opened_study
 from demur.site.schema import Base, Change, Report
 from demur.site.service import refuse_open_doors
@@ -49,9 +49,9 @@ def stored(tmp_path):
     return folder
 
 
-def test_the_migrations_make_the_schema_that_the_code_uses(tmp_path):
+def test_the_migrations_make_the_schema_that_the_code_uses(ward):
     assert ScriptDirectory(str(MIGRATIONS)).get_current_head() == SCHEMA_VERSION
-    with Ledger(tmp_path / "ledger.sqlite").reading() as session:
+    with ward.site.ledger.reading() as session:
         assert compare_metadata(MigrationContext.configure(session.connection()), Base.metadata) == []
 
 
@@ -95,13 +95,16 @@ def test_a_stored_site_goes_on_with_its_worklist_and_with_new_studies(tmp_path):
         shown = [opened_study(session, ward.site, report) for report in session.scalars(select(Report))]
     assert sum(study["to_read"] for study in shown) == 17 and sum("verdict" in study["view"] for study in shown) == 108
     ward.read([report for report in ward.reports() if report.to_read], label=0)
+    recalled = [report.uid for report in ward.reports() if report.recalled]
+    ward.deliver()
     ward.receive(image("next"))
+    assert len(ward.outbox()) == len(recalled) + 1 > 1  # that release left them standing in the PACS
     assert (ward.status.to_read, ward.status.blind_reads, ward.reports("next")[0].validated) == (1, 3, "void")
 
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_an_upgrade_keeps_a_copy_and_is_whole_or_not_at_all(fails, stored, tmp_path, monkeypatch):
-    Ledger(stored / "ledger.sqlite").close()
+    Site.open(stored).ledger.close()
     later = shutil.copytree(MIGRATIONS, tmp_path / "migrations")
     then = "raise OSError('the power failed')" if fails else ""
     (later / "versions/v9000.py").write_text(LATER_MIGRATION.format(head=SCHEMA_VERSION, then=then))
@@ -110,9 +113,9 @@ def test_an_upgrade_keeps_a_copy_and_is_whole_or_not_at_all(fails, stored, tmp_p
     path = stored / "ledger.sqlite"
     if fails:
         with pytest.raises(OSError, match="power"):
-            Ledger(path)
+            Site.open(stored)
     else:
-        Ledger(path).close()
+        Site.open(stored).ledger.close()
     assert query(path, "SELECT count(*) FROM pragma_table_info('studies') WHERE name = 'ward'") == [(int(not fails),)]
     assert (
         query(path, "SELECT count(*) FROM studies")
@@ -127,6 +130,8 @@ def test_a_later_or_damaged_ledger_is_refused_with_the_way_out(stored, capsys):
     other = shutil.copytree(stored, stored.with_name("other"), ignore=shutil.ignore_patterns("ledger*"))
     (other / "ledger.sqlite").write_text("not a ledger" * 100)
     assert run_cli("site", "status", other) == 2 and "restore it from a backup" in capsys.readouterr().err
+    (other / "ledger.sqlite").write_text("")
+    assert run_cli("site", "status", other) == 2 and "is empty, though the site is not new" in capsys.readouterr().err
 
 
 def test_a_backup_has_what_was_committed_and_nothing_that_was_not(ward, tmp_path):
@@ -167,6 +172,11 @@ def test_a_new_site_listens_on_the_loopback_and_explains_every_setting(band, tmp
         ('[results]\nsend_to = "10.0.0.5"', "must have the form AET@HOST:PORT"),
         ('[node]\ncallers = ["PACS"]', "must have the form AET@ADDRESS"),
         ("[results]\nretry_seconds = 300", "less than or equal to 60"),
+        ('database = "mysql://u:secret@h/d"', "database is wrong: it must be a URL of PostgreSQL"),
+        ('[[destinations]]\nname = "vna"\nto = "http://vna.example.org/dicom-web"', "must begin with https://"),
+        ('[[destinations]]\nname = "a"\nto = "A@h:1"\nobjects = ["movie"]', "must be report or overlay"),
+        ('[[destinations]]\nname = "a"\nto = "A@h:1"\nauthorities = "ca.pem"', "only with tls = true"),
+        ('[sign_in]\nissuer = "https://login.example.org"\nclient_id = "demur"', "the groups that may read"),
         ("format_version = 2", "a later Demur"),
         ("[node", "is not valid TOML"),
     ],
@@ -181,6 +191,7 @@ def test_a_bad_setting_is_named(text, said, tmp_path):
     ("tables", "said"),
     [
         ({"node": {"host": "0.0.0.0"}}, "needs its callers"),
+        ({"node": {"authorities": "ca.pem"}}, "both certificate and key"),
         ({"page": {"host": "0.0.0.0"}}, "needs TLS"),
         ({"page": {"host": "0.0.0.0", "behind_proxy": True}}, "what readers open"),
         ({"page": {"behind_proxy": True, "address": "https://demur.example.org"}}, "need accounts"),

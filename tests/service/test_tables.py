@@ -1,11 +1,15 @@
 """Reads in from a RIS, and Demur's usual tables out."""
 
+import csv
+
 import pandas as pd
 import pytest
 
 from demur.data.sources import load_labelled
 from demur.results.any_model import read_results
 from demur.results.context import Context
+from demur.site.commissioning import labelled_outputs
+from demur.site.worklist import question_of, save_read
 from samples import run_cli
 from ward import HEALTHY, ILL, image
 
@@ -78,3 +82,48 @@ def test_the_export_is_read_by_demurs_other_commands(imported, ward, tmp_path):
     assert {case.patient: case.labels["fracture"] for case in cases if case.path.is_file()} == {"P-A1": 1, "P-A2": 0}
     assert pd.read_csv(out / "reads.csv")[["reader", "blind"]].to_numpy().tolist() == [["Dr Ames", 1], ["Dr Boyd", 0]]
     assert not any("Müller" in path.read_text() for path in out.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("rows", "fault"),
+    [
+        ("B,L,P-B,1\nB,R,P-B,0", ""),
+        ("B,,P-B,0", "row 2: its accession number has several studies"),
+        ("B,L,P-C,1", "row 2: its patient is not that of the study"),
+        ("C,R,P-C,0\nC,L,P-C,1", "row 3: the study has no image of that side"),
+        ("D,L,P-D,1", "row 2: its accession number has several studies"),
+    ],
+)
+def test_a_read_lands_on_its_own_knee_and_patient_or_is_refused(imported, ward, rows, fault):
+    """B has a study for each knee, C only a right one, and D one of a right knee and one that names no side."""
+    for accession, sides in {"B": ("L", "R"), "C": ("R",), "D": ("R", "")}.items():
+        of_it = {"AccessionNumber": accession, "PatientID": f"P-{accession}"}
+        ward.receive(*(image(accession + side, ImageLaterality=side, **of_it) for side in sides))
+    status, said = imported(f"accession,knee,Patient ID,fracture\n{rows}\n", "--blind", "--reader", "A")
+    assert status == 2 * bool(fault) and fault in said
+    assert labels(ward)[4:] == ([None] * 5 if fault else [1, 0, None, None, None])
+
+
+def test_one_number_from_two_issuers_is_two_people(imported, ward, tmp_path):
+    same = {"PatientID": "7", "AccessionNumber": "E"}
+    ward.receive(*(image(issuer, IssuerOfPatientID=issuer, **same) for issuer in ("NORTH", "SOUTH")))
+    assert "several patients' studies" in imported("accession,patient,fracture\nE,7,1\n", "--blind", "--reader", "A")[1]
+    table = "accession,patient,issuer,fracture\nE,007,SOUTH,1\nE,7,NORTH,0\n"
+    assert imported(table, "--blind", "--reader", "A")[0] == 0 and labels(ward)[4:] == [0, 1]
+    people = [output.case.person for output in labelled_outputs(ward.site, [r.id for r in ward.reports("E")])]
+    assert people == ["7^^^NORTH", "7^^^SOUTH"]
+    assert run_cli("site", "export", ward.site.root, "--out", tmp_path / "tables") == 0
+    assert pd.read_csv(tmp_path / "tables/outcomes.csv").patient.tolist() == ["P-A1", "P-A2", "P-A3", *people]
+
+
+def test_no_exported_table_has_a_formula_or_a_split_row(ward, tmp_path):
+    ward.receive(image("a", PatientID="a\r=1+1", AccessionNumber="=2+2", Manufacturer="@SUM(1)"))
+    [report] = ward.reports()
+    save_read(ward.site, report.id, {question_of(answer): 0 for answer in report.answers}, "=cmd()", 0)
+    assert run_cli("site", "export", ward.site.root, "--out", tmp_path / "tables") == 0
+    for path in (tmp_path / "tables").glob("*.csv"):
+        with path.open(newline="") as file:
+            header, *rows = csv.reader(file)
+        assert all(len(row) == len(header) for row in rows), path.name
+        assert not [cell for row in rows for cell in row if cell.startswith(("=", "@"))], path.name
+    assert pd.read_csv(tmp_path / "tables/outcomes.csv").patient.tolist() == ["a\r=1+1"]

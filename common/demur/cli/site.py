@@ -1,8 +1,10 @@
 """The commands for service beside a PACS."""
 
+import dataclasses
 import json
 import sys
-from dataclasses import asdict
+import time
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,29 +70,42 @@ def monitor(
 @GROUP.command()
 def init(
     folder: Folder,
-    bundle: Annotated[list[str], Option(help="A shipped name, or a bundle's folder; repeatable.")],
+    bundle: Annotated[list[str] | None, Option(help="A shipped name, or a bundle's folder; repeatable.")] = None,
     more_bundles: Annotated[list[str] | None, Argument(hidden=True)] = None,
     dicom_port: Annotated[int | None, Option(min=0, max=65535, help="The node's. By default 11112.")] = None,
     port: SitePort = None,
     send_to: Annotated[str | None, Option(metavar="AET@HOST:PORT", help="The PACS that takes the reports.")] = None,
+    product: Annotated[
+        list[Path] | None, Option(help="A TOML file that describes a product which Demur does not run; repeatable.")
+    ] = None,
+    database: Annotated[str | None, Option(metavar="URL", help="An empty PostgreSQL database for the ledger.")] = None,
 ) -> None:
     """Make a site's folder: site.toml, an empty ledger, and a copy of each bundle."""
     require("site", "a site")
-    bundles = [Bundle.find(name) for name in (*bundle, *(more_bundles or ()))]
+    if not (bundle or product):
+        raise DemurError("say what the site serves, as in --bundle knee_kl, or --product product.toml")
+    bundles = [Bundle.find(name) for name in (*(bundle or ()), *(more_bundles or ()))]
     from demur.site.folder import SETTINGS, create_site
+    from demur.site.settings import read_toml
 
     tables = {"node": given(port=dicom_port), "page": given(port=port), "results": given(send_to=send_to)}
-    create_site(folder, bundles, tables)
+    create_site(folder, bundles, tables | given(database=database, products=list(map(read_toml, product or ()))))
     say(f"The site is in {folder}, with its settings in {folder / SETTINGS}. Start it with: demur site run {folder}")
 
 
 @GROUP.command()
-def run(folder: Folder) -> None:
+def run(
+    folder: Folder,
+    dicom_port: Annotated[int | None, Option(min=0, max=65535, help="In place of that in site.toml.")] = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="The page's, in place of that in site.toml.")] = None,
+) -> None:
     """Receive studies, report them, and serve the worklist, until stopped."""
     site = _open(folder)
     from demur.site.serving import serve
 
-    serve(site)
+    ports = {"node": given(port=dicom_port), "page": given(port=port)}
+    tables = {name: getattr(site.settings, name).model_copy(update=own) for name, own in ports.items()}
+    serve(dataclasses.replace(site, settings=site.settings.model_copy(update=tables)))
 
 
 @GROUP.command()
@@ -100,7 +115,7 @@ def status(folder: Folder, as_json: Annotated[bool, Option("--json", help="For a
     from demur.site.status import status_lines, status_of
 
     found = status_of(site)
-    print(json.dumps(asdict(found), indent=2) if as_json else "\n".join(status_lines(found)))
+    print(json.dumps(dataclasses.asdict(found), indent=2) if as_json else "\n".join(status_lines(found)))
 
 
 @GROUP.command("import")
@@ -125,8 +140,28 @@ def import_table(
 
     done = import_reads(site, site.chosen(bundle), table, reader, blind, replace)
     say(
-        f"Imported {count(done.read, 'read')}. Already in the ledger: {done.unchanged:,}. Rows with no reported study "
+        f"Imported {count(done.new, 'read')}. Already in the ledger: {done.unchanged:,}. Rows with no reported study "
         f"here: {done.unmatched:,}."
+    )
+
+
+@GROUP.command()
+def results(
+    folder: Folder,
+    table: Annotated[Path, Argument(help="With accession, score or prediction, and perhaps side and patient.")],
+    bundle: Annotated[str | None, Option(help="The product's name. Needed only if the site has several.")] = None,
+) -> None:
+    """Take the results of a product that Demur does not run, by accession number."""
+    site = _open(folder)
+    names = [each.name for each in site.settings.products]
+    if (product := site.product(bundle or (names[0] if len(names) == 1 else ""))) is None:
+        raise DemurError(f"say which product with --bundle; site.toml has {', '.join(names) or 'no [[products]]'}")
+    from demur.site.importing import import_results
+
+    done = import_results(site, product, table)
+    say(
+        f"Imported {count(done.new, 'result')}. Of those, awaiting their images: {done.unmatched:,}. Already in the "
+        f"ledger: {done.unchanged:,}."
     )
 
 
@@ -137,7 +172,7 @@ def export(
     present: Annotated[bool, Option("--present", help="Only the studies of the present calibration.")] = False,
     bundle: Which = None,
 ) -> None:
-    """Write the ledger's answers, outcomes and reads as Demur's usual tables."""
+    """Write the ledger's answers, outcomes and reads as Demur's usual tables, and the access log."""
     site = _open(folder)
     from demur.site import exporting
 
@@ -168,15 +203,34 @@ def commission(
 
 @GROUP.command()
 def suspend(
-    folder: Folder, by: By, reason: Annotated[str, Option(help="Why, for the ledger.")], bundle: Which = None
+    folder: Folder,
+    by: By,
+    reason: Annotated[str, Option(help="Why, for the ledger.")],
+    since: Annotated[
+        datetime | None, Option(help="Recall what it has accepted since then. By default, 30 days.")
+    ] = None,
+    bundle: Which = None,
 ) -> None:
-    """Take a live bundle out of service, as an alarm does: people read every study again."""
+    """Take a live bundle out of service, as an alarm does: its results are recalled, and people read every study."""
     site = _open(folder)
     from demur.site import audits
     from demur.site.accounts import checked_name
+    from demur.site.spool import DAY
 
-    audits.suspend(site, site.chosen(bundle), checked_name(by), reason)
-    say(f"{site.chosen(bundle)} is suspended, until it is commissioned on new blind reads.")
+    start = since.timestamp() if since else time.time() - audits.DAYS_RECALLED * DAY
+    recalled = audits.suspend(site, site.chosen(bundle), checked_name(by), reason, start)
+    say(f"{site.chosen(bundle)} is suspended, until it is commissioned on new blind reads. {recalled}")
+
+
+@GROUP.command()
+def resume(folder: Folder, by: By, bundle: Which = None) -> None:
+    """Put a bundle back into service that was suspended only because the ledger was restored from a backup."""
+    site = _open(folder)
+    from demur.site import restoring
+    from demur.site.accounts import checked_name
+
+    restoring.resume(site, site.chosen(bundle), checked_name(by))
+    say(f"{site.chosen(bundle)} is live again.")
 
 
 @GROUP.command()
@@ -184,6 +238,18 @@ def backup(folder: Folder, out: Annotated[Path, Option(help="The file to write."
     """Copy the ledger as of one moment, even while the site runs."""
     _open(folder).ledger.back_up(out)
     say(f"The ledger is copied to {out}. It holds patients' names and numbers.")
+
+
+@GROUP.command()
+def move(
+    folder: Folder,
+    to: Annotated[str, Option(metavar="URL", help="An empty database, as in postgresql://demur@db.example.org/demur.")],
+) -> None:
+    """Move the ledger of a site that is stopped to PostgreSQL, so that several nodes can share it."""
+    site = _open(folder, in_its_file=True)
+    from demur.site import restoring
+
+    say(f"The ledger is now in {restoring.move(site, to)}, and site.toml says so.")
 
 
 @GROUP.command()
@@ -213,7 +279,7 @@ def add(folder: Folder, name: Name) -> None:
     else:
         password = sys.stdin.readline().rstrip("\r\n")
     set_password(site.ledger, name, password)
-    say(f"{name} can sign in. While any account exists, every reader must.")
+    say(f"{name} can sign in. From now on, every reader must.")
 
 
 @USERS.command()
@@ -236,11 +302,13 @@ def list_users(folder: Folder) -> None:
         print(name)
 
 
-def _open(folder: Path) -> "Site":
+def _open(folder: Path, in_its_file: bool = False) -> "Site":
     require("site", "a site")
     from demur.site.folder import Site
+    from demur.site.restoring import notice_restore
 
-    return Site.open(folder)
+    notice_restore(site := Site.open(folder, in_its_file))
+    return site
 
 
 GROUP.add_typer(USERS, name="user")

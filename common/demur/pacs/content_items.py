@@ -1,96 +1,136 @@
-"""The items of a structured report's tree (DICOM PS3.3, C.17.3), as plain data sets.
+"""The items of a structured report's tree (DICOM PS3.3, C.17.3), as bytes in Explicit VR Little Endian and UTF-8.
 
-highdicom has classes for these, and the tests read every report with it. But it copies and searches the whole tree
-several times for each report, which takes about as long as the network does.
+A report has some two thousand elements. As pydicom's data sets they take as long to write as the network takes to read
+the image, and as highdicom's several times that. The tests read every report with both, and with dcmtk.
 """
 
 import json
+import struct
 import uuid
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
-from pydicom import DataElement, Dataset
-from pydicom.sr.codedict import codes
+from pydicom import Dataset
+from pydicom.datadict import dictionary_VR, tag_for_keyword
 from pydicom.sr.coding import Code
-from pydicom.valuerep import DSfloat
 
-CONTAINS, MODIFIER, CONTEXT, SELECTED_FROM = "CONTAINS", "HAS CONCEPT MOD", "HAS OBS CONTEXT", "SELECTED FROM"
+CONTAINS, MODIFIER, CONTEXT = "CONTAINS", "HAS CONCEPT MOD", "HAS OBS CONTEXT"
+SELECTED_FROM, INFERRED_FROM = "SELECTED FROM", "INFERRED FROM"
+NO_UNITS = Code("1", "UCUM", "no units")
+SOURCE = Code("260753009", "SCT", "Source")
+
+Item = bytes
+"""The elements of a data set, in the order of their tags."""
+
 _LONGEST_CODE_VALUE, _LONGEST_MEANING = 16, 64
+_NUMBER_FORMATS = {"FD": "d", "FL": "f", "UL": "L"}
+_VRS_OF_LONG_LENGTH = {"OB", "SQ", "UC", "UT"}
 
 
-def dataset(**attributes: Any) -> Dataset:
-    return _filled(Dataset(), attributes)
+def elements(**attributes: Any) -> dict[int, bytes]:
+    """By tag. A value is text, or a list of numbers or of `Item`s. An attribute whose value is None is left out."""
+    return dict(_element(keyword, value) for keyword, value in attributes.items() if value is not None)
 
 
-def container(name: Code, items: Sequence[Dataset], template: str = "", relation: str = CONTAINS) -> Dataset:
-    """The root has no `relation`."""
-    item = _item("CONTAINER", name, relation, ContinuityOfContent="CONTINUOUS", ContentSequence=list(items))
-    if template:
-        item.ContentTemplateSequence = [dataset(MappingResource="DCMR", TemplateIdentifier=template)]
-    return item
+def joined(by_tag: Mapping[int, bytes]) -> Item:
+    return b"".join(by_tag[tag] for tag in sorted(by_tag))
 
 
-def coded(name: Code, value: Code, relation: str = CONTAINS, modifiers: Sequence[Dataset] = ()) -> Dataset:
-    item = _item("CODE", name, relation, ConceptCodeSequence=[_code_item(*value[:3])])
-    if modifiers:
-        item.ContentSequence = list(modifiers)
-    return item
+def item(**attributes: Any) -> Item:
+    return joined(elements(**attributes))
 
 
-def text(name: Code, value: str, relation: str = CONTAINS) -> Dataset:
+def container(name: Code, items: Sequence[Item], template: str = "", relation: str = CONTAINS) -> Item:
+    return joined(container_elements(name, items, template, relation))
+
+
+def container_elements(name: Code, items: Sequence[Item], template: str = "", relation: str = "") -> dict[int, bytes]:
+    """The root has no `relation`. Were the items `CONTINUOUS`, a viewer would run them together without their names."""
+    templates = [item(MappingResource="DCMR", TemplateIdentifier=template)] if template else None
+    content = elements(ContinuityOfContent="SEPARATE", ContentTemplateSequence=templates, ContentSequence=items)
+    return _heading("CONTAINER", *name[:3], relation) | content
+
+
+def coded(name: Code, value: Code, relation: str = CONTAINS, modifiers: Sequence[Item] = ()) -> Item:
+    return _item("CODE", name, relation, ConceptCodeSequence=[_code(*value[:3])], ContentSequence=modifiers or None)
+
+
+def text(name: Code, value: str, relation: str = CONTAINS) -> Item:
     return _item("TEXT", name, relation, TextValue=value)
 
 
-def uid_reference(name: Code, uid: str) -> Dataset:
+def uid_reference(name: Code, uid: str) -> Item:
     return _item("UIDREF", name, CONTEXT, UID=uid)
 
 
-def number(name: Code, value: float) -> Dataset:
-    """One without a unit, such as a probability."""
-    unit = _code_item(*codes.UCUM.NoUnits[:3])
-    digits = DSfloat(float(value), auto_format=True)
-    measured = dataset(MeasurementUnitsCodeSequence=[unit], FloatingPointValue=float(value), NumericValue=digits)
-    return _item("NUM", name, CONTAINS, MeasuredValueSequence=[measured])
+def number(name: Code, value: float, *sources: Item, unit: Code = NO_UNITS) -> Item:
+    """`sources` are the image or the lines that it was `INFERRED_FROM`, without which OHIF shows no report at all."""
+    measured = item(
+        MeasurementUnitsCodeSequence=[_code(*unit[:3])], FloatingPointValue=[value], NumericValue=f"{value:.6g}"
+    )
+    return _item("NUM", name, CONTAINS, MeasuredValueSequence=[measured], ContentSequence=sources)
 
 
-def image(name: Code, header: Dataset, relation: str = CONTAINS) -> Dataset:
+def image(name: Code, header: Dataset, relation: str = CONTAINS) -> Item:
     return _item("IMAGE", name, relation, ReferencedSOPSequence=[reference(header.SOPClassUID, header.SOPInstanceUID)])
 
 
-def outline(name: Code, points: Sequence[tuple[float, float]], source: Dataset) -> Dataset:
-    """A line through `points`, in the pixels of the image item `source`."""
-    coordinates = [float(value) for point in points for value in point]
-    return _item("SCOORD", name, CONTAINS, GraphicType="POLYLINE", GraphicData=coordinates, ContentSequence=[source])
+def outline(name: Code, points: Sequence[tuple[float, float]], header: Dataset, relation: str = CONTAINS) -> Item:
+    """A line through `points`, in the pixels of the image that has this `header`."""
+    coordinates, source = [value for point in points for value in point], image(SOURCE, header, SELECTED_FROM)
+    return _item("SCOORD", name, relation, GraphicType="POLYLINE", GraphicData=coordinates, ContentSequence=[source])
 
 
-def reference(sop_class: str, uid: str) -> Dataset:
-    return dataset(ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=uid)
+def reference(sop_class: str, uid: str) -> Item:
+    return item(ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=uid)
 
 
-def _item(kind: str, name: Code, relation: str, **attributes: Any) -> Dataset:
-    return _filled(Dataset({element.tag: element for element in _heading(kind, *name[:3], relation)}), attributes)
+def selected(sop_class: str, uid: str, kind: str) -> Item:
+    """One of the objects that a key object selection lists. `kind` is "IMAGE" or "COMPOSITE"."""
+    return item(RelationshipType=CONTAINS, ValueType=kind, ReferencedSOPSequence=[reference(sop_class, uid)])
 
 
-def _filled(item: Dataset, attributes: dict[str, Any]) -> Dataset:
-    for keyword, value in attributes.items():
-        setattr(item, keyword, value)
-    return item
+def code_item(code: Code) -> Item:
+    return _code(*code[:3])
 
 
-@lru_cache(maxsize=1024)
-def _heading(kind: str, value: str, scheme: str, meaning: str, relation: str) -> list[DataElement]:
-    """Reports share these elements, and never change them."""
-    heading = dataset(ValueType=kind, ConceptNameCodeSequence=[_code_item(value, scheme, meaning)])
-    if relation:
-        heading.RelationshipType = relation
-    return list(heading)
+def _item(kind: str, name: Code, relation: str, **attributes: Any) -> Item:
+    return joined(_heading(kind, *name[:3], relation) | elements(**attributes))
 
 
 @lru_cache(maxsize=1024)
-def _code_item(value: str, scheme: str, meaning: str) -> Dataset:
+def _heading(kind: str, value: str, scheme: str, meaning: str, relation: str) -> dict[int, bytes]:
+    names = [_code(value, scheme, meaning)]
+    return elements(ValueType=kind, ConceptNameCodeSequence=names, RelationshipType=relation or None)
+
+
+@lru_cache(maxsize=1024)
+def _code(value: str, scheme: str, meaning: str) -> Item:
     keyword = "CodeValue" if len(value) <= _LONGEST_CODE_VALUE else "LongCodeValue"
-    return dataset(**{keyword: value}, CodingSchemeDesignator=scheme, CodeMeaning=meaning[:_LONGEST_MEANING])
+    return item(**{keyword: value}, CodingSchemeDesignator=scheme, CodeMeaning=meaning[:_LONGEST_MEANING])
+
+
+def _element(keyword: str, value: Any) -> tuple[int, bytes]:
+    """As in PS3.5, 7.1.2. Every sequence and item states its length."""
+    tag, vr, start = _entry(keyword)
+    if vr == "SQ":
+        content = b"".join(struct.pack("<HHL", 0xFFFE, 0xE000, len(each)) + each for each in value)
+    elif vr in _NUMBER_FORMATS:
+        content = struct.pack(f"<{len(value)}{_NUMBER_FORMATS[vr]}", *value)
+    else:
+        content = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+        content += (b"\0" if vr == "UI" else b" ") * (len(content) % 2)
+    return tag, start + struct.pack("<2xL" if vr in _VRS_OF_LONG_LENGTH else "<H", len(content)) + content
+
+
+@cache
+def _entry(keyword: str) -> tuple[int, str, bytes]:
+    """An attribute's tag, its value representation, and the bytes of both."""
+    tag = tag_for_keyword(keyword)
+    assert tag is not None, keyword
+    vr = dictionary_VR(tag)
+    return tag, vr, struct.pack("<HH", *divmod(tag, 0x10000)) + vr.encode()
 
 
 _NAMESPACE = uuid.UUID("7e77d6e5-3c0b-4c5e-9a57-0f6f2f0c1d52")

@@ -1,28 +1,41 @@
 """The images that a PACS sends: their headers, which of them suit a bundle, and what a result takes from them."""
 
+import io
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydicom import DataElement, Dataset, dcmread
+from pydicom.filebase import DicomBytesIO
+from pydicom.filereader import read_dataset
+from pydicom.filewriter import write_data_element
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from demur.anatomy.suitability import BODY_PARTS, Suitability
 from demur.data.cases import Case, with_header
-from demur.imaging.dicom_header import discreetly, header_of, text
+from demur.imaging.dicom_header import discreetly, header_of, items, text, words
 from demur.inference.predictor import Refusal
+from demur.pacs.content_items import elements, joined
 from demur.system.console import printable
 
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")
-_ALWAYS = (  # type 2 in the Patient and General Study modules: present, though perhaps empty
+ALWAYS_COPIED = (  # type 2 in the Patient and General Study modules: present, though perhaps empty
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex"),
     *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
 )
-_IF_PRESENT = (
-    *("IssuerOfPatientID", "StudyDescription", "PatientAge"),
+COPIED_IF_PRESENT = (
+    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "TypeOfPatientID", "OtherPatientIDsSequence"),
+    *("IssuerOfAccessionNumberSequence", "StudyDescription", "PatientAge", "TimezoneOffsetFromUTC"),
     *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
 )
+_OF_THE_ORDER = (
+    *("RequestAttributesSequence", "PlacerOrderNumberImagingServiceRequest", "FillerOrderNumberImagingServiceRequest"),
+    *("RequestedProcedureID", "RequestedProcedureDescription", "RequestedProcedureCodeSequence"),
+    "ReferencedStudySequence",
+)
 _DESCRIBING = ("Rows", "BurnedInAnnotation")
+_UTF_8 = "ISO_IR 192"
 
 
 class NotAnImage(Exception):
@@ -34,7 +47,7 @@ def read_header(path: Path) -> Dataset:
     try:
         with discreetly():
             header = dcmread(path, force=True, stop_before_pixels=True)
-            for keyword in (*_UIDS, *_ALWAYS, *_IF_PRESENT, *_DESCRIBING):
+            for keyword in (*_UIDS, *ALWAYS_COPIED, *COPIED_IF_PRESENT, *_OF_THE_ORDER, *_DESCRIBING):
                 if keyword in header:
                     _decoded(header[keyword])  # an element is parsed when it is first used
     except Exception as error:  # a parser raises every kind of error on a damaged file
@@ -51,10 +64,70 @@ def read_header(path: Path) -> Dataset:
 
 def file_under(header: Dataset, result: Dataset) -> None:
     """Give `result` the source's patient and study exactly as they are, since a PACS matches on them."""
-    result.SpecificCharacterSet = "ISO_IR 192"
-    for keyword in (*_ALWAYS, *_IF_PRESENT):
+    result.SpecificCharacterSet = _UTF_8
+    for keyword in (*ALWAYS_COPIED, *COPIED_IF_PRESENT):
         if keyword in header:
             result[keyword] = _decoded(header[keyword])
+
+
+def filing_elements(header: Dataset) -> dict[int, bytes]:
+    """The same as `file_under` gives, encoded."""
+    required = elements(
+        **dict.fromkeys(ALWAYS_COPIED, ""), SpecificCharacterSet=_UTF_8, StudyInstanceUID=header.StudyInstanceUID
+    )
+    return required | copied(header, (*ALWAYS_COPIED, *COPIED_IF_PRESENT))
+
+
+def copied(header: Dataset, keywords: Iterable[str]) -> dict[int, bytes]:
+    """Those of these attributes that the header has, encoded as `content_items.elements` are."""
+    found = {}
+    for element in (_decoded(header[keyword]) for keyword in keywords if keyword in header):
+        buffer = DicomBytesIO()
+        buffer.is_little_endian, buffer.is_implicit_VR = True, False
+        write_data_element(buffer, element, _UTF_8)
+        found[int(element.tag)] = buffer.getvalue()
+    return found
+
+
+def pack_filing(header: Dataset) -> bytes:
+    """As much of a header as it takes to file a report when the image is gone. It names the patient."""
+    with discreetly():
+        return joined(filing_elements(header) | copied(header, _OF_THE_ORDER))
+
+
+def unpack_filing(packed: bytes) -> Dataset:
+    with discreetly():
+        return read_dataset(io.BytesIO(packed), is_implicit_VR=False, is_little_endian=True)
+
+
+def issuer_of(header: Dataset) -> str:
+    """Who gave out the Patient ID. Two hospitals may have given one number to two people."""
+    qualifiers = items(header, "IssuerOfPatientIDQualifiersSequence")
+    return text(header, "IssuerOfPatientID") or "".join(text(each, "UniversalEntityID") for each in qualifiers)
+
+
+def identity_of(header: Dataset) -> list[str]:
+    """What a PACS may correct, and what a report must then be sent again for."""
+    keywords = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber")
+    with discreetly():
+        return [*(text(header, keyword) for keyword in keywords), issuer_of(header)]
+
+
+def has_other_number(one: Dataset, other: Dataset) -> bool:
+    """Whether two headers have different Patient IDs or issuers. What one leaves empty contradicts nothing."""
+    with discreetly():
+        return _differ(*([text(each, "PatientID"), issuer_of(each)] for each in (one, other)))
+
+
+def names_another_person(one: Dataset, other: Dataset) -> bool:
+    """The same, or different names or birth dates."""
+    with discreetly():
+        facts = [[words(text(each, "PatientName")), text(each, "PatientBirthDate")] for each in (one, other)]
+    return has_other_number(one, other) or _differ(*facts)
+
+
+def _differ(one: list[str], other: list[str]) -> bool:
+    return any(first and second and first != second for first, second in zip(one, other, strict=True))
 
 
 def _decoded(element: DataElement) -> DataElement:
@@ -75,6 +148,10 @@ SIDES = {"L": codes.SCT.Left, "R": codes.SCT.Right}
 _PARTS = {
     **{term: term.capitalize() for term in ("KNEE", "HIP", "SHOULDER", "HAND", "FINGER", "FOREARM", "HUMERUS")},
     **{term: term.capitalize() for term in ("FEMUR", "THIGH", "FOOT", "TOE", "CLAVICLE", "PELVIS", "CHEST", "EYE")},
+    **{term: term.capitalize() for term in ("CALCANEUS", "PATELLA", "FIBULA", "TIBIA", "RADIUS", "ULNA", "SCAPULA")},
+    **{term: term.capitalize() for term in ("THUMB", "SPINE", "ABDOMEN", "BREAST", "SKULL", "HEAD", "NECK", "RIB")},
+    **{term: term.capitalize() for term in ("MANDIBLE", "SACRUM", "COCCYX", "STERNUM", "SKIN", "CORNEA", "BRAIN")},
+    **{"ARM": "UpperLimb", "TIBIAFIBULA": "LowerLeg", "RADIUSULNA": "Forearm"},
     **{term: f"{term.capitalize()}Joint" for term in ("WRIST", "ELBOW", "ANKLE")},
     **{"LEG": "LowerLeg", "LOWERLEG": "LowerLeg", "UPPERARM": "UpperArm", "EXTREMITY": "Extremity"},
     **{"UPPERLIMB": "UpperLimb", "LOWERLIMB": "LowerLimb"},
@@ -84,10 +161,14 @@ _PARTS = {
 def body_part(header: Dataset, found: str = "") -> Code:
     """That which the model `found` on the image, such as "knee", or else that which the header names."""
     regions = [text(item, "CodeMeaning") for item in header.get("AnatomicRegionSequence") or ()]
+    described = [text(header, keyword) for keyword in ("SeriesDescription", "ProtocolName", "StudyDescription")]
     photographed = "EYE" if text(header, "Modality") == "OP" else ""
-    for name in (found, text(header, "BodyPartExamined"), *regions, photographed):
+    for name in (found, text(header, "BodyPartExamined"), *regions, photographed, *described):
         if known := [term for term in BODY_PARTS.terms_in(name) if term in _PARTS]:
             return getattr(codes.SCT, _PARTS[known[0]])
+    for region in items(header, "AnatomicRegionSequence"):
+        if all(parts := [text(region, keyword) for keyword in ("CodeValue", "CodingSchemeDesignator", "CodeMeaning")]):
+            return Code(*parts)
     return codes.SCT.AnatomicalStructure
 
 

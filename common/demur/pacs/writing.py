@@ -8,7 +8,7 @@ from pathlib import Path
 from pydicom import Dataset
 
 from demur.inference.reader import Reader, Results
-from demur.pacs.objects import DicomObject, ResultObjects
+from demur.pacs.objects import Author, DicomObject, ResultObjects
 from demur.pacs.sources import NotAnImage, body_part, read_header
 from demur.pacs.structured_report import Source
 from demur.results.record import ImageResult, StudyResult
@@ -51,15 +51,15 @@ def write_objects(
             header = read_header(path)
             by_uid.setdefault(str(header.StudyInstanceUID), {})[name] = header
 
-    written = Written()
+    written, author = Written(), Author.of(reader.bundle)
     for uid, headers in track(list(by_uid.items()), "Writing DICOM"):
         study = _filed_together([results.find(name)[0] for name in headers])
         sources = sources_of(study.images, headers)
-        report = ResultObjects(reader, study).study_report(next(iter(headers.values())), sources)
+        report = ResultObjects(author, study).study_report(next(iter(headers.values())), sources)
         written.studies[uid] = study, _save(report, "STUDY", folder)
         for number, name in enumerate((name for name in headers if name not in passed_over), start=1):
             own_study, image = results.find(name)
-            objects, source = ResultObjects(reader, own_study), sources[name]
+            objects, source = ResultObjects(author, own_study), sources[name]
             own = _save(objects.image_report(image, source, number), "SR", folder)
             overlay = (
                 None if image.refusal else _save(objects.capture(image, source, number, overlays(name)), "SC", folder)

@@ -21,8 +21,8 @@ from demur.evaluation.monitoring import (
     watches_of,
 )
 from demur.results.wording import HERE
-from demur.site.folder import Site, calibration_of, change_state, changes_of_calibration, latest_change
-from demur.site.schema import Answer, AuditedDevice, Change, Report, Study
+from demur.site.folder import RESTORE, Site, calibration_of, change_state, changes_of_calibration, latest_change
+from demur.site.schema import PERSON, Answer, AuditedDevice, Change, Report, Study
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
 from demur.targets import Target
@@ -34,7 +34,7 @@ from demur.uncertainty.sample import UNGRADABLE
 MONITOR = "the monitor"
 _OF_A_STUDY: list[Any] = [
     Report.id.label("report"),
-    Study.patient,
+    PERSON.label("patient"),
     Study.uid.label("study"),
     Report.device,
     Report.date,
@@ -43,6 +43,9 @@ _OF_A_STUDY: list[Any] = [
     Report.drawn.label("audit_drawn"),
 ]
 
+DAYS_RECALLED = 30
+"""How far back a suspension recalls, where no alarm tells when the trouble began."""
+_RECALLED = "The model has been suspended, so this result is recalled and void. A person should read this study."
 _ABOVE_EVERY_RANK = 100
 
 
@@ -101,37 +104,52 @@ def review(site: Site, bundle: str) -> None:
         change = latest_change(session, bundle)
         if change.state != "live":
             return
-        watches, table = present_watches(session, site, [change])
+        watches, table = present_watches(session, site, changes_of_calibration(session, bundle))
     if alarm := first_alarm(watches):
         _sound(site, change, alarm, table)
     else:
         _clear_devices(site, change, table)
 
 
-def suspend(site: Site, bundle: str, by: str, reason: str) -> None:
+def suspend(site: Site, bundle: str, by: str, reason: str, since: float) -> str:
+    """Also recall what it has accepted `since` that time. Return the sentence that counts those."""
     with site.ledger.writing() as session:
-        if (change := latest_change(session, bundle)).state != "live":
+        change = latest_change(session, bundle)
+        if change.state != "live" and change.by != RESTORE:
             raise DemurError(f"{bundle} is not live, but {'in ' * (change.state == 'shadow')}{change.state}")
-        change_state(session, change, "suspended", by, reason)
+        recalled = recall(session, bundle, Report.at >= since)
+        change_state(session, change, "suspended", by, f"{reason} {recalled}")
+    site.note_progress()
+    return recalled
+
+
+def recall(session: Session, bundle: str, chosen: ColumnElement[bool]) -> str:
+    """Take back the `chosen` reports that the present calibration accepted, and say how many nobody had read.
+
+    Those go on the worklist. For all of them, the reporter sends the PACS a report that declares them void.
+    """
+    of_the_calibration = Report.change_id.in_([change.id for change in changes_of_calibration(session, bundle)])
+    accepted = update(Report).where(
+        of_the_calibration, chosen, Report.current, Report.status == ACCEPTED, Report.validated == HERE
+    )
+    session.execute(accepted.values(to_void=_RECALLED))
+    unread = accepted.where(~Report.drawn, ~Report.to_read, ~Report.answers.any(Answer.label.is_not(None)))
+    # A wrong "nothing found" is what harms a patient, so those studies go to the top of the worklist.
+    rank = case((Report.outcome == "clear", Report.rank - _ABOVE_EVERY_RANK), else_=Report.rank)
+    recalled = session.scalars(unread.values(to_read=True, recalled=True, rank=rank).returning(Report.id)).all()
+    return f"Accepted studies that nobody had read, now on the worklist: {len(recalled):,}."
 
 
 def _sound(site: Site, change: Change, alarm: Watch, table: pd.DataFrame) -> None:
-    """Also recall what went unread since the last audit before the rise: the change may be as old as that."""
+    """Also recall all since the last audit before the rise: the change may be as old as that."""
     before_the_rise = alarm.rows[alarm.rows < alarm.rise_row]
     since = int(table.report[before_the_rise[-1] - 1]) if len(before_the_rise) else 0
     with site.ledger.writing() as session:
         if latest_change(session, change.bundle).id != change.id:
             return
-        trusted = (Report.status == ACCEPTED) & (Report.validated == HERE) & ~Report.drawn & ~Report.to_read
-        unread = ~Report.answers.any(Answer.label.is_not(None))
-        recall = update(Report).where(Report.change_id == change.id, Report.id > since, Report.current, trusted, unread)
-        # A wrong "nothing found" is what harms a patient, so those studies go to the top of the worklist.
-        rank = case((Report.outcome == "clear", Report.rank - _ABOVE_EVERY_RANK), else_=Report.rank)
-        recalled = len(
-            session.scalars(recall.values(to_read=True, recalled=True, rank=rank).returning(Report.id)).all()
-        )
-        evidence = f"{alarm.evidence} Accepted studies that nobody had read, now on the worklist: {recalled:,}."
+        evidence = f"{alarm.evidence} {recall(session, change.bundle, Report.id > since)}"
         change_state(session, change, "suspended", MONITOR, evidence)
+    site.note_progress()
     warn(f"ALARM: {change.bundle} is suspended. {evidence}")
 
 

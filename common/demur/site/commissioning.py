@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import exists, func, select
+from sqlalchemy.orm import Session, aliased
 
 from demur.anatomy.regions import Region
 from demur.bundle.folder import Bundle
@@ -31,8 +31,8 @@ from demur.inference.predictor import RawOutput
 from demur.network_outputs import NetworkOutputs
 from demur.report.page import Section, Table, write_page
 from demur.site.audits import audit_table
-from demur.site.folder import Site, calibration_of, change_state, day_and_time, latest_change
-from demur.site.schema import Answer, Change, Instance, Look, Outputs, Read, Report, Study
+from demur.site.folder import Site, calibration_of, change_state, day_and_time, latest_change, write_product
+from demur.site.schema import PERSON, Answer, Change, Instance, Look, Outputs, Read, Report, Study
 from demur.site.spool import image_path
 from demur.system.console import SYNTHETIC_NOTICE, count
 from demur.system.errors import DemurError
@@ -136,8 +136,13 @@ def blind_reads(session: Session, change: Change) -> BlindReads:
 
     Reads that were picked from a longer list may be of its easy cases, and would certify too much. And where some
     kinds of study were drawn more often than others, only those count that the lowest chance would have drawn too.
+    A study of an earlier state stays that state's, even if a late image has given it a new report.
     """
-    in_state = (Report.change_id == change.id) & Report.current
+    other = aliased(Report)
+    is_older = exists().where(
+        other.study_id == Report.study_id, other.bundle == change.bundle, other.change_id != change.id
+    )
+    in_state = (Report.change_id == change.id) & Report.current & ~is_older
     lowest_chance = session.scalar(select(func.min(Report.audit_chance)).where(in_state)) or 0
     drawn = select(Report.id, Report.audited).join(Study).where(in_state, Report.drawn, Study.draw < lowest_chance)
     rows = np.array(session.execute(drawn.order_by(Report.id)).all(), int).reshape(-1, 2)
@@ -193,7 +198,7 @@ def _take_look(site: Site, change: Change, number: int, reports: list[int], skip
 
 def labelled_outputs(site: Site, reports: Sequence[int], mirrored: bool = False) -> list[RawOutput]:
     labelled = select(Answer.image, Answer.instance, Answer.target, Answer.audit_label)
-    stored = select(Outputs.npz, Study.patient, Study.uid).select_from(Outputs).join(Report).join(Study)
+    stored = select(Outputs.npz, PERSON, Study.uid).select_from(Outputs).join(Report).join(Study)
     labels: dict[tuple[str, int], dict[str, int]] = {}
     with site.ledger.reading() as session:
         for image, instance, target, label in session.execute(labelled.where(Answer.report_id.in_(reports))):
@@ -204,22 +209,23 @@ def labelled_outputs(site: Site, reports: Sequence[int], mirrored: bool = False)
 
 
 def fit_to_site(site: Site, change: Change, look: Look, changes: Mapping[str, Any]) -> tuple[Calibration, int]:
-    """What `demur calibrate --adapt` makes of the look's reads, and of how many images. `changes` replace promises."""
+    """What `demur calibrate --adapt` makes of the look's reads, and of how many images. `changes` replace promises.
+
+    A product has no features to adapt by, so it only gets thresholds.
+    """
     earlier = calibration_of(site.root, change)
     outputs, trained = labelled_outputs(site, look.reports, earlier.mirrored), earlier.seen.get("trained", [])
     with site.ledger.reading() as session:
-        files = (
-            select(Study.uid, Instance.uid, Instance.sha256).join(Instance).join(Report, Report.study_id == Study.id)
-        )
-        rows = session.execute(files.where(Report.id.in_(look.reports)))
-        digests = {image_path(site, study, instance): digest for study, instance, digest in rows}
+        files = select(Instance.sha256, Study.uid, Instance.uid, Instance.variant).select_from(Study).join(Instance)
+        rows = session.execute(files.join(Report, Report.study_id == Study.id).where(Report.id.in_(look.reports)))
+        digests = {image_path(site, study, uid, variant): digest for digest, study, uid, variant in rows}
     keys = [key_of(digests[site.root / output.case.path], output.image.signature) for output in outputs]
     known = {output.case.person for output, seen in zip(outputs, among(keys, trained), strict=True) if seen}
     fair = [output for output in outputs if output.case.person not in known]
 
     seen = {"trained": trained, "calibrated": sorted(set(keys))}
     provenance = Provenance(earlier.weights, earlier.settings, seen, earlier=earlier)
-    plan = replace(Plan.of_options(adapt=True), look=look.number)
+    plan = replace(Plan.of_options(adapt=not site.product(change.bundle)), look=look.number)
     calibration = calibrate_outputs(fair, earlier.questions, replace(earlier.promises, **changes), plan, provenance)
     return calibration, len(fair)
 
@@ -327,9 +333,14 @@ def commission(
 
     place = f"commissioned/{bundle}-{earlier.id}-{calibration.identifier}"
     shutil.rmtree(site.root / place, ignore_errors=True)  # left by a command that was stopped before its entry
-    write_recalibrated(Bundle(site.root / earlier.folder), site.root / place, calibration, images, site.is_synthetic)
+    if product := site.product(bundle):
+        write_product(site.root / place, product, calibration)
+    else:
+        served = Bundle(site.root / earlier.folder)
+        write_recalibrated(served, site.root / place, calibration, images, site.is_synthetic)
     write_record(site, earlier, look, calibration, by, site.root / place / RECORD)
     evidence = f"Certified at look {look.number}, on {reads}, with {look.skipped:,} skipped. Record: {place}/{RECORD}"
     with site.ledger.writing() as session:
         change_state(session, earlier, "live", by, evidence, place, calibration.identifier)
+    site.note_progress()
     return calibration, site.root / place / RECORD

@@ -150,7 +150,7 @@ def play_demo(service: Service) -> None:
 
 
 def _play(player: Player) -> None:
-    site, knees = player.site, _Knees(player.service.reporter.reader(player.bundle).targets[0].name)
+    site, knees = player.site, _Knees(Bundle(player.site.root / player.site.bundles[player.bundle]).targets[0].name)
     say(
         f"\nThe site is in {site.root}. Its knees are synthetic: they show how it works, not how accurate it is.\n"
         "\n1. SHADOW. Every study is read blind. Here a script reads them, with each knee's true grade."

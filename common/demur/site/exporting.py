@@ -1,22 +1,31 @@
 """A bundle's part of the ledger as Demur's usual tables."""
 
+import getpass
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 import pandas as pd
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session, selectinload
 
 from demur.bundle.folder import Bundle
 from demur.results.context import Context
 from demur.results.folder import Out, OutputFolder
 from demur.results.record import StudyResult
-from demur.results.table import BOX_COLUMNS, outcome_row, probability_columns, tidy
+from demur.results.table import (
+    BOX_COLUMNS,
+    MEASUREMENT_COLUMNS,
+    measurement_rows,
+    outcome_row,
+    probability_columns,
+    tidy,
+)
+from demur.site.accounts import note
 from demur.site.audits import audit_table
 from demur.site.folder import Site, calibration_of, changes_of_calibration, day_and_time
-from demur.site.schema import Change, Read, Report, Study
-from demur.site.worklist import study_of
-from demur.system.errors import DemurError
+from demur.site.records import study_of
+from demur.site.schema import PERSON, AccessEntry, Change, Read, Report, Study
 from demur.system.files import write_table
 from demur.uncertainty.decision import REFUSED
 from demur.uncertainty.sample import UNGRADABLE
@@ -28,6 +37,8 @@ def export(site: Site, bundle: str, out: Out, present_only: bool = False) -> tup
     Args:
         present_only: whether to leave out the studies of earlier calibrations.
     """
+    with site.ledger.writing() as session:
+        note(session, os_user(), f"exported the tables of {bundle}")
     with (
         OutputFolder.empty(out, "export", "the tables") as folder,
         site.ledger.reading() as session,
@@ -39,24 +50,63 @@ def export(site: Site, bundle: str, out: Out, present_only: bool = False) -> tup
         chosen = Report.change_id.in_([change.id for change in wanted])
         current = select(Report).where(chosen, Report.current).order_by(Report.id)
         reports = session.scalars(current.options(selectinload(Report.answers), selectinload(Report.study))).all()
+        write_table(partial / "changes.csv", _changes(changes))
+        write_table(partial / "access.csv", _access_log(session))
         if not reports:
-            raise DemurError(f"{bundle} has reported no study yet{' under this calibration' * present_only}")
+            return folder.path, 0
         studies = [study_of(report, calibration_of(site.root, report.change)) for report in reports]
+        people = _people_with_a_shared_number(session)
         table = _predictions(reports, studies, synthetic=Bundle(site.root / changes[-1].folder).synthetic)
+        table = _told_apart(table, people)
         write_table(partial / "predictions.csv", table.drop(columns=["latest", "kept"]))
-        write_table(partial / "outcomes.csv", _outcomes(reports, studies))
+        write_table(partial / "outcomes.csv", _told_apart(_outcomes(reports, studies), people))
         write_table(partial / "labels.csv", _labels(table, site.root))
         write_table(partial / "reads.csv", _reads(session, chosen))
-        write_table(partial / "changes.csv", _changes(changes))
         audits = audit_table(session, chosen, len(probability_columns(table)))
         write_table(partial / "audits.csv", audits.drop(columns="report"))
         boxes = [box for report in reports for box in report.details["boxes"]]
         write_table(partial / "boxes.csv", pd.DataFrame(boxes, columns=BOX_COLUMNS))
+        measured = measurement_rows(image for study in studies for image in study.images)
+        write_table(partial / "measurements.csv", pd.DataFrame(measured, columns=MEASUREMENT_COLUMNS))
         if table.calibration.nunique() == 1:  # a report on rows of several would judge them by one's promises
             change = next(change for change in reversed(changes) if change.calibration == table.calibration[0])
             served = Bundle(site.root / change.folder)
             Context(f"{served.name} {served.version}", calibration_of(site.root, change)).save(partial / "context.json")
     return folder.path, len(reports)
+
+
+def os_user() -> str:
+    """Who runs a command, for the access log."""
+    try:
+        return f"{getpass.getuser()} (command line)"
+    except (KeyError, OSError):  # a container's user may have no name
+        return "(command line)"
+
+
+def _people_with_a_shared_number(session: Session) -> dict[str, str]:
+    """By study, the number with its issuer, wherever two issuers have given out that number."""
+    shared = select(Study.patient).group_by(Study.patient).having(func.count(Study.issuer.distinct()) > 1)
+    return dict(session.execute(select(Study.uid, PERSON).where(Study.patient.in_(shared))).tuples().all())
+
+
+def _told_apart(table: pd.DataFrame, people: dict[str, str]) -> pd.DataFrame:
+    return table.assign(patient=[people.get(row.study) or row.patient for row in table.itertuples()])
+
+
+def _access_log(session: Session) -> pd.DataFrame:
+    """The whole site's, whichever bundle a study was opened under."""
+    query = select(AccessEntry, Study.uid, Study.accession, Study.patient).outerjoin(Study).order_by(AccessEntry.id)
+    rows = [
+        (
+            datetime.fromtimestamp(each.at).astimezone().isoformat(timespec="seconds"),
+            each.who,
+            each.action,
+            each.address,
+            *study,
+        )
+        for each, *study in session.execute(query)
+    ]
+    return pd.DataFrame(rows, columns=["time", "who", "action", "address", "study", "accession", "patient"])
 
 
 def _predictions(reports: Sequence[Report], studies: Sequence[StudyResult], synthetic: bool) -> pd.DataFrame:
@@ -80,7 +130,7 @@ def _outcomes(reports: Sequence[Report], studies: Sequence[StudyResult]) -> pd.D
         outcome_row(study)
         | {"findings": report.findings, "needs_reader": int(study.needs_reader or report.recalled)}
         | {"accession": report.study.accession, "state": report.change.state, "device": report.device}
-        | {"date": report.date, "report": report.uid}
+        | {"date": report.date, "report": report.uid, "issuer": report.study.issuer}
         | {name: int(getattr(report, name)) for name in ("drawn", "to_read", "recalled")}
         for report, study in zip(reports, studies, strict=True)
     )

@@ -1,26 +1,35 @@
 """A site's folder, and its bundles' states. A bundle's latest entry in the ledger is the one that holds."""
 
+import itertools
 import secrets
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import select
+from filelock import FileLock, Timeout
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from demur.bundle.folder import Bundle
 from demur.results.folder import OutputFolder
-from demur.site.ledger import Ledger
-from demur.site.schema import Change, State
-from demur.site.settings import Settings, checked_settings, commented, load_settings
+from demur.site.ledger import FileLedger, Ledger, ledger_at
+from demur.site.schema import Change, Read, Report, State, Study
+from demur.site.settings import Product, Settings, checked_settings, commented, load_settings
 from demur.synthetic import SYNTHETIC_MARK
 from demur.system.console import say
 from demur.system.errors import DemurError
-from demur.system.files import write_text
-from demur.uncertainty.calibration import Calibration, load_calibration
+from demur.system.files import new_folder, read_json, write_json, write_text
+from demur.uncertainty import Promises
+from demur.uncertainty.calibration import Calibration, ClearRule, load_calibration, save_calibration
+from demur.uncertainty.predictions import SCALINGS
+from demur.uncertainty.target_fitting import referring_all
+
+RESTORE = "a restore"
+"""Who suspends a bundle when the ledger is found to be from a backup."""
 
 
 def latest_change(session: Session, bundle: str) -> Change:
@@ -31,9 +40,12 @@ def latest_change(session: Session, bundle: str) -> Change:
 
 
 def changes_of_calibration(session: Session, bundle: str) -> list[Change]:
-    """The entry that brought in the bundle's present calibration, and any suspension since. The monitor spans these."""
+    """The entry that brought in the bundle's present calibration, and those since. The monitor spans these."""
     changes = list(session.scalars(select(Change).where(Change.bundle == bundle).order_by(Change.id)))
-    start = max((index for index, change in enumerate(changes) if change.state != "suspended"), default=0)
+    start = 0
+    for index, (before, change) in enumerate(itertools.pairwise(changes), start=1):
+        is_resumed = before.by == RESTORE and change.state == "live" and change.folder == before.folder
+        start = start if change.state == "suspended" or is_resumed else index
     return changes[start:] or [latest_change(session, bundle)]
 
 
@@ -51,10 +63,14 @@ def change_state(
     return change
 
 
-def enter_new_bundles(ledger: Ledger, root: Path, folders: Sequence[str]) -> None:
+def enter_new_bundles(ledger: Ledger, root: Path, settings: Settings) -> None:
     """A bundle that is new to the settings, or whose model has been replaced, starts in shadow."""
-    for folder in folders:
-        name, origin = Path(folder).name, load_calibration(Bundle.find(root / folder).calibration).identifier
+    for product in settings.products:
+        with ledger.writing():  # since another node may be starting too
+            if not (root / product.folder).exists():
+                write_product(root / product.folder, product, _uncalibrated(product))
+    for name, folder in settings.folders.items():
+        origin = load_calibration(Bundle.find(root / folder).calibration).identifier
         with ledger.writing() as session:
             known = session.scalar(select(Change.id).where(Change.bundle == name).limit(1))
             if known and latest_change(session, name).origin == origin:
@@ -64,6 +80,21 @@ def enter_new_bundles(ledger: Ledger, root: Path, folders: Sequence[str]) -> Non
             session.add(Change(bundle=name, state="shadow", at=time.time(), by="site.toml", evidence=why, **served))
         if known:
             say(f"{name} has another model or calibration than before, so it starts again in shadow")
+
+
+def write_product(folder: Path, product: Product, calibration: Calibration) -> None:
+    """As much of a bundle as a site needs of a model that it does not run."""
+    with new_folder(folder) as partial:
+        facts = {"name": product.name, "version": product.version, "dicom_images": product.dicom_images}
+        write_json(Bundle(partial).config("metadata"), facts)
+        save_calibration(calibration, Bundle(partial).calibration)
+
+
+def _uncalibrated(product: Product) -> Calibration:
+    """It takes the product's scores as they are, and accepts none."""
+    targets = [each.target for each in product.targets]
+    fitted = [referring_all(target, SCALINGS["logits"].unchanged(target.classes)) for target in targets]
+    return Calibration(Promises(), fitted, ClearRule([target.name for target in targets]), weights=product.fingerprint)
 
 
 def calibration_of(root: Path, change: Change) -> Calibration:
@@ -87,7 +118,26 @@ def day_and_time(seconds: float) -> str:
 
 SETTINGS = "site.toml"
 LEDGER = "ledger.sqlite"
+MOVED_LEDGER = "ledger.moved.sqlite"
 _SECRET = "secret.key"
+_PROGRESS = "progress.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the ledger has come: its latest ids, and the calibration of each bundle that is live.
+
+    The site's folder keeps a note of this, by which a ledger is known to have gone back in time.
+    """
+
+    changes: int
+    reports: int
+    reads: int
+    live: dict[str, str]
+    format_version: int = 1
+
+    def is_ahead_of(self, other: "Progress") -> bool:
+        return self.changes > other.changes or self.reports > other.reports or self.reads > other.reads
 
 
 @dataclass(frozen=True)
@@ -97,17 +147,48 @@ class Site:
     ledger: Ledger
 
     @classmethod
-    def open(cls, folder: Path) -> "Site":
+    def open(cls, folder: Path, in_its_file: bool = False) -> "Site":
+        """With `in_its_file`, the ledger is the SQLite file if there is one, whatever `database` says."""
         if not (folder / SETTINGS).is_file():
             raise DemurError(f"{folder} has no {SETTINGS}; `demur site init {folder} --bundle knee_kl` makes a site")
-        if not (folder / LEDGER).is_file():
+        root, settings = folder.resolve(), load_settings(folder / SETTINGS)
+        has_file = (root / LEDGER).is_file()
+        if settings.database and not (in_its_file and has_file):
+            ledger = ledger_at(settings.database, root)
+            if has_file and ledger.version is None:
+                _fill_from_file(ledger, root)
+        elif has_file:
+            ledger = FileLedger(root / LEDGER)
+        else:
             raise DemurError(f"{folder / LEDGER} is missing; restore it from a backup")
-        return cls(folder.resolve(), load_settings(folder / SETTINGS), Ledger(folder / LEDGER))
+        ledger.upgrade()
+        return cls(root, settings, ledger)
 
-    @property
+    @cached_property
     def bundles(self) -> dict[str, str]:
-        """The folder of each bundle in the settings, by its name."""
-        return {Path(folder).name: folder for folder in self.settings.bundles}
+        """The folder of each bundle and each product in the settings, by its name."""
+        return self.settings.folders
+
+    def product(self, name: str) -> Product | None:
+        return next((each for each in self.settings.products if each.name == name), None)
+
+    def progress(self) -> Progress:
+        with self.ledger.reading() as session:
+            latest = [session.scalar(select(func.max(table.id))) or 0 for table in (Change, Report, Read)]
+            present = select(Change).where(Change.id.in_(select(func.max(Change.id)).group_by(Change.bundle)))
+            live = {each.bundle: each.calibration for each in session.scalars(present) if each.state == "live"}
+        return Progress(latest[0], latest[1], latest[2], live)
+
+    def note_progress(self) -> None:
+        write_json(self.root / _PROGRESS, asdict(self.progress()))
+
+    def noted_progress(self) -> Progress | None:
+        if not (path := self.root / _PROGRESS).is_file():
+            return None
+        try:
+            return Progress(**read_json(path, "delete it"))
+        except TypeError:
+            raise DemurError(f"{path} is not in a format that this Demur reads; upgrade Demur, or delete it") from None
 
     @property
     def is_synthetic(self) -> bool:
@@ -124,12 +205,50 @@ class Site:
 
     @property
     def secret(self) -> bytes:
-        """Keys the audit draw and signs the sessions. If it is lost, a new one only signs the readers out."""
+        """Keys the audit draw. If it is lost, the studies that come from then on are drawn by a new one."""
         path = self.root / _SECRET
         if not path.is_file():
-            write_text(path, secrets.token_hex(32))
-            path.chmod(0o600)
+            _write_secret(path)
         return path.read_bytes()
+
+
+def _write_secret(path: Path) -> None:
+    write_text(path, secrets.token_hex(32))
+    path.chmod(0o600)
+
+
+def _fill_from_file(ledger: Ledger, root: Path) -> None:
+    """A site that has been given its `database` before its first study. Later, that takes `demur site move`."""
+    with FileLock(root / "move.lock"):  # since two nodes may start at once
+        if ledger.version is not None:
+            return
+        with closing(FileLedger(root / LEDGER)) as file:
+            file.upgrade()
+            with file.reading() as session:
+                if session.scalar(select(Study.id).limit(1)):
+                    raise DemurError(
+                        f"{ledger.name} is empty, and the site's studies are in {root / LEDGER}; move them with "
+                        f"`demur site move {root} --to URL`"
+                    )
+            file.copy_to(ledger)
+            ledger.put_in_service()
+        (root / LEDGER).replace(root / MOVED_LEDGER)
+
+
+@contextmanager
+def only_one(site: Site) -> Iterator[None]:
+    """Held by whoever serves from an SQLite file, or moves it."""
+    lock = FileLock(site.root / "run.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise DemurError(
+            f"{site.root} is running already; stop that `demur site run` first. Several nodes need PostgreSQL"
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def create_site(folder: Path | None, bundles: list[Bundle], tables: dict[str, Any] | None = None) -> Site:
@@ -141,7 +260,9 @@ def create_site(folder: Path | None, bundles: list[Bundle], tables: dict[str, An
         for bundle, place in zip(bundles, places, strict=True):
             bundle.copy_to(partial / place)
         write_text(partial / SETTINGS, commented(settings))
-        ledger = Ledger(partial / LEDGER)
-        enter_new_bundles(ledger, partial, places)
-        ledger.close()
+        with closing(ledger_at(settings.database or f"sqlite:///{LEDGER}", partial)) as ledger:
+            ledger.create()
+            ledger.put_in_service()
+            enter_new_bundles(ledger, partial, settings)
+        _write_secret(partial / _SECRET)  # now, so that two nodes cannot each make their own
     return Site.open(output.path)

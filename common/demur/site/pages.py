@@ -1,6 +1,5 @@
 """The routes of the site's pages, and a report as they show it. Until its blind read, nothing of its answer is sent."""
 
-import hmac
 import threading
 import time
 from dataclasses import asdict, replace
@@ -13,11 +12,12 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 from sqlalchemy.orm import Session
-from starlette.middleware.sessions import SessionMiddleware
 from starlette.types import ASGIApp
 
+from demur.bundle.folder import Bundle
 from demur.data.cases import Case
 from demur.imaging import UnreadableImage, read_image
+from demur.pacs.objects import Author
 from demur.pages.display import heat_maps, pixels_response, questions, shown_studies
 from demur.pages.server import Guard, bad_request
 from demur.results.record import Validity
@@ -28,14 +28,15 @@ from demur.site.accounts import checked_name
 from demur.site.audits import site_monitoring
 from demur.site.commissioning import RECORD
 from demur.site.folder import Site, calibration_of, day_and_time, latest_change
+from demur.site.records import page_of, study_of
 from demur.site.schema import Answer, Report
 from demur.site.service import Service
 from demur.site.status import status_of
-from demur.site.worklist import BLIND, asked, reads_of, study_of
+from demur.site.worklist import BLIND, asked, reads_of
 from demur.system.errors import DemurError
 from demur.workflows.monitoring import write_monitoring
 
-RECALLED = "An alarm put this study back on the worklist: it was accepted while the promise may have been broken."
+RECALLED = "A suspension put this study back on the worklist: it was accepted while the promise may have been broken."
 
 
 def entry(report: Report) -> dict[str, Any]:
@@ -138,7 +139,8 @@ class GivenRead(Visit):
     reads_seen: int
 
 
-def site_app(service: Service) -> ASGIApp:
+def site_app(service: Service, token: str) -> ASGIApp:
+    """Without accounts, it answers only to those who have the `token`."""
     site, page = service.site, service.site.settings.page
     access = Access(site)
     app = FastAPI(openapi_url=None, telemetry={"auto_configure": False})
@@ -152,15 +154,7 @@ def site_app(service: Service) -> ASGIApp:
     for error in (DemurError, UnreadableImage, RequestValidationError):
         app.add_exception_handler(error, bad_request)
     app.add_exception_handler(worklist.Conflict, _conflict)
-    app.add_middleware(
-        SessionMiddleware,
-        secret_key=hmac.digest(site.secret, b"sessions", "sha256").hex(),
-        session_cookie="demur_site",
-        max_age=round(3600 * page.session_hours),
-        same_site="strict",
-        https_only=bool(page.address),
-    )
-    return Guard(app, _LARGEST_REQUEST_MEGABYTES, page.address)
+    return Guard(app, _LARGEST_REQUEST_MEGABYTES, page.address, token, lambda path: access.needs_accounts())
 
 
 def _worklist_routes(service: Service, access: Access) -> APIRouter:
@@ -179,10 +173,13 @@ def _worklist_routes(service: Service, access: Access) -> APIRouter:
         return {"entries": entries, "total": total, "page_size": worklist.PAGE_SIZE, "states": states}
 
     @routes.post("/studies/{number}/open")
-    def open_study(number: int, visit: Visit, account: Annotated[str, Depends(access.account)]) -> Any:
+    def open_study(
+        request: Request, number: int, visit: Visit, account: Annotated[str, Depends(access.account)]
+    ) -> Any:
         with site.ledger.reading() as session:
-            shown = opened_study(session, site, worklist.opened(session, number))
-        held[account or checked_name(visit.reader)] = shown["number"], time.monotonic() + _SECONDS_HELD
+            shown = opened_study(session, site, report := worklist.opened(session, number))
+        access.note_opening(request, reader := account or checked_name(visit.reader), report)
+        held[reader] = shown["number"], time.monotonic() + _SECONDS_HELD
         return shown
 
     @routes.post("/studies/{number}/read")
@@ -195,10 +192,11 @@ def _worklist_routes(service: Service, access: Access) -> APIRouter:
         service.wake()
         return {}
 
-    def case_of(number: int, image: str) -> tuple[Report, Case]:
+    def case_of(request: Request, number: int, image: str) -> tuple[Report, Case]:
         with site.ledger.reading() as session:
             current = worklist.opened(session, number)
             paths = {name: path for path, name in image_names(session.get_one(Report, number)).items()}
+        access.note_opening(request, access.account(request), current)
         if image not in paths:
             raise DemurError("this study has no such image")
         if not (path := site.root / paths[image]).is_file():
@@ -206,15 +204,32 @@ def _worklist_routes(service: Service, access: Access) -> APIRouter:
         return current, Case(image, path, uploaded=True)
 
     @routes.get("/studies/{number}/pixels")
-    def pixels(number: int, image: str) -> Response:
-        return pixels_response(read_image(case_of(number, image)[1].path, uploaded=True))
+    def pixels(request: Request, number: int, image: str) -> Response:
+        return pixels_response(read_image(case_of(request, number, image)[1].path, uploaded=True))
 
     @routes.get("/studies/{number}/maps")
-    def maps(number: int, image: str) -> Any:
-        report, case = case_of(number, image)
+    def maps(request: Request, number: int, image: str) -> Any:
+        report, case = case_of(request, number, image)
         if report.shown_as == BLIND or report.bundle not in site.bundles:
             raise HTTPException(403, "the model's maps are not shown for this study")
-        return heat_maps(service.reporter.reader(report.bundle), case)
+        reader = service.reporter.reader(report.bundle)
+        return heat_maps(reader, case) if reader else []
+
+    @routes.get("/studies/{number}/page")
+    def page(request: Request, number: int, account: Annotated[str, Depends(access.account)]) -> Response:
+        with site.ledger.reading() as session:
+            if (report := worklist.opened(session, number)).shown_as == BLIND:
+                raise HTTPException(403, "this study awaits its blind read, so its page is not shown")
+            study, author = (
+                study_of(report, calibration_of(site.root, report.change)),
+                Author.of(Bundle(site.root / report.change.folder)),
+            )
+            study = study.under(Validity(VOID, [report.to_void])) if report.to_void else study
+            pdf = page_of(session, site, report.bundle, author, report.study, study)
+        if pdf is None:
+            raise DemurError("its images were deleted when their time was up; open the study in the PACS")
+        access.note_opening(request, account, report)
+        return Response(pdf, media_type="application/pdf")
 
     return routes
 

@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar, Literal
 
-from sqlalchemy import JSON, ForeignKey, Index, MetaData, String, UniqueConstraint
+from sqlalchemy import JSON, ForeignKey, Index, MetaData, String, UniqueConstraint, case, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 State = Literal["shadow", "live", "suspended"]
+BLIND = "blind"
 
 
 class Base(DeclarativeBase):
@@ -26,17 +27,20 @@ class Study(Base):
     """A study as it was received. Logs name it by its `id` alone.
 
     Args:
+        patient, issuer: its Patient ID, and who gave that out. The two together are a person.
         draw: a keyed hash of the UID, from 0 to 1. The study is read blind if that is below the audit share.
         arrivals: how often its images have changed.
-        waiting: whether it has images that no report covers yet.
+        waiting, waiting_since: whether it has images that no report covers yet, and since when.
         attempts: how often reading it has begun since then.
+        awaits_result_until: when it is reported even though a product's result has not come.
+        filed_under: the patient and study of its latest report, as `pack_filing` gives them. It goes with the images.
     """
 
     __tablename__ = "studies"
 
     uid: Mapped[str] = mapped_column(unique=True)
     accession: Mapped[str] = mapped_column(index=True)
-    patient: Mapped[str]
+    patient: Mapped[str] = mapped_column(index=True)
     patient_name: Mapped[str]
     description: Mapped[str]
     first_received: Mapped[float]
@@ -46,26 +50,77 @@ class Study(Base):
     waiting: Mapped[bool] = mapped_column(default=True, index=True)
     attempts: Mapped[int] = mapped_column(default=0)
     images_kept: Mapped[bool] = mapped_column(default=True)
+    issuer: Mapped[str] = mapped_column(default="", server_default="")
+    waiting_since: Mapped[float] = mapped_column(default=0.0, server_default="0")
+    awaits_result_until: Mapped[float | None] = mapped_column(index=True)
+    filed_under: Mapped[bytes | None]
 
     instances: Mapped[list["Instance"]] = relationship(order_by="Instance.id")
 
     __table_args__ = (Index(None, "images_kept", "last_received"),)
 
+    def reopen(self, now: float) -> None:
+        """Have it reported again, once it has gone quiet."""
+        if not self.waiting:
+            self.waiting_since = now
+        self.waiting, self.attempts, self.arrivals, self.last_received = True, 0, self.arrivals + 1, now
+
+
+PERSON = Study.patient + case(((Study.patient != "") & (Study.issuer != ""), "^^^" + Study.issuer), else_="")
+"""Who a study is of, as HL7 writes a number with its issuer."""
+
 
 class Instance(Base):
-    """One DICOM object of a study."""
+    """One DICOM object of a study.
+
+    Args:
+        variant: tells apart different pictures that came under one UID, from 0.
+        arrival: its study's `arrivals` when it came, which orders the images whatever the clock does.
+        withdrawn: whether the PACS has taken it back. It then decides nothing, even if it is sent again.
+        passed_over: why it was not kept, if no bundle could ever read it.
+    """
 
     __tablename__ = "instances"
-    __table_args__ = (UniqueConstraint("study_id", "uid"),)
+    __table_args__ = (UniqueConstraint("study_id", "uid", "variant"),)
 
     study_id: Mapped[int] = mapped_column(ForeignKey("studies.id"))
-    uid: Mapped[str]
+    uid: Mapped[str] = mapped_column(index=True)
     series_uid: Mapped[str]
     sop_class: Mapped[str]
     sha256: Mapped[str]
     is_image: Mapped[bool]
     caller: Mapped[str]
     received: Mapped[float]
+    variant: Mapped[int] = mapped_column(default=0, server_default="0")
+    arrival: Mapped[int] = mapped_column(default=0, server_default="0")
+    withdrawn: Mapped[bool] = mapped_column(default=False, server_default=false())
+    passed_over: Mapped[str] = mapped_column(default="", server_default="")
+
+
+class ProductAnswer(Base):
+    """What a product that Demur does not run said of one target. A later one for the same question replaces it.
+
+    Args:
+        study_id, source: the study and the UID of the report that had it. One from a table has neither.
+        accession, patient: what one from a table goes by.
+        made: when, by the report or else by this clock, as YYYYMMDDHHMMSS.
+        version: of the product, where the report states it.
+        side, image: the side and the UID of the image that it speaks of, where it names them.
+    """
+
+    __tablename__ = "product_answers"
+
+    product: Mapped[str]
+    study_id: Mapped[int | None] = mapped_column(ForeignKey("studies.id"), index=True)
+    source: Mapped[str] = mapped_column(default="")
+    accession: Mapped[str] = mapped_column(default="", index=True)
+    patient: Mapped[str] = mapped_column(default="")
+    made: Mapped[str]
+    version: Mapped[str] = mapped_column(default="")
+    side: Mapped[str]
+    image: Mapped[str] = mapped_column(default="")
+    target: Mapped[str]
+    probabilities: Mapped[list[Any]]
 
 
 class Change(Base):
@@ -102,9 +157,10 @@ class Report(Base):
         audit_chance, drawn: its chance of being drawn for a blind read, and whether it was.
         audited, audit_label: whether that read was given; and 1 if it found disease, 0 if none, -2 if it found the
             study ungradable, and null if it cannot say.
-        to_read, recalled: whether it is on the worklist, and whether an alarm put it there.
+        to_read, recalled: whether it is on the worklist, and whether a suspension put it there.
+        to_void: why the PACS is owed a report that declares this one void; "" if it is not.
         shown_as, rank: its outcome, or "blind" while that is hidden; and its place in the worklist.
-        details: its "boxes" and "warnings".
+        details: its "boxes", "warnings" and "regions", and the UIDs of all its "predecessors", the latest first.
     """
 
     __tablename__ = "reports"
@@ -145,6 +201,7 @@ class Report(Base):
     shown_as: Mapped[str]
     rank: Mapped[float]
     details: Mapped[dict[str, Any]]
+    to_void: Mapped[str] = mapped_column(default="", server_default="", index=True)
 
     study: Mapped[Study] = relationship()
     change: Mapped[Change] = relationship()
@@ -209,6 +266,8 @@ class Delivery(Base):
     """A DICOM object for the PACS. It is stored with its report in one transaction, and let go once it was taken.
 
     Args:
+        destination: its name in the settings; "" for `send_to`.
+        kind, series_uid: what a rejection note needs of it; "" where they were not kept.
         due: when to try next; null once there is nothing more to do.
     """
 
@@ -222,6 +281,9 @@ class Delivery(Base):
     sent_at: Mapped[float | None]
     sent_to: Mapped[str] = mapped_column(default="")
     content: Mapped[bytes | None] = mapped_column(deferred=True)
+    destination: Mapped[str] = mapped_column(default="", server_default="")
+    kind: Mapped[str] = mapped_column(server_default="")
+    series_uid: Mapped[str] = mapped_column(server_default="")
 
 
 class AuditedDevice(Base):
@@ -257,10 +319,39 @@ class Look(Base):
 
 
 class Account(Base):
-    """A reader who may sign in. A session lasts only while it has the account's `session_key`."""
+    """A reader who may sign in. One who was removed has no hash, and keeps the site closed to strangers."""
 
     __tablename__ = "accounts"
 
     name: Mapped[str] = mapped_column(unique=True)
     password_hash: Mapped[str]
-    session_key: Mapped[str]
+
+
+class Visit(Base):
+    """A reader's session, which every node knows.
+
+    Args:
+        key: the hash of its cookie.
+        token: what the page must send with each change, which another site's page cannot know.
+        active: when the reader last did something.
+    """
+
+    __tablename__ = "visits"
+
+    key: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str]
+    token: Mapped[str]
+    since: Mapped[float]
+    active: Mapped[float]
+
+
+class AccessEntry(Base):
+    """A line of the log of who signed in, and who saw which study. None is ever changed or deleted."""
+
+    __tablename__ = "access_log"
+
+    at: Mapped[float]
+    who: Mapped[str]
+    action: Mapped[str]
+    address: Mapped[str]
+    study_id: Mapped[int | None] = mapped_column(ForeignKey("studies.id"), index=True)

@@ -1,17 +1,22 @@
-"""`demur site run`: the service, with its pages."""
+"""`demur site run`: the service, with its pages and what other programs ask of it over HTTP."""
 
 import signal
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from demur.pages.server import listen, server_for
+from fastapi import FastAPI
+
+from demur.pages.server import launch_token, listen, server_for
+from demur.site.access import PROVIDER_PATH, Access
+from demur.site.dicomweb import dicomweb_routes
 from demur.site.folder import Site
+from demur.site.health import health_routes
 from demur.site.pages import site_app
 from demur.site.service import Service, refuse_open_doors, running
+from demur.site.settings import tls_context
 from demur.system.console import NOTICE, say
 from demur.system.errors import DemurError
 
@@ -19,26 +24,26 @@ from demur.system.errors import DemurError
 def serve(site: Site, play: Callable[[Service], None] | None = None, stay: bool = True) -> None:
     """Run until Ctrl+C or SIGTERM. `play` is called once all is up; unless told to `stay`, it ends with that."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), serving(site) as (service, address):
-        node = site.settings.node
-        say(f"{NOTICE}\nThe node {node.title} listens on {node.host}:{service.dicom_port}.")
-        say(f"Open {address}/ in a browser. Ctrl+C stops the site.")
+    token = launch_token()
+    with suppress(KeyboardInterrupt), serving(site, token) as (service, address):
+        node, link = site.settings.node, f"{address}/" + f"?token={token}" * (not Access(site).needs_accounts())
+        over_tls = ", over TLS" * bool(node.certificate)
+        say(f"{NOTICE}\nThe node {node.title} listens on {node.host}:{service.dicom_port}{over_tls}.")
+        say(f"Open {link} in a browser. Ctrl+C stops the site.")
         if play:
             play(service)
-            say(
-                f"The worklist is at {address}/ and the status at {address}/status" if stay else "The site has stopped."
-            )
+            say(f"The worklist is at {link}, and links to the status." if stay else "The site has stopped.")
         while stay:
             time.sleep(60)
 
 
 @contextmanager
-def serving(site: Site) -> Iterator[tuple[Service, str]]:
-    """The running service, and the address of its pages."""
+def serving(site: Site, token: str = "") -> Iterator[tuple[Service, str]]:
+    """The running service, and the address of its pages. Without accounts, those need the `token`."""
     refuse_open_doors(site)
     page, tls = site.settings.page, _tls_files(site)
     with running(site) as service, _listen(site) as listener:
-        server = server_for(site_app(service), timeout_graceful_shutdown=5, **tls)
+        server = server_for(_whole_app(service, token or launch_token()), timeout_graceful_shutdown=5, **tls)
         thread = threading.Thread(target=server.run, args=([listener],), name="pages", daemon=True)
         thread.start()
         try:
@@ -46,6 +51,20 @@ def serving(site: Site) -> Iterator[tuple[Service, str]]:
         finally:
             server.should_exit = True
             thread.join()
+
+
+def _whole_app(service: Service, token: str) -> FastAPI:
+    """Only the pages lie behind their guard. The rest is called by other machines, or from the provider's page."""
+    site, app = service.site, FastAPI(openapi_url=None, telemetry={"auto_configure": False})
+    app.include_router(health_routes(service))
+    if site.settings.dicomweb.token:
+        app.include_router(dicomweb_routes(service.inbox))
+    if site.settings.sign_in.issuer:
+        from demur.site.provider import provider_app  # slow to load
+
+        app.mount(PROVIDER_PATH, provider_app(site))
+    app.mount("/", site_app(service, token))
+    return app
 
 
 def _listen(site: Site) -> socket.socket:
@@ -64,11 +83,5 @@ def _tls_files(site: Site) -> dict[str, str]:
     page = site.settings.page
     if not page.certificate:
         return {}
-    certificate, key = str(site.root / page.certificate), str(site.root / page.key)
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        raise DemurError(
-            f"{certificate} and {key} must be a certificate and its unencrypted key, in PEM: {error.strerror}"
-        ) from error
-    return {"ssl_certfile": certificate, "ssl_keyfile": key}
+    tls_context(site.root, True, page.certificate, page.key, "")
+    return {"ssl_certfile": str(site.root / page.certificate), "ssl_keyfile": str(site.root / page.key)}

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from demur.evaluation.monitoring import WINDOW, Drift
 from demur.results.record import ImageResult, Validity, devices_of
 from demur.results.wording import ELSEWHERE, HERE, VOID
-from demur.site.schema import AuditedDevice, Change, Report, Study
+from demur.site.schema import PERSON, AuditedDevice, Change, Report, Study
 from demur.site.settings import Audit
 from demur.uncertainty.calibration import Calibration
 
@@ -54,7 +54,11 @@ class Standings:
         self._windows: dict[str, dict[str, float]] = {}
 
     def __call__(self, studies: Sequence[Sequence[ImageResult]]) -> list[Standing]:
-        return [self._of(images[0].person, devices_of(images), distance_of(images)) for images in studies]
+        of_these = select(Study.uid, PERSON).where(Study.uid.in_([images[0].study for images in studies]))
+        people = dict(self.session.execute(of_these).tuples().all())
+        return [
+            self._of(people.get(own[0].study) or own[0].study, devices_of(own), distance_of(own)) for own in studies
+        ]
 
     def _of(self, patient: str, devices: Sequence[str], distance: float | None) -> Standing:
         if self.change.state == "suspended":
@@ -82,7 +86,7 @@ class Standings:
         """A distance for each of the device's latest patients, the oldest first."""
         if device not in self._windows:
             own = (Report.change_id == self.change.id) & (Report.device == device) & Report.distance.is_not(None)
-            query = select(Study.patient, Study.uid, Report.distance).join(Report).where(own)
+            query = select(PERSON, Study.uid, Report.distance).join(Report).where(own)
             latest = self.session.execute(query.order_by(Report.id.desc()).limit(2 * WINDOW)).all()
             self._windows[device] = {patient or study: distance or 0.0 for patient, study, distance in reversed(latest)}
         return self._windows[device]

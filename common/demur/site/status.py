@@ -1,6 +1,5 @@
 """Where a site stands: for `demur site status` and the status page."""
 
-import shutil
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, func, select
@@ -8,9 +7,9 @@ from sqlalchemy.orm import Session
 
 from demur.site.audits import present_drift, present_watches
 from demur.site.commissioning import Readiness, readiness
-from demur.site.folder import Site, calibration_of, changes_of_calibration, day_and_time
+from demur.site.folder import RESTORE, Site, calibration_of, changes_of_calibration, day_and_time
 from demur.site.schema import Change, Delivery, Report, Study
-from demur.site.spool import MEGABYTE
+from demur.site.spool import disk_is_full, is_past_its_time, is_unread
 from demur.site.standing import Standings
 from demur.site.worklist import BLIND, awaits_blind_read
 from demur.system.console import count
@@ -88,19 +87,35 @@ def status_of(site: Site) -> Status:
             select(Report.id).where(awaits_blind_read())
         )
         held = _number(session, Delivery, awaiting_a_read) if site.settings.results.hold_until_read else 0
-        failing = select(Delivery.error).where(Delivery.due.is_not(None), Delivery.error != "").limit(1)
-        error = session.scalar(failing)
-    warnings, destination = [], site.settings.results.send_to
-    if error and destination:
-        warnings.append(f"Results are not reaching {destination}: {error}. They are kept, and tried again.")
-    if destination is None:
-        warnings.append("No results are sent, since site.toml has no send_to.")
-    if shutil.disk_usage(site.root).free < site.settings.storage.least_free_megabytes * MEGABYTE:
-        warnings.append("The disk is nearly full, so images are refused. Free some space, or lower keep_images_days.")
+        warnings = _site_warnings(session, site)
     bundles = [_bundle_status(site, name) for name in site.bundles]
     return Status(
         studies, waiting, delivered, undelivered, held, day_and_time(latest) if latest else "", warnings, bundles
     )
+
+
+def _site_warnings(session: Session, site: Site) -> list[str]:
+    settings, warnings = site.settings, []
+    errors = select(Delivery.destination, func.max(Delivery.error)).where(Delivery.due.is_not(None))
+    for name, error in session.execute(errors.group_by(Delivery.destination)):
+        if name not in settings.outboxes:
+            warnings.append(f"Results wait for {name or 'send_to'}, which is no longer in site.toml.")
+        elif error and (to := settings.outboxes[name].to):
+            warnings.append(f"Results are not reaching {to}: {error}. They are kept, and tried again.")
+    if not any(each.to for each in settings.outboxes.values()):
+        warnings.append("No results are sent, since site.toml has no send_to.")
+    elif not settings.results.hold_until_read:
+        warnings.append(
+            "Results are sent before their blind read. If readers can see them in the PACS, their reads are not blind, "
+            "and certify nothing: set hold_until_read = true."
+        )
+    if disk_is_full(site):
+        warnings.append("The disk is nearly full, so images are refused. Free some space, or lower keep_images_days.")
+    if overdue := _number(session, Study, is_past_its_time(site), is_unread()):
+        warnings.append(f"Studies whose images are kept beyond their time, since nobody has read them: {overdue:,}.")
+    if awaiting := _number(session, Study, Study.awaits_result_until.is_not(None)):
+        warnings.append(f"Studies that await a product's result: {awaiting:,}.")
+    return warnings
 
 
 def status_lines(status: Status) -> list[str]:
@@ -151,7 +166,7 @@ def _bundle_status(site: Site, name: str) -> BundleStatus:
         name=name,
         state=change.state,
         calibration=change.calibration,
-        next_step=_next_step(site, name, ready),
+        next_step=_how_to_resume(site, name) if change.by == RESTORE else _next_step(site, name, ready),
         reported=reported,
         to_read=to_read,
         unread_audits=unread,
@@ -183,6 +198,11 @@ def _warnings(session: Session, site: Site, change: Change) -> list[str]:
                 "void. Commissioning on reads of such images mends that."
             )
     return warnings
+
+
+def _how_to_resume(site: Site, name: str) -> str:
+    which = f" --bundle {name}" if len(site.bundles) > 1 else ""
+    return f'If it was not suspended after the backup was made: demur site resume {site.root}{which} --by "YOUR NAME"'
 
 
 def _next_step(site: Site, name: str, ready: Readiness | None) -> str:

@@ -3,21 +3,17 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from sqlalchemy import ColumnElement, exists, func, select
 from sqlalchemy.orm import Session, aliased, contains_eager
 
-from demur.results.record import Outcome, StudyDecision, StudyResult, Validity
-from demur.results.table import images_of
 from demur.site.folder import Site, calibration_of, day_and_time
-from demur.site.schema import Answer, Read, Report, Study
+from demur.site.schema import BLIND, Answer, Read, Report, Study
 from demur.system.errors import DemurError
 from demur.uncertainty.calibration import Calibration
-from demur.uncertainty.decision import ACCEPTED, REFUSED
+from demur.uncertainty.decision import REFUSED
 from demur.uncertainty.sample import UNGRADABLE
 
-BLIND = "blind"
 _ORDER = ("finding", BLIND, "unsure", "clear", "ungradable")
 
 Question = tuple[str, int, str]
@@ -90,16 +86,6 @@ def study_label(report: Report, calibration: Calibration) -> int | None:
     return next((label for label in (1, UNGRADABLE, None, 0) if label in found), None)
 
 
-def study_of(report: Report, calibration: Calibration) -> StudyResult:
-    """The record that a report was written from."""
-    images = images_of((answer.row for answer in report.answers), calibration, report.details["boxes"])
-    reported = StudyDecision(cast(Outcome, report.outcome), report.status, report.reason)
-    reason = "" if report.threshold_status == ACCEPTED else report.reason
-    by_thresholds = StudyDecision(cast(Outcome, report.threshold_outcome), report.threshold_status, reason)
-    validity = Validity(report.validated, report.details["warnings"])
-    return StudyResult(tuple(images), calibration, validity, reported, by_thresholds)
-
-
 PAGE_SIZE = 100
 
 
@@ -128,8 +114,7 @@ def listed(session: Session, filters: Filters, start: int = 0) -> tuple[Sequence
     if filters.bundle:
         query = query.where(Report.bundle == filters.bundle)
     for word in filters.text.replace(",", " ").split():
-        columns = (Study.accession, Study.patient, Study.patient_name)
-        matching = func.printf("%s %s %s", *columns).contains(word, autoescape=True)
+        matching = (Study.accession + " " + Study.patient + " " + Study.patient_name).icontains(word, autoescape=True)
         query = query.where(Report.study_id.in_(select(Study.id).where(matching)))
     total = session.scalar(query.with_only_columns(func.count(), maintain_column_froms=True)) or 0
     order = (Report.rank, Report.id) if filters.to_read else (Report.id.desc(),)

@@ -17,7 +17,10 @@ _WEB = {"fastapi": "fastapi", "python_multipart": "python-multipart", "uvicorn":
 _SITE = {
     "alembic": "alembic",
     "argon2": "argon2-cffi",
+    "authlib": "authlib",
+    "httpx": "httpx",
     "itsdangerous": "itsdangerous",
+    "prometheus_client": "prometheus-client",
     "pydantic": "pydantic",
     "pynetdicom": "pynetdicom<4",
     "sqlalchemy": "sqlalchemy",
@@ -26,6 +29,7 @@ _SITE = {
 EXTRAS = {
     "dicom": _DICOM,
     "itk": {"itk": "itk-io"},
+    "postgres": {"psycopg": "psycopg[binary]"},
     "site": _DICOM | _WEB | _SITE,
     "web": _WEB,
 }
@@ -44,7 +48,7 @@ def require_label() -> None:
 
 
 def how_to_install(extra: str) -> str:
-    packages = " ".join(f'"{text}"' if "<" in text else text for text in EXTRAS[extra].values())
+    packages = " ".join(f'"{text}"' if "<" in text or "[" in text else text for text in EXTRAS[extra].values())
     return f"the {extra} extra: `pip install {packages}`"
 
 

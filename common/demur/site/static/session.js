@@ -3,7 +3,7 @@
 import { button, byId, element, fill, sentence } from "/static/dom.js";
 import { messageOf, posting, RequestError, requestJson } from "/static/requests.js";
 
-let session = { accounts: false, name: "", token: "", notice: "" };
+let session = { accounts: false, name: "", token: "", notice: "", passwords: true, provider: "" };
 /** @type {Promise<void> | null} */
 let asking = null;
 
@@ -32,6 +32,24 @@ export async function call(path, content) {
     return call(path, content);
   }
 }
+
+const SECONDS_BETWEEN_SIGNS_OF_LIFE = 20;
+let wasActive = false;
+const noteActivity = () => {
+  wasActive = true;
+};
+for (const kind of ["keydown", "pointerdown", "wheel"]) addEventListener(kind, noteActivity, true);
+
+/** Tells the site that the reader is at work. When it has signed an idle one out, no patient stays on the screen. */
+async function keepSession() {
+  if (!session.name) return;
+  const signOfLife = { ...posting({}), headers: { "X-CSRF-Token": session.token } };
+  if (wasActive) await requestJson("/active", signOfLife).catch(() => {});
+  wasActive = false;
+  const now = await requestJson("/session").catch(() => session);
+  if (!now.name && !asking) location.reload();
+}
+setInterval(keepSession, 1000 * SECONDS_BETWEEN_SIGNS_OF_LIFE);
 
 function showWho() {
   const leave = async () => {
@@ -67,10 +85,11 @@ function ask() {
       "form",
       { onsubmit },
       element("h2", {}, session.accounts ? "Sign in" : "Who is reading?"),
-      element("label", {}, "Your name", name),
-      session.accounts && element("label", {}, "Password", password),
+      session.provider !== "" && element("a", { href: session.provider }, "Sign in with your hospital account"),
+      session.passwords && element("label", {}, "Your name", name),
+      session.passwords && session.accounts && element("label", {}, "Password", password),
       fault,
-      element("button", { className: "primary" }, "Continue"),
+      session.passwords && element("button", { className: "primary" }, "Continue"),
     );
     const dialog = element(
       "dialog",
