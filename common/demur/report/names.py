@@ -1,6 +1,6 @@
 """What readers see for each metric and score, on a page or in a table of Markdown."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import stats
@@ -120,16 +120,6 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(markdown(header, rows), flush=True)
-
-
-def side_by_side(columns: Mapping[str, Mapping[str, Estimate]], keys: Sequence[str]) -> None:
-    """A row for each metric, and a column for each set of results."""
-    rows = [
-        [metric_name(key), *(metric_text(key, each[key]) if key in each else "" for each in columns.values())]
-        for key in keys
-        if any(key in each for each in columns.values())
-    ]
-    table(["", *columns], rows)
 
 
 def spread(values: Sequence[float] | np.ndarray, digits: int = 2) -> str:
