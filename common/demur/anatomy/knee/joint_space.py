@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import ndimage, special
 
 from demur.anatomy.evidence import (
     Evidence,
@@ -173,13 +173,13 @@ def _medial_on_left(medial: np.ndarray, side: str) -> bool | str:
 
 
 def _has_metal(frame: np.ndarray, joint: Joint, columns: np.ndarray) -> bool:
-    """Whether the gap, or the bone next to it, holds something that is both flat white and far denser than bone."""
+    """Whether the gap, or the bone next to it, holds something far denser than bone, and thicker than sclerosis."""
     rows = np.arange(len(frame))[:, None]
     near = (rows > joint.femur[columns] - _REACH) & (rows < joint.tibia[columns] + _REACH)
     start, end = joint.span
     bone = np.quantile(frame[:, start:end], 0.75)
-    white = frame[:, columns][near] > max(0.92, bone + 0.22)
-    return bool(white.size and white.mean() > 0.08)
+    white = ndimage.binary_opening(frame > max(0.95, bone + 0.25), np.ones((5, 5)))[:, columns][near]
+    return bool(white.size and white.mean() > 0.05)
 
 
 def _surface(joint: Joint, columns: np.ndarray) -> np.ndarray:
