@@ -83,11 +83,11 @@ def plain_picture(picture: Picture, area: Box, longest: int) -> Image.Image:
     return Image.fromarray((255 * np.dstack(list(planes)).clip(0, 1)).astype(np.uint8))
 
 
-def marked_picture(picture: Picture, marks: Sequence[Mark], area: Box, longest: int) -> Image.Image:
-    """The same with the marks on it. No label covers another, or the mark that it names."""
+def marked_picture(picture: Picture, marks: Sequence[Mark], area: Box, longest: int, letters: int = 14) -> Image.Image:
+    """The same with the marks on it. Their labels are `letters` pixels high, and cover neither each other nor them."""
     panel = plain_picture(picture, area, longest)
     layer = Image.new("RGBA", (_FINE * panel.width, _FINE * panel.height))
-    pen, font = ImageDraw.Draw(layer), ImageFont.load_default(_FINE * max(longest // 42, 12))
+    pen, font = ImageDraw.Draw(layer), ImageFont.load_default(_FINE * letters)
     scale, width = layer.width / area.width, _FINE * max(round(longest / 480), 1) + 1
     lines = [(picture.placement.points_to_picture(np.array(mark.points)) - area[:2]) * scale for mark in marks]
     for mark, line in zip(marks, lines, strict=True):

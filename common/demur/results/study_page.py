@@ -23,9 +23,10 @@ from demur.system.console import NOTICE, count
 
 _MARGIN = 16 * mm
 _WIDTH = A4[0] - 2 * _MARGIN - 12  # less the padding of reportlab's frame
-_TALLEST_PICTURE = 96 * mm
+_TALLEST_PICTURE = 125 * mm
 _MOST_PICTURES = 4
 _PIXELS = 900
+_LABEL_POINTS = 8
 _BANNERS = {"finding": "#fbe0dc", "clear": "#d9f2e3", "unsure": "#fdf0cd"}
 _STYLES = {  # size in points, space before, and colour
     "title": (15, 0, "black"),
@@ -67,7 +68,7 @@ def study_page(
         *_section("Impression", [words.impression]),
         *_section("What to do next", [words.next_step]),
         Spacer(0, 22),
-        _text("Read by  " + "_" * 36 + "     Date  " + "_" * 16 + "     Signature  " + "_" * 22),
+        _text("Read by  " + "_" * 30 + "     Date  " + "_" * 14 + "     Signature  " + "_" * 20),
         Spacer(0, 8),
         *(_text(note, "small") for note in (wording.VALIDATION[study.validated], *study.validity.warnings, *notes)),
         _text(f"Demur, {model}, calibration {study.calibration.identifier}. {NOTICE}", "small"),
@@ -82,7 +83,8 @@ def _whose(study: StudyResult) -> list[str]:
     facts = study.images[0].regions[0].facts
     named = {"Patient": study.patient, "Age": facts.get("age"), "Sex": facts.get("sex"), "Date": facts.get("date")}
     known = [f"{title} {value}" for title, value in named.items() if value]
-    return [*known, f"Study {study.study}" if study.study else count(len(study.images), "image")]
+    known += [f"Study {study.study}"] if study.study else []
+    return known if study.patient or study.study else [study.images[0].name, *known]
 
 
 def _pictures(study: StudyResult, pictures: Callable[[str], Picture]) -> list[Flowable]:
@@ -99,8 +101,9 @@ def _pictures(study: StudyResult, pictures: Callable[[str], Picture]) -> list[Fl
         picture, file = opened(image.name), io.BytesIO()
         whole = Box.whole(picture.pixels)
         area = (region.view or whole).intersection(whole)
-        marked_picture(picture, own, area, _PIXELS).save(file, "JPEG", quality=92, subsampling=0)
         scale = min((width - 6) / area.width, _TALLEST_PICTURE / area.height)
+        letters = round(_LABEL_POINTS * _PIXELS / (scale * max(area.width, area.height)))
+        marked_picture(picture, own, area, _PIXELS, letters).save(file, "JPEG", quality=92, subsampling=0)
         row.append(Image(file, scale * area.width, scale * area.height))
     captions = [_text(_caption(image, region), "small", alignment=1) for image, region in shown]
     padding = [(side, (0, 0), (-1, -1), 2) for side in ("LEFTPADDING", "RIGHTPADDING", "TOPPADDING", "BOTTOMPADDING")]
@@ -114,7 +117,7 @@ def _likeliest_finding(region: RegionResult) -> float:
 
 
 def _caption(image: ImageResult, region: RegionResult) -> str:
-    return ": ".join(filter(None, [wording.sentence_case(wording.region_name(region)), image.name]))
+    return ": ".join(filter(None, [wording.sentence_case(wording.region_name(region)), Path(image.name).name]))
 
 
 def _section(heading: str, lines: Sequence[str]) -> list[Flowable]:
