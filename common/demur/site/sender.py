@@ -128,7 +128,8 @@ class Sender:
     def _association(self, peer: Peer) -> Iterator[Store]:
         entity, timeout = new_entity(self.title), self.settings.timeout_seconds
         entity.connection_timeout = entity.acse_timeout = entity.dimse_timeout = entity.network_timeout = timeout
-        contexts = [build_context(sop_class, [*SENT_SYNTAXES]) for sop_class in KINDS.values()]
+        # Offered both in one context, a PACS may pick Implicit VR. Converting to that costs half as much as the model.
+        contexts = [build_context(sop_class, syntax) for sop_class in KINDS.values() for syntax in SENT_SYNTAXES]
         handlers: list = [(evt.EVT_CONN_OPEN, send_without_delay)]
         tls = (self._tls, peer.host) if self._tls else None
         try:
