@@ -1,8 +1,9 @@
 """Keep what a user stores besides bundles, for tests/stored:  python scripts/store_site_files.py KIND FOLDER
 
 KIND is `thresholds` for a table, an `adapted` calibration of grades, results of studies with several `views`, a
-`labelling` folder with one round, the `deploy` app's results, or a `site` that has been live and had an alarm. Run it
-once for each new format version, with the release that writes that version. What it has stored is never made again.
+`labelling` folder with one round, the `deploy` app's results, a `site` that has been live and had an alarm, or a site
+around a `product`. Run it once for each new format version, with the release that writes that version. What it has
+stored is never made again.
 """
 
 import argparse
@@ -101,6 +102,27 @@ def store_site(folder: Path) -> None:
     labels.write_text(labels.read_text().replace(str(folder), "/data"))
 
 
+def store_product(folder: Path) -> None:
+    """A site around a product, with a withdrawn image, a result that awaits its study, and a reader who signed in."""
+    sys.path[:0] = [str(STORED.parent), str(STORED.parent / "apps"), str(STORED.parent / "service")]
+    from test_corrections import note
+    from test_products import group, product_site, result
+
+    from demur.site.accounts import begin_visit, set_password
+    from ward import image
+
+    ward = product_site(folder, destinations=[{"name": "pacs", "to": "PACS@127.0.0.1:4242"}])
+    ward.receive(image("ill"), result("ill", group(90)), image("moved"), result("moved", group(10)))
+    ward.receive(note(image("moved")), result("early", group(20)))
+    ward.read(ward.reports("ill"), label=1)
+    set_password(ward.site.ledger, "Dr Ames", "a stored password")
+    begin_visit(ward.site.ledger, "Dr Ames", "127.0.0.1")
+    ward.site.note_progress()
+    ward.site.ledger.close()
+    for lock in list(folder.rglob("*.lock")):
+        lock.unlink()
+
+
 def store_labelling(folder: Path) -> None:
     """Label 60 synthetic films through the server's routes, and fine-tune one round on them."""
     with tempfile.TemporaryDirectory() as name:
@@ -171,7 +193,7 @@ def store_deploy(folder: Path) -> None:
 
 
 def main() -> None:
-    stores = (store_thresholds, store_adapted, store_views, store_labelling, store_deploy, store_site)
+    stores = (store_thresholds, store_adapted, store_views, store_labelling, store_deploy, store_site, store_product)
     kinds = {store.__name__.removeprefix("store_"): store for store in stores}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)

@@ -136,3 +136,15 @@ def test_a_wrong_overlay_and_page_are_taken_back_by_a_note_of_demurs_own(band, t
     assert {each.referenced_sop_instance_uid for each in listed} == {page.SOPInstanceUID, overlay.SOPInstanceUID}
     assert (new_page.SeriesInstanceUID, new_page.InstanceNumber) == (page.SeriesInstanceUID, 2)
     assert_valid(rejection, tmp_path, "KeyObjectSelection")
+
+
+def test_a_stray_image_that_is_withdrawn_before_the_report_leaves_its_patient_nowhere(ward):
+    stray = image("a", ILL, number=1, PatientID="P-b", AccessionNumber="b")
+    ward.receive(image("a"), stray, note(stray))
+    [report], [sent] = ward.reports(), ward.outbox()
+    assert (report.study.patient, report.study.accession, report.outcome, sent.PatientID) == (
+        "P-a",
+        "a",
+        "clear",
+        "P-a",
+    )

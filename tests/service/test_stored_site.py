@@ -16,7 +16,7 @@ from demur.bundle.folder import Bundle
 from demur.site import ledger as ledger_module
 from demur.site.accounts import set_password, sign_in
 from demur.site.commissioning import blind_reads, labelled_outputs
-from demur.site.folder import Site
+from demur.site.folder import Site, enter_new_bundles
 from demur.site.ledger import MIGRATIONS, SCHEMA_VERSION
 from demur.site.pages import opened_study
 from demur.site.schema import Base, Change, Report
@@ -100,6 +100,19 @@ def test_a_stored_site_goes_on_with_its_worklist_and_with_new_studies(tmp_path):
     ward.receive(image("next"))
     assert len(ward.outbox()) == len(recalled) + 1 > 1  # that release left them standing in the PACS
     assert (ward.status.to_read, ward.status.blind_reads, ward.reports("next")[0].validated) == (1, 3, "void")
+
+
+def test_a_stored_site_around_a_product_goes_on_where_it_was(tmp_path):
+    ward = Ward(Site.open(shutil.copytree(STORED / "site_product_2/site", tmp_path / "site")))
+    enter_new_bundles(ward.site.ledger, ward.site.root, ward.site.settings)
+    assert ward.site.noted_progress() == ward.site.progress() and len(ward.status.history) == 1
+    ward.receive(image("early"), image("moved"))
+    assert [(r.study.accession, r.outcome, r.audit_label) for r in ward.reports()] == [
+        ("ill", "finding", 1),
+        ("moved", "ungradable", None),
+        ("early", "unsure", None),
+    ]
+    assert len(ward.outbox("pacs")) == 3 and sign_in(ward.site.ledger, "Dr Ames", "a stored password")
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -15,6 +15,16 @@ from demur.site.node import OUT_OF_RESOURCES, Inbox
 from demur.site.spool import MEGABYTE
 
 CALLER = "DICOMweb"
+STATUSES = {
+    200: "Every object was stored.",
+    202: "Some were, and the others never will be.",
+    400: "The body is malformed, or cut short.",
+    401: "The token is missing or wrong.",
+    409: "None was stored, or ever will be.",
+    413: "An object is above the size limit.",
+    415: "The body is not of DICOM files in parts.",
+    503: "Some could not be written. Send the request again later.",
+}
 
 
 def dicomweb_routes(inbox: Inbox) -> APIRouter:

@@ -86,7 +86,7 @@ def os_user() -> str:
 def _people_with_a_shared_number(session: Session) -> dict[str, str]:
     """By study, the number with its issuer, wherever two issuers have given out that number."""
     shared = select(Study.patient).group_by(Study.patient).having(func.count(Study.issuer.distinct()) > 1)
-    return dict(session.execute(select(Study.uid, PERSON).where(Study.patient.in_(shared))).tuples().all())
+    return dict(session.execute(select(Study.uid, PERSON).where(Study.patient.in_(shared))).all())
 
 
 def _told_apart(table: pd.DataFrame, people: dict[str, str]) -> pd.DataFrame:

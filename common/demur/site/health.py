@@ -92,7 +92,7 @@ class _Metrics(Collector):
         )
         for family, name, meaning, condition in counted:
             query = select(Report.bundle, func.count()).where(condition).group_by(Report.bundle)
-            numbers, metric = dict(session.execute(query).tuples().all()), family(name, meaning, labels=["bundle"])
+            numbers, metric = dict(session.execute(query).all()), family(name, meaning, labels=["bundle"])
             for bundle in self.site.bundles:
                 metric.add_metric([bundle], numbers.get(bundle, 0))
             yield metric
@@ -114,7 +114,7 @@ class _Metrics(Collector):
         )
         for family, name, meaning, condition in counted:
             query = select(Delivery.destination, func.count()).where(condition).group_by(Delivery.destination)
-            numbers, metric = dict(session.execute(query).tuples().all()), family(name, meaning, labels=["destination"])
+            numbers, metric = dict(session.execute(query).all()), family(name, meaning, labels=["destination"])
             for destination in self.site.settings.outboxes:
                 metric.add_metric([destination or "send_to"], numbers.get(destination, 0))
             yield metric

@@ -56,7 +56,9 @@ class _Row(Generic[T]):
         patient, issuer = self.cells.get("patient", ""), self.cells.get("issuer", "")
         names = [set(words(name).split()) for name in (self.cells.get("patient_name", ""), study.patient_name)]
         has_its_name = names[0] <= names[1] or names[1] <= names[0]
-        has_its_number = not patient or unpadded(patient).casefold() == unpadded(study.patient).casefold()
+        has_its_number = (
+            not (patient and study.patient) or unpadded(patient).casefold() == unpadded(study.patient).casefold()
+        )
         # A column called "patient" may hold names.
         has_its_number = has_its_number or (bool(names[1]) and set(words(patient).split()) == names[1])
         return has_its_number and has_its_name and (not issuer or study.issuer in ("", issuer))

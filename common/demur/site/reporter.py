@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from sqlalchemy import ColumnElement, func, select, update
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session, selectinload
 
 from demur.bundle.folder import Bundle
@@ -204,23 +205,25 @@ class Reporter:
 
     def _declare_void(self, session: Session, report: Report) -> None:
         """Replace it in the PACS. The ledger keeps its answers, and what the thresholds made of them."""
-        warnings = [*report.details["warnings"], report.to_void]
+        warnings, outboxes = [*report.details["warnings"], report.to_void], self.site.settings.outboxes
         report.to_void = ""
         try:
-            study = study_of(report, calibration_of(self.site.root, report.change))
             author = Author.of(Bundle(self.site.root / report.change.folder))
-        except (DemurError, OSError) as error:
-            return warn(f"the PACS cannot be told that study {report.study_id} is recalled: {error}")
-        study = study.under(Validity(VOID, [text for text in warnings if text not in author.notices]))
-        intake, after = Intake.of(self.site, report.study), succession(report, report.study, report.bundle, True)
-        names = {image.name for image in study.images}
-        sources = sources_of(study.images, {name: each for name, each in intake.headers.items() if name in names})
-        header = filing_header(report.study) if report.study.filed_under else intake.header
-        maker, outboxes = ResultObjects(author, study), self.site.settings.outboxes
-        objects = [maker.study_report(header, sources, after, "recalled, void")]
-        wants_page = any("pdf" in each.objects for each in outboxes.values())
-        if wants_page and (pdf := page_of(session, self.site, report.bundle, author, report.study, study)):
-            objects.append(maker.page(header, objects[0], after, pdf))
+            study = study_of(report, calibration_of(self.site.root, report.change))
+            study = study.under(Validity(VOID, [text for text in warnings if text not in author.notices]))
+            intake, after = Intake.of(self.site, report.study), succession(report, report.study, report.bundle, True)
+            names = {image.name for image in study.images}
+            sources = sources_of(study.images, {name: each for name, each in intake.headers.items() if name in names})
+            header = filing_header(report.study) if report.study.filed_under else intake.header
+            maker = ResultObjects(author, study)
+            objects = [maker.study_report(header, sources, after, "recalled, void")]
+            wants_page = any("pdf" in each.objects for each in outboxes.values())
+            if wants_page and (pdf := page_of(session, self.site, report.bundle, author, report.study, study)):
+                objects.append(maker.page(header, objects[0], after, pdf))
+        except SQLAlchemyError:
+            raise
+        except Exception as error:  # or one such report would hold up every other
+            return warn(f"the PACS cannot be told that study {report.study_id} is recalled: {discreet_account(error)}")
         report.uid, report.validated = objects[0].uid, VOID
         report.outcome, report.status, report.reason = study.decision
         report.findings, report.shown_as = study.words.findings, BLIND if report.shown_as == BLIND else report.outcome
@@ -346,10 +349,9 @@ class Reporter:
                     study.awaits_result_until = awaiting.get(study.id)
                     if study.images_kept:
                         study.filed_under = pack_filing(intake.header)
-                    for column, value in (
-                        facts_of(intake.header).items() if is_whole and intake.study.filed_under else ()
-                    ):
-                        setattr(study, column, value)  # the image that named it may have been withdrawn
+                    if is_whole and intake.headers.keys() - intake.faults.keys():
+                        for column, value in facts_of(intake.header).items():
+                            setattr(study, column, value)  # the image that named it may have been withdrawn
 
             filed = []
             for draft in (draft for draft in drafts if draft.report.study_id in finished):

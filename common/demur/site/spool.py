@@ -219,7 +219,7 @@ class Spool:
         ledger = self.site.ledger
         expired = is_past_its_time(self.site) & ~Study.waiting & Study.awaits_result_until.is_(None) & ~is_unread()
         with ledger.reading() as session:
-            studies = dict(session.execute(select(Study.id, Study.uid).where(expired).limit(most)).tuples().all())
+            studies = dict(session.execute(select(Study.id, Study.uid).where(expired).limit(most)).all())
         for copy in self.site.root.glob("ledger.*.sqlite") if studies else ():  # first, or a kill would skip it
             forget_in_copy(copy, studies)
         sent_to = [name for name, each in self.site.settings.outboxes.items() if each.to]

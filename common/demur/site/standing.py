@@ -55,7 +55,7 @@ class Standings:
 
     def __call__(self, studies: Sequence[Sequence[ImageResult]]) -> list[Standing]:
         of_these = select(Study.uid, PERSON).where(Study.uid.in_([images[0].study for images in studies]))
-        people = dict(self.session.execute(of_these).tuples().all())
+        people = dict(self.session.execute(of_these).all())
         return [
             self._of(people.get(own[0].study) or own[0].study, devices_of(own), distance_of(own)) for own in studies
         ]

@@ -17,7 +17,7 @@ _WEB = {"fastapi": "fastapi", "python_multipart": "python-multipart", "uvicorn":
 _SITE = {
     "alembic": "alembic",
     "argon2": "argon2-cffi",
-    "authlib": "authlib",
+    "authlib": "authlib<2",
     "httpx": "httpx",
     "itsdangerous": "itsdangerous",
     "prometheus_client": "prometheus-client",
