@@ -105,11 +105,10 @@ def store_site(folder: Path) -> None:
 def store_product(folder: Path) -> None:
     """A site around a product, with a withdrawn image, a result that awaits its study, and a reader who signed in."""
     sys.path[:0] = [str(STORED.parent), str(STORED.parent / "apps"), str(STORED.parent / "service")]
-    from test_corrections import note
     from test_products import group, product_site, result
 
     from demur.site.accounts import begin_visit, set_password
-    from ward import image
+    from ward import image, note
 
     ward = product_site(folder, destinations=[{"name": "pacs", "to": "PACS@127.0.0.1:4242"}])
     ward.receive(image("ill"), result("ill", group(90)), image("moved"), result("moved", group(10)))

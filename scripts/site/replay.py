@@ -73,11 +73,16 @@ def go_live(player: Player, stream: Iterator[Scene], at_once: int) -> None:
 
 
 def history(player: Player) -> pd.DataFrame:
-    """A row for each study, with its true state, which the site itself knows only where it was read."""
+    """A row for each study: what the thresholds made of it, and its true state, which the site knows only if read."""
     with player.site.ledger.reading() as session:
         found = session.execute(select(Report, Study.accession).join(Study).order_by(Report.id)).all()
-        facts = ("outcome", "status", "validated", "drawn", "recalled")
-        rows = [{"name": name, "state": r.change.state, **{f: getattr(r, f) for f in facts}} for r, name in found]
+        rows = [
+            {"name": name, "state": report.change.state, "drawn": report.drawn, "recalled": report.recalled}
+            | {"outcome": report.threshold_outcome, "status": report.threshold_status}
+            # As it first went out: only a recall gives a report here a predecessor.
+            | {"validated": "here" if report.details["predecessors"] else report.validated}
+            for report, name in found
+        ]
     studies = pd.DataFrame(rows)
     ill, accepted = np.array([player.truth[name]["kl"] >= 2 for name in studies.name]), studies.status == "accepted"
     return studies.assign(ill=ill, accepted=accepted, wrong=accepted & (ill != (studies.outcome == "finding")))

@@ -158,7 +158,7 @@ def main() -> None:
     for scene in SCENES:
         failure, simpler = str(scene.__doc__).split(" Simpler: ")
         own, other = scene(runs, np.random.default_rng(0))
-        rows.append([failure, rate(own), simpler, rate(other)])
+        rows.append([failure.rstrip("."), rate(own), simpler.rstrip("."), rate(other)])
     print(markdown(["the failure", "its share of runs", "the simpler rule", "its share under that"], rows))
 
 

@@ -25,7 +25,7 @@ from demur.site.demo import Scene
 from demur.site.folder import create_site
 from demur.site.reporter import Reporter
 from demur.site.schema import Delivery, Report
-from demur.site.spool import Spool
+from demur.site.spool import REJECTIONS, Spool
 from demur.site.status import status_of
 from demur.site.worklist import asked, question_of, reads_of, save_read
 from demur.uncertainty import Plan, Promises
@@ -101,6 +101,16 @@ def image(name, bright=HEALTHY, number=0, lying=False, **tags):
     dataset.SOPInstanceUID += f".{number}"
     dataset.file_meta.MediaStorageSOPInstanceUID = dataset.SOPInstanceUID
     return dataset
+
+
+def note(*images, title="113037"):
+    """A key object selection, as highdicom writes it. By default it is a rejection note."""
+    import highdicom as hd
+
+    for each in images:
+        each.update({name: each.get(name, "") for name in ("PatientBirthDate", "PatientSex", "StudyID", "StudyTime")})
+    content = hd.ko.KeyObjectSelection(hd.sr.CodedConcept(title, "DCM", REJECTIONS.get(title, "Of Interest")), images)
+    return hd.ko.KeyObjectSelectionDocument(images, content, hd.UID(), 99, hd.UID(), 1, manufacturer="A PACS")
 
 
 def as_bytes(dataset):

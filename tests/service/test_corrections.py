@@ -10,17 +10,7 @@ from pypdf import PdfReader
 
 from demur.site.spool import REJECTIONS
 from samples import run_cli
-from ward import HEALTHY, ILL, Ward, assert_valid, image, new_site, values
-
-SAFETY = "113037"
-
-
-def note(*images, title=SAFETY):
-    """A key object selection, as highdicom writes it."""
-    for each in images:
-        each.update({name: each.get(name, "") for name in ("PatientBirthDate", "PatientSex", "StudyID", "StudyTime")})
-    content = hd.ko.KeyObjectSelection(hd.sr.CodedConcept(title, "DCM", REJECTIONS.get(title, "Of Interest")), images)
-    return hd.ko.KeyObjectSelectionDocument(images, content, hd.UID(), 99, hd.UID(), 1, manufacturer="A PACS")
+from ward import HEALTHY, ILL, Ward, assert_valid, image, new_site, note, values
 
 
 def replaced_by(report):

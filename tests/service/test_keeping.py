@@ -11,10 +11,11 @@ from sqlalchemy import event, select, update
 
 from demur.bundle.folder import Bundle
 from demur.site.folder import Site
+from demur.site.node import Inbox
 from demur.site.schema import Base, Study
 from demur.site.status import status_of
 from samples import STORED, run_cli
-from ward import HEALTHY, ILL, Ward, free_port, image, new_site, values
+from ward import HEALTHY, ILL, Ward, as_bytes, free_port, image, new_site, values
 
 
 def grow_old(site):
@@ -155,3 +156,21 @@ def test_a_database_that_is_only_named_is_filled_for_a_new_site_and_refused_for_
     (new / "site.toml").write_text(f'database = "postgresql://demur:secret@127.0.0.1:{free_port()}/d"\n{text}')
     assert run_cli("site", "status", new) == 2
     assert "Check that the server is running" in (said := capsys.readouterr().err) and "secret" not in said
+
+
+@pytest.mark.external
+def test_images_are_refused_while_the_database_is_down_and_taken_when_it_is_back(band, postgres, tmp_path):
+    import psycopg
+
+    server, _, name = (url := postgres()).rpartition("/")
+    ward = Ward(new_site(tmp_path / "site", [band], database=url))
+    inbox, statuses = Inbox(ward.spool, lambda: None), []
+    with psycopg.connect(f"{server}/postgres", autocommit=True) as administrator:
+        for is_up in (False, True):
+            administrator.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS {is_up}")
+            administrator.execute(
+                "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s", [name]
+            )
+            statuses.append(inbox.take(as_bytes(image("a")), "TEST")[0])
+    ward.receive()
+    assert statuses == [0xA700, 0x0000] and len(ward.outbox()) == 1

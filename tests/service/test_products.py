@@ -13,7 +13,7 @@ from demur.site.commissioning import commission
 from demur.site.folder import Site
 from demur.site.status import status_of
 from samples import run_cli
-from ward import Ward, image, new_site, values
+from ward import Ward, image, new_site, note, values
 
 SCORE, RESULT = Code("FX", "99ACME", "Fracture score"), Code("RESULT", "99ACME", "Result")
 FRACTURE = Code("125605004", "SCT", "Fracture of bone")
@@ -106,6 +106,14 @@ def test_each_answer_lands_on_its_own_side_and_image_or_the_study_is_referred(ac
     )
     assert "no result" in each.reason and "a side that this study does not have" in absent.reason
     assert "another version" in updated.reason and beyond.outcome == "ungradable"
+
+
+def test_a_result_speaks_neither_of_a_late_image_nor_after_its_own_was_withdrawn(acme):
+    acme.receive(image("a"), result("a", group(10)))
+    acme.receive(image("a", number=1))
+    assert [scores(report) for report in acme.reports()] == [[("", 10), ("", None)]]
+    acme.receive(note(image("a")))
+    assert [(report.outcome, scores(report)) for report in acme.reports()] == [("ungradable", [("", None)])]
 
 
 def test_results_come_in_tables_by_accession_number(tmp_path, capsys):

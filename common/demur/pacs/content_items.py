@@ -18,6 +18,7 @@ from pydicom.sr.coding import Code
 CONTAINS, MODIFIER, CONTEXT = "CONTAINS", "HAS CONCEPT MOD", "HAS OBS CONTEXT"
 SELECTED_FROM, INFERRED_FROM = "SELECTED FROM", "INFERRED FROM"
 NO_UNITS = Code("1", "UCUM", "no units")
+FROM_0_TO_1 = Code("{0:1}", "UCUM", "range: 0:1")  # a viewer prints "no units" as a 1 after the number
 SOURCE = Code("260753009", "SCT", "Source")
 
 Item = bytes
@@ -64,7 +65,7 @@ def uid_reference(name: Code, uid: str) -> Item:
     return _item("UIDREF", name, CONTEXT, UID=uid)
 
 
-def number(name: Code, value: float, *sources: Item, unit: Code = NO_UNITS) -> Item:
+def number(name: Code, value: float, *sources: Item, unit: Code = FROM_0_TO_1) -> Item:
     """`sources` are the image or the lines that it was `INFERRED_FROM`, without which OHIF shows no report at all."""
     measured = item(
         MeasurementUnitsCodeSequence=[_code(*unit[:3])], FloatingPointValue=[value], NumericValue=f"{value:.6g}"

@@ -159,18 +159,18 @@ class _Groups:
         words = answer.words
         measurements, evaluations = self._graded(answer, source) if answer.gradable else ([], [])
         content = [
-            *self._about(_code(answer.target, answer.target), answer, source),
-            *measurements,
-            _word("status", "Status", answer.status),
-            *evaluations,
+            *self._about(_code(answer.target, words.title.partition(",")[0]), answer, source),
             *(
                 [items.coded(_ASSUMED_SIDE if answer.side_assumed else _SIDE, SIDES[answer.side])]
                 if answer.side
                 else []
             ),
-            items.image(codes.DCM.SourceOfMeasurement, source.header),
             _text("result", "Result", f"{words.result}. {words.set}".strip()),
             _text("decision", "Decision", words.decision),
+            *measurements,
+            _word("status", "Status", answer.status),
+            *evaluations,
+            items.image(codes.DCM.SourceOfMeasurement, source.header),
         ]
         return self._group(words.title, content, "1501")
 

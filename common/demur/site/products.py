@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from pydicom import Dataset
@@ -48,8 +49,15 @@ def answers_in_report(products: Sequence[Product], report: Dataset) -> list[Prod
     if not own or "ContentSequence" not in report:
         return []
     made = re.sub(r"\D", "", text(report, "ContentDate") + text(report, "ContentTime")).ljust(14, "0")[:14]
-    facts = {"source": text(report, "SOPInstanceUID"), "version": text(report, "SoftwareVersions")}
+    facts: dict[str, Any] = {"source": text(report, "SOPInstanceUID"), "version": text(report, "SoftwareVersions")}
     facts["made"] = made if int(made) else now_as_made()
+    facts["evidence"] = [
+        text(each, "ReferencedSOPInstanceUID")
+        for keyword in ("CurrentRequestedProcedureEvidenceSequence", "PertinentOtherEvidenceSequence")
+        for study in items(report, keyword)
+        for series in items(study, "ReferencedSeriesSequence")
+        for each in items(series, "ReferencedSOPSequence")
+    ]
     return [
         ProductAnswer(product=product.name, target=target.name, probabilities=probabilities, **facts, **_place(group))
         for product in own
@@ -116,11 +124,17 @@ def standing_answers(session: Session, product: Product, study: Study) -> list[P
     by_accession = (ProductAnswer.accession == study.accession) & (ProductAnswer.accession != "")
     own = select(ProductAnswer).where(ProductAnswer.product == product.name, by_study | by_accession)
     withdrawn = {instance.uid for instance in study.instances if instance.withdrawn}
-    return [
-        answer
-        for answer in session.scalars(own.order_by(ProductAnswer.id))
-        if not {answer.source, answer.image} & withdrawn and unpadded(answer.patient) in ("", unpadded(study.patient))
-    ]
+    images = [instance.uid for instance in study.instances if instance.is_image]
+
+    def stands(answer: ProductAnswer) -> bool:
+        """One that does not say which images it is from may be from any."""
+        made_from = [answer.image] if answer.image else answer.evidence or images
+        is_of_the_patient = not (answer.patient and study.patient) or unpadded(answer.patient) == unpadded(
+            study.patient
+        )
+        return is_of_the_patient and not withdrawn & {answer.source, *made_from}
+
+    return list(filter(stands, session.scalars(own.order_by(ProductAnswer.id))))
 
 
 @dataclass(frozen=True)
@@ -169,7 +183,9 @@ def outputs_of(product: Product, images: Sequence[Shown], answers: Sequence[Prod
 
 
 def _speaks_of(answer: ProductAnswer, image: str, side: str) -> bool:
-    return answer.image in ("", image) and answer.side in ("", side)
+    """Never of an image that the product was not given, such as a late one."""
+    was_given = answer.image == image if answer.image else image in (answer.evidence or [image])
+    return was_given and answer.side in ("", side)
 
 
 def _latest(answers: Sequence[ProductAnswer], target: ProductTarget) -> ProductAnswer | None:

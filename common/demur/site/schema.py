@@ -106,6 +106,7 @@ class ProductAnswer(Base):
         made: when, by the report or else by this clock, as YYYYMMDDHHMMSS.
         version: of the product, where the report states it.
         side, image: the side and the UID of the image that it speaks of, where it names them.
+        evidence: the UIDs of the images that the product was given, where the report lists them.
     """
 
     __tablename__ = "product_answers"
@@ -121,6 +122,7 @@ class ProductAnswer(Base):
     image: Mapped[str] = mapped_column(default="")
     target: Mapped[str]
     probabilities: Mapped[list[Any]]
+    evidence: Mapped[list[Any]] = mapped_column(default=list)
 
 
 class Change(Base):

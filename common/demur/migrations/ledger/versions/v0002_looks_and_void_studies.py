@@ -88,7 +88,7 @@ def _add_products() -> None:
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("study_id", sa.Integer(), nullable=True),
         *(sa.Column(name, sa.String(), nullable=False) for name in texts),
-        sa.Column("probabilities", sa.JSON(), nullable=False),
+        *(sa.Column(name, sa.JSON(), nullable=False) for name in ("probabilities", "evidence")),
         sa.ForeignKeyConstraint(["study_id"], ["studies.id"], name="fk_product_answers_study_id"),
         sa.PrimaryKeyConstraint("id", name="pk_product_answers"),
     )
