@@ -75,7 +75,7 @@ class Normalise(nn.Module):
             if self.kind == "retinal":
                 return retinal_detail(images.float())
             if self.kind == "relative":
-                around = blur(images.float(), 7)
+                around = blur(images.float(), 7).clamp(min=0)  # augmentation can leave the border below zero
                 return 6 * functional.softsign(2 * (images - around) / (around + 0.06)) + 2 * (images - 0.35)
             if self.kind == "detail":
                 detail = images.float() - blur(images.float(), 5)

@@ -116,6 +116,8 @@ def _train(examples: Sequence[_Packed], recipe: Recipe, steps: int, seed: int, d
         frames, masks = (layers / 255).split([recipe.network["channels"], len(recipe.structures)], 1)
         images, truth = augment(frames, _MARGIN if recipe.crop else 0, {"masks": masks})
         loss = outline_loss(network(images), truth["masks"], known, ratio)
+        if not loss.isfinite():
+            raise DemurError(f"the loss became {loss.item()} in step {trainer.state.iteration}; try another --seed")
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 2.0)
