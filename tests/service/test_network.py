@@ -193,6 +193,13 @@ def test_health_checks_never_lock_a_sender_out(band, tmp_path):
         assert SUCCESS in storescu(service.dicom_port, *saved(tmp_path, image("a"))).stdout
 
 
+def test_a_message_that_says_it_is_above_the_size_limit_is_not_waited_for(band, tmp_path):
+    site = new_site(tmp_path / "site", [band])
+    with running(site) as service, socket.create_connection(("127.0.0.1", service.dicom_port), timeout=8) as sender:
+        sender.sendall(b"\1\0" + (900_000_000).to_bytes(4, "big"))
+        assert sender.recv(1) == b""
+
+
 def test_a_warning_is_a_delivery_that_is_logged_and_so_is_an_object_that_the_pacs_has(band, tmp_path, caplog, capsys):
     site, port = sending_site(band, tmp_path)
     Ward(site).receive(image("coerced"), image("known"))

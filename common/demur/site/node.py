@@ -106,6 +106,7 @@ class Receiver:
         handlers: list = [
             (evt.EVT_CONN_OPEN, send_without_delay),
             (evt.EVT_CONN_OPEN, self._shake_hands),
+            (evt.EVT_CONN_OPEN, self._limit_pdus),
             (evt.EVT_REQUESTED, self._admit),
             (evt.EVT_DATA_RECV, self._limit_size),
             (evt.EVT_C_STORE, self._store),
@@ -138,6 +139,13 @@ class Receiver:
             if "EOF" not in (reason := str(getattr(error, "reason", None) or "EOF")):  # else it is a health check
                 self.inbox.warn(f"rejected a caller at {event.assoc.requestor.address}, since TLS failed: {reason}")
             transport.socket.close()
+
+    def _limit_pdus(self, event: evt.Event) -> None:
+        """pynetdicom takes in a whole PDU, of whatever length its sender states, before `_limit_size` hears of it."""
+        transport, limit = event.assoc.dul.socket, max(self.settings.most_image_megabytes * MEGABYTE, LARGEST_PDU)
+        assert transport is not None
+        receive = transport.recv
+        transport.recv = lambda nr_bytes: receive(nr_bytes) if nr_bytes <= limit else bytearray()  # type: ignore[method-assign]
 
     def _admit(self, event: evt.Event) -> None:
         association = event.assoc
