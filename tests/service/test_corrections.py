@@ -8,6 +8,8 @@ import pytest
 from pydicom.sr.codedict import codes
 from pypdf import PdfReader
 
+from demur.site.commissioning import commission
+from demur.site.schema import Change
 from demur.site.spool import REJECTIONS
 from samples import run_cli
 from ward import HEALTHY, ILL, Ward, assert_valid, image, new_site, note, values
@@ -138,3 +140,19 @@ def test_a_stray_image_that_is_withdrawn_before_the_report_leaves_its_patient_no
         "clear",
         "P-a",
     )
+
+
+def test_a_read_from_a_table_does_not_follow_an_image_to_the_other_side(ward, tmp_path):
+    ward.receive(image("a", ILL, ImageLaterality="L"))
+    (tmp_path / "ris.csv").write_text("accession,side,fracture,reader\na,L,1,Dr Ames\n")
+    assert run_cli("site", "import", ward.site.root, tmp_path / "ris.csv", "--blind") == 0
+    ward.receive(image("a", ILL, ImageLaterality="R"))
+    [report] = ward.reports()
+    assert (report.audited, report.to_read, report.answers[0].side, report.answers[0].label) == (False, True, "R", None)
+
+
+def test_a_read_of_an_image_that_was_withdrawn_after_a_look_does_not_certify(live):
+    with live.site.ledger.writing() as session:  # as it was before commissioning
+        session.delete(session.get(Change, 2))
+    live.receive(note(image("shadow0")))
+    assert commission(live.site, "band", "Dr Head", {}, dry_run=True)[0].targets[0].patients == 79

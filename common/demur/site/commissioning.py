@@ -196,6 +196,13 @@ def _take_look(site: Site, change: Change, number: int, reports: list[int], skip
     return look
 
 
+def _as_they_stand(session: Session, look: Look) -> list[int]:
+    """The current reports of the look's studies. Since it was taken, the PACS may have withdrawn or corrected one."""
+    then = aliased(Report)
+    same = (then.study_id == Report.study_id) & (then.bundle == Report.bundle)
+    return list(session.scalars(select(Report.id).join(then, same).where(then.id.in_(look.reports), Report.current)))
+
+
 def labelled_outputs(site: Site, reports: Sequence[int], mirrored: bool = False) -> list[RawOutput]:
     labelled = select(Answer.image, Answer.instance, Answer.target, Answer.audit_label)
     stored = select(Outputs.npz, PERSON, Study.uid).select_from(Outputs).join(Report).join(Study)
@@ -214,11 +221,12 @@ def fit_to_site(site: Site, change: Change, look: Look, changes: Mapping[str, An
     A product has no features to adapt by, so it only gets thresholds.
     """
     earlier = calibration_of(site.root, change)
-    outputs, trained = labelled_outputs(site, look.reports, earlier.mirrored), earlier.seen.get("trained", [])
     with site.ledger.reading() as session:
+        reports = _as_they_stand(session, look)
         files = select(Instance.sha256, Study.uid, Instance.uid, Instance.variant).select_from(Study).join(Instance)
         rows = session.execute(files.join(Report, Report.study_id == Study.id).where(Report.id.in_(look.reports)))
         digests = {image_path(site, study, uid, variant): digest for digest, study, uid, variant in rows}
+    outputs, trained = labelled_outputs(site, reports, earlier.mirrored), earlier.seen.get("trained", [])
     keys = [key_of(digests[site.root / output.case.path], output.image.signature) for output in outputs]
     known = {output.case.person for output, seen in zip(outputs, among(keys, trained), strict=True) if seen}
     fair = [output for output in outputs if output.case.person not in known]
@@ -249,7 +257,7 @@ def write_record(site: Site, earlier: Change, look: Look, calibration: Calibrati
     """One page: who decided, on which reads, and what is promised from now on."""
     reports, skipped = look.reports, look.skipped
     with site.ledger.reading() as session:
-        table = audit_table(session, Report.id.in_(reports))
+        table = audit_table(session, Report.id.in_(_as_they_stand(session, look)))
         given = select(Read.reader, func.count()).where(Read.report_id.in_(reports), Read.blind).group_by(Read.reader)
         readers = dict(session.execute(given).all())
     promises = calibration_of(site.root, earlier).promises

@@ -190,7 +190,7 @@ class Draft:
 
     Args:
         retracts: whether what the earlier reports say is now known to be false, or of another patient.
-        is_refiled: whether the study now has another patient or accession number.
+        is_refiled: whether the study now has another patient or accession number, or an image another side.
         farewell: the report that takes the earlier ones back from the patient whom they were filed under.
     """
 
@@ -268,9 +268,7 @@ class Drafter:
     ) -> Draft:
         earlier, before = self.earlier.get(intake.study.id), filing_header(intake.study)
         has_moved = earlier is not None and has_other_number(before, intake.header)
-        is_refiled = has_moved or (
-            earlier is not None and text(before, "AccessionNumber") != text(intake.header, "AccessionNumber")
-        )
+        is_refiled = has_moved or (earlier is not None and _is_relabelled(earlier, before, intake.header, study))
         has_lost_an_image = earlier is not None and any(
             a.image not in intake.headers and a.status != REFUSED for a in earlier.answers
         )
@@ -344,6 +342,14 @@ class Drafter:
             },
             answers=[Answer(**{name: row[name] for name in of_an_answer}, row=row) for row in rows],
         )
+
+
+def _is_relabelled(earlier: Report, before: Dataset, header: Dataset, study: StudyResult) -> bool:
+    """Whether its accession number has been corrected, or the side of one of its images."""
+    sides = {(answer.image, answer.instance): answer.side for answer in earlier.answers if answer.status != REFUSED}
+    now = [((each.name, own.instance), own.side) for each in study.images if not each.refusal for own in each.regions]
+    has_other_side = any(sides.get(place, side) != side for place, side in now)
+    return has_other_side or text(before, "AccessionNumber") != text(header, "AccessionNumber")
 
 
 def _outside_the_promise(region: RegionResult) -> RegionResult:
