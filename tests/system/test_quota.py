@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
+from demur import cli
 from demur.system import machine
+from samples import run_cli
 
 
 @pytest.mark.parametrize(
@@ -29,3 +33,10 @@ def test_no_more_threads_compute_than_the_quota_allows(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(machine, "cpu_quota", lambda: 2)
     assert machine.cores() == 2
+
+
+def test_a_command_tells_torch_and_numpy_of_the_quota(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    for module in (machine, cli):
+        monkeypatch.setattr(module, "cpu_quota", lambda: 1)
+    assert run_cli("--version") == 0 and os.environ["OMP_NUM_THREADS"] == "1"

@@ -1,5 +1,6 @@
 """The `demur` command. Each command imports what it needs when it runs, so that --help is instant."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ from typer import Option
 import demur
 from demur.cli import evaluation, pages, prediction, site, training, wrapping
 from demur.system.console import NOTICE, errors_in_one_line
+from demur.system.machine import cores, cpu_quota
 
 app = typer.Typer(
     help=f"Read medical images, and hand a case to a person when the model should not be trusted with it. {NOTICE}",
@@ -37,5 +39,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if cpu_quota():  # torch and NumPy count the machine's cores instead, unless they find this when they are loaded
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
     with errors_in_one_line():
         app(arguments, prog_name="demur")
