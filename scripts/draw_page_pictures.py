@@ -64,8 +64,9 @@ def draw_labelling(page: Page, out: Path) -> None:
             for number, grades in ((1, "00"), (3, "21"), (2, "14")):
                 page.goto(f"{address}&image=synthetic-knees-{number}.dcm")
                 page.wait_for_selector("body[aria-busy=false]")
-                page.fill("#annotator", "AB")
-                press(page, "Enter", *grades, *["Enter"] * (number != 2))
+                if not page.input_value("#annotator"):
+                    press(page, *"AB", "Enter")
+                press(page, *grades, *["Enter"] * (number != 2))
             save(page, out / "labelling_page.png")
 
 

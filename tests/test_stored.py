@@ -12,7 +12,7 @@ import pytest
 import requests
 
 import demur
-from clinic import label_server, run_app
+from clinic import TOKEN, WITH_TOKEN, label_server, run_app
 from demur.bundle.folder import Bundle
 from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.results.context import Context
@@ -119,14 +119,15 @@ def test_new_results_replace_all_that_an_earlier_release_wrote(tmp_path):
 
 def test_a_stored_labelling_folder_opens_with_its_labels_its_splits_and_its_round(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("DEMUR_TOKEN", TOKEN)
     stored = STORED / "labelling_1"
     out = shutil.copytree(stored / "out", tmp_path / "out")
     tables = ("labels.csv", "labels.boxes.csv", "ungradable.csv")
     for table in tables:  # the server makes them again from the labels
         (out / table).unlink()
     with label_server(STORED / "bone_3", stored / "studies", out) as address:
-        info = requests.get(f"{address}/info/").json()
-        label = requests.get(f"{address}/datastore/label", params={"label": "0059.png", "tag": "final"}).json()
+        info = requests.get(f"{address}/info/", headers=WITH_TOKEN).json()
+        label = requests.get(f"{address}/datastore/label?label=0059.png&tag=final", headers=WITH_TOKEN).json()
 
     assert (info["datastore"]["total"], info["datastore"]["completed"]) == (60, 59)  # one label was withdrawn
     assert info["demur"]["model"] == "bone_findings, round 1"

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import requests
 
@@ -16,6 +17,7 @@ from clinic import TOKEN, label_server, need_label, put_label, save_sample, save
 from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.system.errors import DemurError
+from demur.targets import Target
 from samples import KL, STORED, knee, run_cli, save_png
 
 GRADE_2 = {"sides": [{"labels": {"kl": 2}}]}
@@ -179,6 +181,49 @@ def test_a_released_round_stays_in_use_until_another_model_is_chosen(tmp_path):
         rounds.choose(3)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "words"),
+    [
+        ([1] * 20 + [0] * 4, [0] * 20 + [1] * 4, "better", "It is better than the model before it."),
+        ([0] * 20 + [1] * 4, [1] * 20 + [0] * 4, "worse", "It is worse than the model before it."),
+        ([1] * 24, [0] * 23 + [1], "mixed", "It makes fewer errors than the model before it, but misses more disease."),
+        ([1] + [0] * 19 + [1] * 4, [0] * 20 + [1] * 4, "undecided", "It is too early to tell whether it is better."),
+    ],
+)
+def test_a_round_says_how_it_compares_and_takes_over_unasked_only_if_it_may(old, new, verdict, words, tmp_path):
+    need_label()
+    from demur.apps.label.learning import Learner, compare
+    from demur.apps.label.rounds import Rounds
+
+    rows = {"image": [f"{n}.png" for n in range(24)], "instance": 0, "target": "fracture", "label": [0] * 20 + [1] * 4}
+    comparison = compare([pd.DataFrame(rows).assign(prediction=each) for each in (old, new)], [Target("fracture")], 80)
+    assert (comparison.verdict, comparison.words[0]) == (verdict, words)
+    assert f"Of 4 cases of disease it missed {new[20:].count(0)}," in comparison.words[2]
+
+    learner = Learner(rounds := Rounds(Bundle(STORED / "bone_3"), tmp_path), SimpleNamespace(), "cpu")
+    learner._with_splits = learner._adapt = lambda *_: []
+    learner._described, learner._compared = lambda *_: {"warnings": []}, lambda *_: vars(comparison)
+    learner.run([], "adapt")
+    assert rounds.current().round == (verdict in ("better", "undecided"))
+    rounds.begin()  # as one that was stopped leaves it
+    assert rounds.latest()["stopped"] and rounds.last_verdict()["comparison"]["verdict"] == verdict
+
+
+def test_a_prosthesis_is_ranked_and_a_grade_is_searched_for_as_a_phrase(tmp_path):
+    metal = knee()
+    metal[80:140, 40:180] = np.iinfo(metal.dtype).max
+    for name, pixels in (("2.png", knee()), ("MÜLLER.png", knee(2)), ("metal.png", metal), ("blank.png", 0 * metal)):
+        save_png(tmp_path / name, pixels)
+    with label_server("knee_kl", tmp_path) as address:
+        wait_for(lambda: not requests.get(f"{address}/info/").json()["demur"]["unranked"])
+        assert all(requests.post(f"{address}/activelearning/{each}").ok for each in ("uncertain", "unfamiliar"))
+        for name, grade in (("2.png", 0), ("MÜLLER.png", 2)):
+            assert put_label(address, name, {"sides": [{"labels": {"kl": grade}}]}).ok
+        for text in ("Grade 2", "müller"):
+            found = requests.get(f"{address}/labels", params={"search": text}).json()["labels"]
+            assert [each["image"] for each in found] == ["MÜLLER.png"]
+
+
 def test_a_table_in_the_studies_gives_patients_but_never_labels(tmp_path):
     save_png(tmp_path / "a.png", knee())
     (tmp_path / "labels.csv").write_text("image,patient,kl,sex,split\na.png,P7,0,F,test\n")
@@ -188,7 +233,9 @@ def test_a_table_in_the_studies_gives_patients_but_never_labels(tmp_path):
     assert (case.labels, case.patient, case.extras["sex"], case.split) == ({"kl": 2}, "P7", "F", "train")
 
 
-def test_images_that_the_bundle_was_trained_on_never_calibrate_and_a_failed_round_changes_nothing(trained, tmp_path):
+def test_images_that_the_bundle_was_trained_on_never_calibrate_and_a_round_that_must_fail_is_not_offered(
+    trained, tmp_path
+):
     with label_server(trained, trained / "drawn", tmp_path) as address:
         blind = blind_images(trained / "drawn")
         others = sorted({path.name for path in trained.glob("drawn/*.png")} - set(blind))
@@ -198,7 +245,7 @@ def test_images_that_the_bundle_was_trained_on_never_calibrate_and_a_failed_roun
         why = requests.post(f"{address}/train/knee_kl?run_sync=true").json()["detail"]
         info = requests.get(f"{address}/info/").json()
     assert why.endswith("of the blind share, since the bundle was trained on some of these images")
-    assert info["train_stats"]["knee_kl"]["latest"]["error"] == why
+    assert info["train_stats"]["knee_kl"]["lack"] == why
     assert info["demur"]["model"] == "knee_kl 0.2.0"
 
 

@@ -13,16 +13,18 @@ import requests
 from playwright.sync_api import expect
 
 import demur
-from clinic import command_server, label_server, need_label, put_label, save_sample, save_study_image
+from clinic import command_server, label_server, need_label, put_label, save_sample, save_study_image, two_knees
 from demur.apps.label.labels import Entry, Label, LabelStore
 from demur.apps.label.studies import Studies
 from demur.bundle.folder import Bundle
+from demur.data.cases import match_cases
 from demur.data.sources import load_labelled
+from demur.imaging import read_image
 from demur.synthetic.bones import FINDINGS, draw_bone
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.uncertainty.calibration import load_calibration
 from looking import drag, extent_of, fits_its_width, press, settle
-from samples import STORED, knee, save_png
+from samples import KL, STORED, knee, save_png
 
 BONES = Bundle(STORED / "bone_exported_3")
 SIZE = 112, 128
@@ -32,8 +34,9 @@ YELLOW, BLUE = (240, 228, 66), (86, 180, 233)
 def start(page, address, name="Tester"):
     page.goto(address)
     settle(page)
-    page.fill("#annotator", name)
-    press(page, "Enter")
+    if not page.input_value("#annotator"):
+        page.fill("#annotator", name)
+        press(page, "Enter")
 
 
 def chosen(page):
@@ -86,12 +89,9 @@ def test_a_round_of_annotating_saving_fine_tuning_and_suggesting(page, trained, 
 
     log = tmp_path / "log"
     with command_server("label", trained, "--studies", studies, log=log, TMPDIR=str(tmp_path)) as (process, address):
-        start(page, address, "")
+        start(page, address)
         expect(page.locator("#notice")).to_have_text(NOTICE)
         expect(page.locator("#warnings")).to_have_text(SYNTHETIC_NOTICE)
-        press(page, "2", "Enter")
-        expect(page.locator("#error")).to_contain_text("enter your name first")
-        press(page, *"Tester", "Enter")  # the page has put the focus there
 
         by_hand, blind = [], []
         for _ in range(6):
@@ -125,9 +125,11 @@ def test_a_round_of_annotating_saving_fine_tuning_and_suggesting(page, trained, 
         expect(page.locator("#training")).to_contain_text("You can go on labelling")
         expect(page.locator("#training")).not_to_contain_text("You can go on labelling", timeout=600_000)
         expect(page.locator("#training")).to_contain_text("On 10 blind patients that neither was trained on")
+        expect(page.locator("#training")).to_contain_text("Uncalibrated")
         page.get_by_text("Switch to round 1").click()
         expect(page.locator("#model")).to_have_text("Model: knee_kl, round 1")
-        expect(page.locator("#warnings")).to_contain_text("Uncalibrated for kl")
+        expect(page.locator("#warnings")).to_contain_text("Uncalibrated")
+        assert "Validated here" not in page.inner_text("#rounds")
 
         start(page, f"{address}/?image={later}")
         [after] = requests.post(f"{address}/infer/knee_kl?image={later}").json()["answers"]
@@ -180,7 +182,7 @@ def test_few_labels_adapt_a_calibrated_round_that_is_compared_chosen_and_left_ag
         adapted = load_calibration(Bundle(tmp_path / "out/rounds/001").calibration)
         page.get_by_text("Switch to round 1").click()
         expect(page.locator("#model")).to_have_text("Model: bone_findings, round 1")
-        expect(page.locator(".provenance")).to_contain_text(f"validated: here, calibration: {adapted.identifier}")
+        expect(page.locator(".provenance")).to_contain_text(f"calibration: {adapted.identifier}")
         settle(page)
         page.get_by_text("Go back to the model before it").click()
         expect(page.locator("#model")).to_have_text(before)
@@ -197,7 +199,7 @@ def test_the_view_follows_the_knee_and_a_grade_never_lands_on_an_ungradable_one(
     save_sample("knee_kl", tmp_path / "film.dcm")
     with label_server("knee_kl", tmp_path) as address:
         start(page, address)
-        expect(page.locator(".question h3")).to_have_text(
+        expect(page.locator(".question h3")).to_contain_text(
             ["Kellgren-Lawrence grade, right", "Kellgren-Lawrence grade, left"]
         )
         others = []
@@ -215,6 +217,66 @@ def test_the_view_follows_the_knee_and_a_grade_never_lands_on_an_ungradable_one(
         expect(page.locator("#image")).to_have_text("Every image has a label.")
     assert pd.read_csv(tmp_path / ".demur/knee_kl/labels.csv")[["side", "kl"]].to_numpy().tolist() == [["L", 3]]
     assert pd.read_csv(tmp_path / ".demur/knee_kl/ungradable.csv").side.tolist() == ["R"]
+
+
+def test_a_grade_goes_to_the_knee_in_view_and_assumed_sides_can_be_swapped(page, tmp_path):
+    def asked():
+        return page.inner_text(".question[aria-current=true] h3").partition(", ")[2]
+
+    names = names_of(tmp_path / "names", blind=0, suggested=1)
+    save_png(tmp_path / "studies" / names[0], two_knees())
+    with label_server("knee_kl", tmp_path / "studies", tmp_path / "out") as address:
+        start(page, address)
+        press(page, "Enter")  # with both grades filled in by the model
+        assert not stored(tmp_path) and "had not been in view" in page.inner_text(".hint")
+        press(page, "ArrowUp", "4", "z", "3")
+        assert chosen(page)[0] == 3 and asked() == "left (assumed)"
+        press(page, *["Shift+ArrowLeft"] * 12)
+        expect(page.locator(".question[aria-current=true] h3")).to_contain_text("right")
+        press(page, "1", "2", "s")
+        assert chosen(page) == [1, 2] and asked() == "right"
+        press(page, "Enter", "z")
+        assert chosen(page) == [1, 2]
+
+    cases = load_labelled(tmp_path / "out", [KL])
+    picture = read_image(cases[0].path)
+    matched = match_cases(cases, demur.load("knee_kl").predictor.locator(picture), "")
+    from_the_left = [case for case, region in sorted(matched, key=lambda pair: pair[1].box.x1)]
+    assert [(case.side, case.labels["kl"]) for case in from_the_left] == [("L", 1), ("R", 2)]
+
+
+def test_a_box_keeps_its_finding_when_dragged_and_none_is_made_unseen(page, limbs):
+    start(page, limbs(1))
+    drag(page, SIZE, (30, 40), (60, 70))
+    press(page, "ArrowDown", "0", "0")  # so that a drag would now draw arthritis
+    page.click(".question:last-of-type h3")
+    drag(page, SIZE, (45, 55), (50, 60))
+    assert chosen(page) == [1, 0, 0]
+    press(page, "b")
+    assert extent_of(page, YELLOW) is None
+    press(page, "d")
+    assert extent_of(page, YELLOW) and page.get_attribute("[name=boxes]", "aria-pressed") == "true"
+
+
+def test_a_grade_is_no_name_and_a_lost_reply_is_no_conflict(page, limbs, tmp_path):
+    page.goto(limbs(2))
+    settle(page)
+    press(page, "2", "Enter")
+    expect(page.locator("#error")).to_contain_text("Enter your name first")
+    assert page.locator(".question").count() == 0
+    press(page, *"Anna", "Enter", "1", "0", "0")
+
+    def lose_the_reply(route):
+        route.fetch()
+        route.abort()
+
+    image = in_view(page)
+    page.route("**/datastore/label?*", lose_the_reply, times=1)
+    press(page, "Enter")
+    expect(page.locator("#error")).to_contain_text("does not answer")
+    press(page, "Enter")
+    expect(page.locator("#status")).to_have_text(f"Saved {image}.")
+    assert stored(tmp_path)[image].annotator == "Anna" and len(list(tmp_path.glob("out/labels/*"))) == 1
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -251,9 +313,9 @@ def test_the_keyboard_alone_labels_a_limb_and_no_key_loses_an_answer(page, limbs
     page.goto(limbs(2))
     expect(page.locator("#annotator")).to_be_focused()
     page.keyboard.type("Dr O\u2019Brien")
-    settle(page)
+    press(page, "Enter")
     image = in_view(page)
-    press(page, "Enter", "1", "Enter")
+    press(page, "1", "Enter")
     assert page.inner_text(".hint") == "Not saved. Still to answer: Implant; Arthritis." and not stored(tmp_path)
 
     press(page, "d", "Delete")
@@ -314,9 +376,9 @@ def test_two_annotators_wait_for_a_held_case_and_never_overwrite_each_other_unse
 
     press(ben, "z")
     anna.keyboard.press("Enter")
-    choose(anna, "Replace it with mine")
+    choose(anna, "Replace it with this one")
     ben.get_by_text("Withdraw").click()
-    ben.get_by_text("Withdraw it").click()
+    ben.get_by_text("Withdraw it", exact=True).click()
     choose(ben, "Open theirs")
     assert stored(tmp_path)[image].annotator == "Anna" and "Labelled by Anna" in ben.inner_text("#about")
 
@@ -355,5 +417,5 @@ def test_on_a_phone_saving_and_a_lost_server_are_seen_and_the_answers_stay(phone
     phone.unroute("**/datastore/label?*")
     expect(phone.locator("#status")).to_have_text(f"Saved {image}.")
     expect(phone.locator("canvas")).to_be_in_viewport()
-    expect(phone.locator(".hint")).to_contain_text("was not taken")
+    expect(phone.locator(".hint")).to_contain_text("were not taken")
     assert list(stored(tmp_path)) == [image]

@@ -1,20 +1,25 @@
 """The page of `demur serve`, in a real browser."""
 
+import os
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import ImageColor
 from playwright.sync_api import expect
 
-import demur
 from clinic import save_sample, save_study_image, served
+from demur.anatomy.evidence import Evidence, Measurement
 from demur.apps.web import offered_bundles, web_app
 from demur.pages.display import shown_studies
 from demur.synthetic.bones import draw_bone
+from demur.synthetic.retinas import draw_retina
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
 from looking import colour_at, extent_of, fits_its_width, press, settle
+from records import NO_ANSWER, row, studies
 from samples import STORED, knee, save_png
 
 BONES = "bone_exported_3"
@@ -36,6 +41,7 @@ def limbs(tmp_path):
 
 
 def start(page, address, task=BONES, files=()):
+    page.goto("about:blank")  # or this would be a reload, which keeps the batch
     page.goto(address)
     settle(page)
     page.select_option("#bundle", task)
@@ -53,22 +59,18 @@ def wait_for_picture(page):
     expect(page.locator(".tools output")).to_contain_text("%")
 
 
-def answer_with(page, files, states, boxes=(), validated="here"):
-    """Choose the server's answer. `states` has each file's chance of a fracture, and that answer's status."""
-    reader = demur.load(STORED / BONES)
-    table = reader.read(*files).assign(status="accepted", reason="", prediction=0, p0=0.99, p1=0.01, set="{0}")
-    table = table.assign(image=table.image.str.rpartition("/")[2], validated=validated, familiar=1, gradable=1)
-    for path, (chance, status) in zip(files, states, strict=True):
-        own = (table.image == path.name) & (table.target == "fracture")
-        table.loc[own, ["p0", "p1", "prediction", "status"]] = 1 - chance, chance, int(chance > 0.5), status
-        table.loc[own, "reason"] = "" if status == "accepted" else "the model is not sure enough"
-        table.loc[(table.image == path.name) & (status == "refused"), ["status", "reason"]] = status, "it is damaged"
-    found = pd.DataFrame(boxes, columns=["image", "instance", "label", "score", "x1", "y1", "x2", "y2"])
-    answers = {"model": "m", "warnings": [], "studies": shown_studies(table, found, reader.calibration)}
+def answer_with(page, rows, boxes=(), validated="here"):
+    """Choose the server's answer: these rows of the results table, each a study."""
+    own = studies([each | {"study": each["image"]} for each in rows], boxes=boxes, validated=validated)
+    serve(page, shown_studies(own))
+    return own[0].calibration
+
+
+def serve(page, shown):
+    answers = {"model": "m", "warnings": [], "grouping": "", "studies": shown}
     page.route(
         UPLOADS, lambda route: route.fulfill(json=answers) if route.request.method == "GET" else route.fallback()
     )
-    return reader.calibration
 
 
 def test_a_dropped_film_finds_its_task_and_shows_what_the_reader_says(address, page, shipped, tmp_path):
@@ -81,10 +83,10 @@ def test_a_dropped_film_finds_its_task_and_shows_what_the_reader_says(address, p
         ["Kellgren-Lawrence grade, right", "Kellgren-Lawrence grade, left"]
     )
     assert page.input_value("#bundle") == "knee_kl" and page.inner_text("#study") == "Patient P7, 2024-01-02"
-    for card, row in zip(page.locator(".answer").all(), shipped.read(film).to_dict("records"), strict=True):
-        expect(card).to_contain_text(f"grade {row['prediction']} of 4")
+    for card, answer in zip(page.locator(".answer").all(), shipped.read(film).to_dict("records"), strict=True):
+        expect(card).to_contain_text(f"grade {answer['prediction']} of 4")
         shown = [float(text.strip("<>%")) for text in card.locator(".bars :nth-child(3n)").all_inner_texts()]
-        assert shown == pytest.approx([100 * row[f"p{grade}"] for grade in range(5)], abs=1)
+        assert shown == pytest.approx([100 * answer[f"p{grade}"] for grade in range(5)], abs=1)
     expect(page.locator(".provenance")).to_contain_text(f"elsewhere, calibration: {shipped.calibration.identifier}")
     assert "Müller" not in page.content()
 
@@ -104,11 +106,12 @@ def test_a_dropped_film_finds_its_task_and_shows_what_the_reader_says(address, p
 
 
 def test_findings_come_first_and_only_what_is_cleared_here_is_green(address, page, limbs):
-    states = [(0.01, "accepted"), (0.4, "referred"), (0.98, "accepted"), (0.01, "refused")]
-    calibration = answer_with(page, limbs, states)
+    states = [row(0.01), row(0.4), row(0.98), row() | NO_ANSWER]
+    states = [each | {"image": path.name} for each, path in zip(states, limbs, strict=True)]
+    calibration = answer_with(page, states)
     start(page, address, files=limbs)
     badges = page.locator(".entry .badge")
-    expect(badges).to_have_text(["Disease found", "Needs a reader", "Could not be read", "Nothing found"])
+    expect(badges).to_have_text(["Finding", "Needs a reader", "Could not be read", "Nothing found"])
     colours = badges.evaluate_all("badges => badges.map(badge => getComputedStyle(badge).color)")
     assert len(set(colours)) == 4 and colours[3] == GREEN
     settle(page)
@@ -121,10 +124,15 @@ def test_findings_come_first_and_only_what_is_cleared_here_is_green(address, pag
     page.get_by_role("button", name="Needs a reader: 1 study").click()
     expect(page.locator(".entry b")).to_have_text(["1.png"])
     page.get_by_role("button", name="Needs a reader: 1 study").click()
-    press(page, "/", *"fract")
+    press(page, "/", *"Signs fract")
     expect(page.locator(".entry b")).to_have_text(["2.png"])
 
-    answer_with(page, limbs, states, validated="elsewhere")
+    answer_with(page, [states[0], states[2] | row(0.7, image="2.png")])
+    start(page, address, files=limbs)
+    page.get_by_role("button", name="Needs a reader: 1 study").click()
+    expect(badges).to_have_text(["Finding", "Needs a reader"])
+
+    answer_with(page, states, validated="elsewhere")
     start(page, address, files=limbs)
     expect(badges.last).to_have_text("Nothing found, not validated here")
     assert badges.last.evaluate("badge => getComputedStyle(badge).color") != GREEN
@@ -134,7 +142,7 @@ def test_a_finding_leads_to_its_box_even_on_a_mirrored_film(address, page, tmp_p
     pixels = draw_bone([], np.random.default_rng(0))[0] // 2
     pixels[20:30, 10:20] = 255
     film = save_study_image(tmp_path / "film.dcm", pixels, PatientOrientation=["R", "F"])
-    answer_with(page, [film], [(0.9, "accepted")], [("film.dcm", 0, "fracture", 0.9, 10, 20, 20, 30)])
+    answer_with(page, [row(0.95, image="film.dcm")], [("film.dcm", 0, "fracture", 0.9, 10, 20, 20, 30)])
     start(page, address, files=[film])
     wait_for_picture(page)
     assert extent_of(page, YELLOW)[0] > 0.75  # it is stored on the left, and shown on the right
@@ -144,6 +152,20 @@ def test_a_finding_leads_to_its_box_even_on_a_mirrored_film(address, page, tmp_p
     assert (left, right) == pytest.approx((1 / 3, 2 / 3), abs=0.03) and colour_at(page) == [255] * 3
     press(page, "b")
     assert extent_of(page, YELLOW) is None
+
+
+def test_a_measurement_is_drawn_where_it_was_taken_and_said_in_the_panel(address, page, tmp_path):
+    [study] = studies([row(0.95, image="film.png")])
+    widths = [Measurement(f"jsw_{n}", 2.4, "mm", (((x, 100), (x, 106)),)) for n, x in (("medial", 50), ("lateral", 54))]
+    [image] = study.images
+    image = replace(image, regions=(replace(image.regions[0], evidence=Evidence(tuple(widths))),))
+    [shown] = shown_studies([replace(study, images=(image,))])
+    serve(page, [shown])
+    start(page, address, files=[save_png(tmp_path / "film.png", np.eye(200, dtype=np.uint8))])
+    wait_for_picture(page)
+    expect(page.locator(".measured")).to_contain_text("Medial joint space 2.4 mm")
+    left, top, _, bottom = extent_of(page, ImageColor.getrgb(shown["images"][0]["marks"][0]["colour"]))
+    assert left < 0.25 and 0.4 < top < 0.5 < bottom < 0.62
 
 
 def test_the_picture_has_every_pixel_and_sixteen_bits_to_window(address, page, tmp_path):
@@ -239,6 +261,44 @@ def test_a_batch_survives_a_server_that_is_lost_and_has_forgotten_it(address, pa
     page.context.set_offline(False)
     page.get_by_role("button", name="Try again").click()
     expect(page.locator(".entry")).to_have_count(4)
+
+
+def test_a_reload_keeps_the_batch_and_only_content_makes_a_file_a_duplicate(address, page, tmp_path):
+    pixels = draw_bone([], np.random.default_rng(0))[0]
+    files = [save_study_image(tmp_path / name / "IM0001", pixels, PatientID=name) for name in ("P1", "P2")]
+    start(page, address)
+    for path in (*files, files[0]):
+        os.utime(path, (0, 0))
+        page.set_input_files("#files", path)
+        settle(page)
+    expect(page.locator("#summary")).to_contain_text("2 studies with 2 images")
+    page.reload()
+    expect(page.locator("#summary")).to_contain_text("2 studies with 2 images")
+    wait_for_picture(page)
+    with page.expect_download() as download:
+        press(page, "p")
+    assert download.value.path().read_bytes().startswith(b"%PDF")
+
+    page.request.delete(address + page.get_attribute("#download a", "href").rpartition("/")[0])  # as a restart does
+    page.click("#download [name=outcomes]")
+    expect(page.locator("#task")).to_contain_text("Nothing was downloaded")
+    settle(page)
+    with page.expect_download() as download:
+        page.click("#download [name=outcomes]")
+    assert set(pd.read_csv(download.value.path()).patient) == {"P1", "P2"}
+
+
+def test_photographs_are_grouped_by_their_names_or_by_a_table_among_them(address, page, tmp_path):
+    rng, names = np.random.default_rng(0), ["7_left.png", "7_right.png", "a.png", "b.png"]
+    files = [save_png(tmp_path / name, draw_retina({}, "L", rng, 256)) for name in names]
+    start(page, address, "fundus_screening", files)
+    expect(page.locator("#summary")).to_contain_text("3 studies with 4 images")
+    expect(page.locator("#summary")).to_contain_text("7_left.png is of patient 7")
+    (tmp_path / "labels.csv").write_text("image,patient,side\na.png,Müller,L\nb.png,Müller,R\n", encoding="utf-8")
+    page.set_input_files("#files", tmp_path / "labels.csv")
+    expect(page.locator("#summary")).to_contain_text("2 studies with 4 images")
+    press(page, "/", *"MULLER")
+    expect(page.locator(".entry > b")).to_have_text(["Patient Müller"])
 
 
 def test_examples_are_one_tap_away_on_a_phone(address, phone):

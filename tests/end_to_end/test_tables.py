@@ -209,7 +209,7 @@ def test_a_training_runs_paper_has_its_true_splits_and_settings(trained):
     table = pd.read_csv(paper / "table1.csv", index_col=0)
     for name, rows in splits.groupby("split"):
         assert table[name]["Patients"] == str(rows.patient.nunique())
-        assert table[name]["OA: grade 2, n (%)"] == f"{(rows.kl == 2).sum()} ({(rows.kl == 2).mean():.1%})"
+        assert table[name]["Osteoarthritis: grade 2, n (%)"] == f"{(rows.kl == 2).sum()} ({(rows.kl == 2).mean():.1%})"
         assert f"{len(rows)} images of {rows.patient.nunique()} patients" in "".join(
             ElementTree.parse(paper / "flow.svg").getroot().itertext()
         )

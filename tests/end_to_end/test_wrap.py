@@ -12,7 +12,7 @@ from PIL import Image
 from scipy import special
 
 import demur
-from clinic import TOKEN, WITH_TOKEN, label_server, run_app, save_sample, served
+from clinic import TOKEN, WITH_TOKEN, label_server, run_app, save_sample, save_study_image, served
 from demur.bundle.folder import Bundle
 from samples import STORED, chest, heavy_imports, run_cli, save_png
 
@@ -304,3 +304,24 @@ def test_a_certified_wrapped_bundle_serves_the_pages_and_deploy(certified, tmp_p
         assert ended.returncode == 0, ended.stderr[-3000:]
         answers += json.loads((tmp_path / "out/results.json").read_text())["images"]
     assert [each["answers"][0]["probabilities"][1] for each in answers] == pytest.approx([expected] * len(answers))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unrendered")
+def test_a_wrapped_bundle_goes_from_shadow_to_live_at_a_site(certified, tmp_path):
+    from demur.site.commissioning import commission
+    from ward import Ward, new_site
+
+    folder, rng = certified[0], np.random.default_rng(1)
+    ward = Ward(new_site(tmp_path / "site", [Bundle(folder / "local")], audit={"reads_to_commission": 120}))
+
+    def film(number):
+        ward.truth[f"A{number}"] = number % 2
+        own = {"PatientID": f"P{number}", "AccessionNumber": f"A{number}", "StudyInstanceUID": f"2.25.{number + 1}"}
+        return save_study_image(tmp_path / "x.dcm", chest(("normal", "effusion")[number % 2], rng), **own).read_bytes()
+
+    ward.receive(*map(film, range(120)))
+    ward.read(ward.reports())
+    commission(ward.site, "local", "Dr Head", {})
+    ward.receive(film(121))
+    assert (ward.status.state, ward.reports()[-1].outcome, ward.reports()[-1].validated) == ("live", "finding", "here")

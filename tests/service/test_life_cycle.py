@@ -13,7 +13,7 @@ import demur
 from demur.site.commissioning import blind_reads, commission, labelled_outputs
 from demur.site.folder import enter_new_bundles
 from demur.site.schema import Change, Delivery, Look, Report
-from demur.site.worklist import Filters, listed
+from demur.site.worklist import Filters, listed, most_pressing, was_read
 from demur.system.errors import DemurError
 from demur.uncertainty.calibration import load_calibration, save_calibration
 from samples import run_cli
@@ -27,7 +27,7 @@ def sent(ward, report):
 
 def worklist(ward, **filters):
     with ward.site.ledger.reading() as session:
-        return listed(session, Filters(**filters))[0]
+        return listed(session, Filters(**filters))
 
 
 def test_in_shadow_every_study_is_read_blind_and_its_result_is_marked(ward):
@@ -42,6 +42,9 @@ def test_in_shadow_every_study_is_read_blind_and_its_result_is_marked(ward):
     ward.read(ward.reports("b"), label=1)
     assert [r.study.accession for r in worklist(ward, to_read=False, shown_as="finding")] == ["b"]
     assert (ward.status.blind_reads, ward.status.reads_needed) == (1, 299)
+    with ward.site.ledger.reading() as session:
+        assert session.scalars(select(Report.id).where(was_read())).all() == [2]
+        assert [most_pressing(session, Filters(), held) is None for held in ([], [1])] == [False, True]
     with pytest.raises(DemurError, match="has 1 blind read of successive studies, and needs 300; read 299 more"):
         commission(ward.site, "band", "Dr Head", {})
 

@@ -108,6 +108,11 @@ class Bundle:
         """Whether its model was trained elsewhere, and `demur wrap` made a bundle of it."""
         return "wrapped" in self.metadata
 
+    @property
+    def has_features(self) -> bool:
+        """Whether it gives what adapting learns from. Only a wrapped model may not."""
+        return not self.wrapped or "features" in self.metadata["network_data_format"]["outputs"]
+
     def trainable(self) -> "Bundle":
         if self.wrapped:
             raise DemurError(

@@ -87,6 +87,8 @@ class Settings(JobSettings):
     """The number of folds whose held-out answers set the thresholds, or 0 to set patients aside for that."""
     pool: Flag = False
     """Whether the val and the calibration split set the thresholds together."""
+    look: int = Field(default=0, ge=0)
+    """Where a growing sample is calibrated on again and again, the number of this time, as in `Plan`."""
     score_test: Flag = True
 
     @field_validator("split_shares")

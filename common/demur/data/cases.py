@@ -15,6 +15,8 @@ from demur.system.console import printable, warn
 from demur.targets import Target
 
 SPLITS = ("train", "val", "calibration", "test")
+SWAPPED = "sides_swapped"
+"""A column that is 1 for a film of two joints whose sides are the other way round than their places suggest."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,9 @@ def match_cases(cases: Sequence[Case], regions: Sequence[Region], header_side: s
     rather than its neighbour's. Where sides cannot be matched, each row is doubted, so that it is referred and still
     counted.
     """
+    if any(case.extras.get(SWAPPED) == "1" for case in cases):
+        other = {"L": "R", "R": "L"}
+        regions = [replace(r, side=other[r.side], side_assumed=False) if r.side_assumed else r for r in regions]
     by_side = {case.side: case for case in cases}
     sideless, unclaimed = by_side.get(""), [r for r in regions if not r.side or r.side not in by_side]
     if sideless and sideless.labels and not sideless.both_sides and len(unclaimed) > 1:

@@ -18,6 +18,7 @@ from demur.data.formats.boxes import boxes_file, with_boxes
 from demur.data.formats.image_names import ImageIndex, is_label_studio_path
 from demur.data.formats.label_table import FaultyRows, parse_label, read_label_table
 from demur.data.formats.spreadsheet import TABLE_ENDINGS
+from demur.data.patient_names import with_named_patients
 from demur.imaging import find_images
 from demur.imaging.memory import InMemory, in_memory
 from demur.imaging.own_files import is_own_figure, is_own_file, is_own_picture
@@ -45,7 +46,7 @@ def load_labelled(data: str | os.PathLike[str], targets: Sequence[Target]) -> li
         names = " or ".join(f'"{target.name}"' for target in targets)
         needs = f"a column {names} with at least one value" if table else f"labels or boxes of {names}"
         raise DemurError(f"{table or data} has no labels; it needs {needs}")
-    return cases
+    return with_named_patients(cases, [table.parent] if table else None)
 
 
 def load_inputs(inputs: Sequence[str | os.PathLike[str] | InMemory], targets: Sequence[Target]) -> list[Case]:
@@ -63,7 +64,7 @@ def load_inputs(inputs: Sequence[str | os.PathLike[str] | InMemory], targets: Se
             cases += _cases_at(source, targets)
     if not cases:
         raise DemurError(f"there are no images in {', '.join(map(str, paths))}")
-    return _named_apart(cases)
+    return with_named_patients(_named_apart(cases), [path if path.is_dir() else path.parent for path in paths])
 
 
 def _cases_at(path: Path, targets: Sequence[Target]) -> list[Case]:

@@ -210,6 +210,7 @@ class Tally:
     """Some rows, such as a week's or a device's.
 
     Args:
+        accepted, ungradable: shares of the rows that are not hidden; NaN if all are.
         saved: the share that was accepted, and not sent to a reader.
         error: among the accepted rows that were audited.
         unread_audits: rows that were drawn for audit, and have no label.
@@ -230,12 +231,14 @@ class Monitoring:
     Args:
         dates: of each row; "" where it has none.
         unit: what the tallies count: "studies" in a site's table, and else "answers".
+        audits: how many had an accepted answer. All the answers of a study are one.
         period: "day", "week", "month", or "row" for blocks of rows in a table with too few dates.
         periods: by the first day or row of each.
     """
 
     dates: list[str]
     unit: str
+    audits: int
     promises: Promises
     watches: list[Watch]
     drift: list[Drift]
@@ -250,9 +253,15 @@ class Monitoring:
         return first_alarm(self.watches)
 
 
-def monitoring_of(table: pd.DataFrame, targets: Sequence[Target], promises: Promises) -> Monitoring:
-    """`table` needs `image`, `target`, `status`, `prediction`, `label` and the `p` columns."""
-    table = table.reset_index(drop=True)
+def monitoring_of(
+    table: pd.DataFrame, targets: Sequence[Target], promises: Promises, hidden: pd.Series | bool = False
+) -> Monitoring:
+    """`table` needs `image`, `target`, `status`, `prediction`, `label` and the `p` columns.
+
+    Args:
+        hidden: the rows that await a blind read. Where there are few, a share would give their answers away.
+    """
+    table = table.assign(is_hidden=hidden).reset_index(drop=True)
     table = table.assign(**{name: "" for name in ("device", "date") if name not in table})
     outcomes = table[table.target == STUDY_OUTCOME.name]
     counted = outcomes if len(outcomes) else table
@@ -266,6 +275,7 @@ def monitoring_of(table: pd.DataFrame, targets: Sequence[Target], promises: Prom
     return Monitoring(
         dates=table.date.tolist(),
         unit="studies" if len(outcomes) else "answers",
+        audits=len(set(_audits(table)[(table.status == "accepted") & _is_audited(table)])),
         promises=promises,
         watches=watches_of(table, targets, promises),
         drift=drift_of(counted),
@@ -286,7 +296,8 @@ def _facts(rows: pd.DataFrame, targets: Sequence[Target], promises: Promises) ->
         wrong[own.index] = _is_wrong(own, target, promises)
     trusted = accepted & ~rows.validated.isin(["void", "elsewhere"]) if "validated" in rows else accepted
     facts = {"accepted": accepted, "ungradable": is_ungradable(rows), "saved": trusted & ~drawn, "wrong": wrong}
-    facts |= {"audited": accepted & labelled, "unread": drawn & ~labelled & ~is_ungradable(rows)}
+    unread = rows.is_hidden | (drawn & ~labelled & ~is_ungradable(rows))
+    facts |= {"audited": accepted & labelled, "unread": unread, "shown": ~rows.is_hidden}
     return pd.DataFrame(facts).astype(bool).assign(device=rows.device, patient=people(rows))
 
 
@@ -294,8 +305,8 @@ def _tally(facts: pd.DataFrame) -> Tally:
     patients = pd.factorize(facts.patient)[0]
     return Tally(
         volume=len(facts),
-        accepted=float(facts.accepted.mean()),
-        ungradable=float(facts.ungradable.mean()),
+        accepted=float(facts.accepted[facts.shown].mean()),
+        ungradable=float(facts.ungradable[facts.shown].mean()),
         saved=float(facts.saved.mean()),
         error=share(facts.wrong.to_numpy(), facts.audited.to_numpy(), patients),
         unread_audits=int(facts.unread.sum()),

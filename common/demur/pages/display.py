@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -15,10 +16,10 @@ from demur.data.cases import Case
 from demur.imaging import Picture, read_image
 from demur.imaging.geometry import resize
 from demur.inference.overlay import map_colours, maps_of
-from demur.results.record import ImageResult, StudyResult
+from demur.results.record import ImageResult, StudyResult, read_answers
 from demur.results.table import image_entry, outcome_row
-from demur.results.wording import VALIDATION, Tone, class_names, place_name, target_title
-from demur.targets import Target
+from demur.results.wording import VALIDATION, Tone, class_names, place_name, region_name, target_title
+from demur.targets import Target, grade_behind
 
 if TYPE_CHECKING:
     from demur.inference import Reader
@@ -38,6 +39,8 @@ def shown_studies(studies: Iterable[StudyResult]) -> list[dict[str, Any]]:
             **outcome_row(study),
             **vars(study.words),
             "needs_reader": study.needs_reader,
+            "accepted": study.accepted,
+            "likeliest": _likeliest(study),
             "key": json.dumps(study.images[0].study_key),
             "title": f"Patient {study.patient}" if study.patient else study.images[0].name,
             "date": study.images[0].regions[0].facts.get("date", ""),
@@ -48,12 +51,23 @@ def shown_studies(studies: Iterable[StudyResult]) -> list[dict[str, Any]]:
     ]
 
 
+def _likeliest(study: StudyResult) -> str:
+    """What to look for first in a study that has no finding, and yet is not clear."""
+    covers = study.calibration.clear.covers
+    answers = [pair for pair in read_answers(study.images) if pair[1].target.ill_from is not None]
+    if study.outcome != "unsure" or not answers:
+        return ""
+    region, answer = max(answers, key=lambda pair: (pair[1].target.name in covers, pair[1].p_ill))
+    place, chance = place_name(region.side), "below 1%" if answer.p_ill < 0.01 else f"{answer.p_ill:.0%}"
+    return f"Not ruled out: {answer.target.disease} ({', '.join(filter(None, [place, chance]))})"
+
+
 def _shown_image(study: StudyResult, image: ImageResult) -> dict[str, Any]:
     entry = image_entry(study, image)
     regions = [
         {
             "instance": each.instance,
-            "name": place_name(each.side, part.label),
+            "name": region_name(each),
             "box": [part.x1, part.y1, part.x2, part.y2],
         }
         for each in image.regions
@@ -120,8 +134,28 @@ def png_url(png: bytes) -> str:
 
 
 def questions(targets: Sequence[Target]) -> list[dict[str, Any]]:
-    """The targets as questions.js takes them."""
+    """The targets as questions.js takes them. One that follows a grade is not asked, since the grade answers it."""
+    asked = [target for target in targets if grade_behind(target, targets) is None]
     return [
-        {"name": t.name, "title": target_title(t), "classes": class_names(t), "boxes": t.boxes == "own"}
-        for t in targets
+        {
+            "name": target.name,
+            "title": target_title(target),
+            "classes": class_names(target),
+            "boxes": target.boxes == "own",
+            "followers": [each.name for each in targets if each.grade_column == target.name],
+            "implies": [
+                each.name
+                for each in asked
+                if target.grade_column and each.grade_column == target.grade_column
+                if each.from_grade < target.from_grade
+            ],
+        }
+        for target in asked
     ]
+
+
+def folded(text: str) -> str:
+    """For searching: without capitals or accents."""
+    return "".join(
+        letter for letter in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(letter)
+    )

@@ -1,5 +1,6 @@
 """What every server shares: its socket, its page's files, errors as messages, and the guard in front of it."""
 
+import json
 import os
 import re
 import secrets
@@ -14,7 +15,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
+from fastapi.responses import FileResponse, JSONResponse, RedirectResponse, Response
 from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -92,9 +93,19 @@ class Guard:
                 raise HTTPException(413, self.too_large)
             return message
 
+        in_words = False
+
         async def send_guarded(message: Message) -> None:
+            nonlocal in_words
+            if in_words:
+                detail = str(json.loads(message["body"]).get("detail", "this page is not here"))
+                message = {**message, "body": f"{detail[:1].upper()}{detail[1:]}.".encode()}
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
+                is_error = message["status"] >= 400 and headers.get("content-type") == "application/json"
+                if in_words := is_error and Headers(scope=scope).get("sec-fetch-dest") == "document":  # for a person
+                    headers["content-type"] = "text/plain; charset=utf-8"
+                    del headers["content-length"]
                 own_policy = {_POLICY: headers[_POLICY]} if _POLICY in headers else {}
                 headers.update(_HEADERS | own_policy)
             await send(message)
@@ -122,9 +133,7 @@ class Guard:
         offered = (request.query_params.get("token", ""), in_header, request.cookies.get(cookie, ""))
         if any(map(self._is_token, offered)) or path.startswith("/static/") or self.is_open(path):
             return None
-        if is_page:
-            return PlainTextResponse(f"{_NO_TOKEN[0].upper()}{_NO_TOKEN[1:]}.", 403)
-        return JSONResponse({"detail": _NO_TOKEN, "needs_token": True}, 403)
+        return JSONResponse({"detail": _NO_TOKEN}, 403)
 
     def _is_token(self, text: str) -> bool:
         return secrets.compare_digest(text.encode(), self.token.encode())

@@ -22,8 +22,7 @@ def headline(monitoring: Monitoring) -> str:
     if alarm := monitoring.alarm:
         sounded, began = (_place(monitoring, row or 0) for row in (alarm.alarm_row, alarm.rise_row))
         return f"Alarm at {sounded}. {alarm.evidence} The rise began at {began}."
-    audits = sum(len(watch.rows) for watch in monitoring.watches if watch.kind == "error" and not watch.side)
-    if not audits:
+    if not (audits := monitoring.audits):
         return "No accepted answer has been audited, so no alarm can be raised. Label a random share of them."
     return f"No alarm, after {count(audits, 'audit')} of accepted answers. That does not prove that the promise holds."
 
@@ -51,8 +50,8 @@ def _alarms(monitoring: Monitoring) -> Section:
     total = monitoring.total
     section = Section("Alarms")
     section.tiles = [
-        (monitoring.unit.capitalize(), f"{total.volume:,}", f"{total.ungradable:.0%} ungradable"),
-        ("Accepted", f"{total.accepted:.0%}", ""),
+        (monitoring.unit.capitalize(), f"{total.volume:,}", f"ungradable: {_share(total.ungradable)}"),
+        ("Accepted", _share(total.accepted), ""),
         ("Audited error", *_error_tile(total.error)),
         ("Reading saved", f"{total.saved:.0%}", "accepted, and sent to no reader"),
     ]
@@ -68,6 +67,10 @@ def _alarms(monitoring: Monitoring) -> Section:
             with section.figure(f"cusum_{number}", caption, _CHART_SIZE) as figure:
                 _draw_sum(figure.add_subplot(), watch)
     return section
+
+
+def _share(value: float) -> str:
+    return "hidden until read" if np.isnan(value) else f"{value:.0%}"
 
 
 def _error_tile(error: Share) -> tuple[str, str]:
@@ -150,7 +153,7 @@ def _by_device(monitoring: Monitoring) -> Section:
         [
             _named(device),
             f"{tally.volume:,}",
-            *(f"{value:.0%}" for value in (tally.accepted, tally.ungradable, tally.saved)),
+            *map(_share, (tally.accepted, tally.ungradable, tally.saved)),
             "{} ({})".format(*_error_tile(tally.error)),
             f"{tally.unread_audits:,}",
         ]

@@ -22,7 +22,8 @@ from demur.evaluation.monitoring import (
 )
 from demur.results.wording import HERE
 from demur.site.folder import RESTORE, Site, calibration_of, change_state, changes_of_calibration, latest_change
-from demur.site.schema import PERSON, Answer, AuditedDevice, Change, Report, Study
+from demur.site.schema import BLIND, PERSON, Answer, AuditedDevice, Change, Report, Study
+from demur.site.worklist import was_read
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
 from demur.targets import Target
@@ -73,9 +74,13 @@ def site_monitoring(site: Site, bundle: str) -> Monitoring | None:
     """Over all the studies of the bundle's present calibration; None before the first."""
     with site.ledger.reading() as session:
         changes = changes_of_calibration(session, bundle)
-        table = audit_table(session, Report.change_id.in_([change.id for change in changes]))
+        chosen = Report.change_id.in_([change.id for change in changes])
+        table = audit_table(session, chosen)
+        hidden = session.scalars(select(Report.id).where(chosen, Report.current, Report.shown_as == BLIND)).all()
     calibration = calibration_of(site.root, changes[0])
-    return monitoring_of(table, _watched(calibration), calibration.promises) if len(table) else None
+    if not len(table):
+        return None
+    return monitoring_of(table, _watched(calibration), calibration.promises, hidden=table.report.isin(hidden))
 
 
 def present_watches(session: Session, site: Site, changes: Sequence[Change]) -> tuple[list[Watch], pd.DataFrame]:
@@ -133,7 +138,7 @@ def recall(session: Session, bundle: str, chosen: ColumnElement[bool]) -> str:
         of_the_calibration, chosen, Report.current, Report.status == ACCEPTED, Report.validated == HERE
     )
     session.execute(accepted.values(to_void=_RECALLED))
-    unread = accepted.where(~Report.drawn, ~Report.to_read, ~Report.answers.any(Answer.label.is_not(None)))
+    unread = accepted.where(~Report.drawn, ~Report.to_read, ~was_read())
     # A wrong "nothing found" is what harms a patient, so those studies go to the top of the worklist.
     rank = case((Report.outcome == "clear", Report.rank - _ABOVE_EVERY_RANK), else_=Report.rank)
     recalled = session.scalars(unread.values(to_read=True, recalled=True, rank=rank).returning(Report.id)).all()
@@ -193,7 +198,7 @@ def _outcome_rows(session: Session, chosen: ColumnElement[bool]) -> pd.DataFrame
         Report.threshold_status.label("status"),
         case((is_gradable, case((Report.threshold_outcome == "finding", 1), else_=0))).label("prediction"),
         Report.audit_label.label("label"),
-        Report.priority.label("p1"),
+        case((Report.priority > 1, 1.0), else_=Report.priority).label("p1"),
         Report.distance.label("u_distance"),
         case((is_gradable, 1), else_=0).label("gradable"),
     ]

@@ -218,7 +218,7 @@ def labelled_outputs(site: Site, reports: Sequence[int], mirrored: bool = False)
 def fit_to_site(site: Site, change: Change, look: Look, changes: Mapping[str, Any]) -> tuple[Calibration, int]:
     """What `demur calibrate --adapt` makes of the look's reads, and of how many images. `changes` replace promises.
 
-    A product has no features to adapt by, so it only gets thresholds.
+    A product has no features to adapt by, nor have some wrapped models. Those only get thresholds.
     """
     earlier = calibration_of(site.root, change)
     with site.ledger.reading() as session:
@@ -233,7 +233,8 @@ def fit_to_site(site: Site, change: Change, look: Look, changes: Mapping[str, An
 
     seen = {"trained": trained, "calibrated": sorted(set(keys))}
     provenance = Provenance(earlier.weights, earlier.settings, seen, earlier=earlier)
-    plan = replace(Plan.of_options(adapt=not site.product(change.bundle)), look=look.number)
+    adapt = not site.product(change.bundle) and Bundle(site.root / change.folder).has_features
+    plan = replace(Plan.of_options(adapt=adapt), look=look.number)
     calibration = calibrate_outputs(fair, earlier.questions, replace(earlier.promises, **changes), plan, provenance)
     return calibration, len(fair)
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,8 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 from starlette.types import ASGIApp
 
@@ -21,7 +23,7 @@ from demur.pacs.objects import Author
 from demur.pages.display import heat_maps, pixels_response, questions, shown_studies
 from demur.pages.server import Guard, bad_request
 from demur.results.record import Validity
-from demur.results.wording import VERDICTS, VOID, tone_of
+from demur.results.wording import HERE, VERDICTS, VOID, place_name, tone_of
 from demur.site import worklist
 from demur.site.access import Access
 from demur.site.accounts import checked_name
@@ -32,15 +34,17 @@ from demur.site.records import page_of, study_of
 from demur.site.schema import Answer, Report
 from demur.site.service import Service
 from demur.site.status import status_of
-from demur.site.worklist import BLIND, asked, reads_of
+from demur.site.worklist import BLIND, Question, asked, question_of, readers_verdict, reads_of
 from demur.system.errors import DemurError
+from demur.targets import Target
+from demur.uncertainty.decision import ACCEPTED
 from demur.workflows.monitoring import write_monitoring
 
 RECALLED = "A suspension put this study back on the worklist: it was accepted while the promise may have been broken."
 
 
-def entry(report: Report) -> dict[str, Any]:
-    """For the list."""
+def entry(site: Site, report: Report, is_read: bool) -> dict[str, Any]:
+    """For the list. Once a person has read the study, their verdict leads."""
     study = report.study
     name = " ".join(study.patient_name.replace("^", " ").split())
     facts = {
@@ -53,9 +57,26 @@ def entry(report: Report) -> dict[str, Any]:
     }
     if facts["blind"]:
         return facts
-    is_void = report.validated == VOID or report.recalled
+    targets, is_void = calibration_of(site.root, report.change).questions, report.validated == VOID or report.recalled
     tone = tone_of("unsure" if is_void and report.outcome == "clear" else report.outcome, report.validated)
-    return facts | {"tone": tone, "verdict": VERDICTS[tone], "findings": report.findings, "recalled": report.recalled}
+    verdict = "Urgent finding" if tone == "finding" and _is_urgent(report, targets) else VERDICTS[tone]
+    facts |= {"tone": tone, "verdict": verdict, "findings": report.findings, "recalled": report.recalled}
+    if not is_read or report.to_read or not asked(report):
+        return facts | {"accepted": report.status == ACCEPTED}
+    tone, words = readers_verdict(report, targets)
+    model = report.findings or VERDICTS[tone_of(report.outcome, HERE)].lower()
+    return facts | {"tone": tone, "verdict": f"Read: {words}", "findings": f"Model: {model}", "accepted": True}
+
+
+def _is_urgent(report: Report, targets: Sequence[Target]) -> bool:
+    """Its priority has only the answers that count, and one more for each grade above the mildest."""
+    return any(
+        (answer.prediction or 0) >= target.urgent_from
+        and (report.priority or 0) > target.urgent_from - (target.ill_from or 0)
+        for target in targets
+        for answer in report.answers
+        if answer.target == target.name and target.urgent_from is not None
+    )
 
 
 def image_names(report: Report) -> dict[str, str]:
@@ -64,10 +85,24 @@ def image_names(report: Report) -> dict[str, str]:
     return {path: f"Image {number}" for number, path in enumerate(paths, start=1)}
 
 
+def _image_titles(site: Site, report: Report) -> list[str]:
+    """Such as "Left eye". Two of the same side are numbered."""
+    modalities = Bundle(site.root / report.change.folder).metadata.get("dicom_images", {}).get("Modality", [])
+    part, titles = "eye" * ("OP" in modalities), []
+    for path in image_names(report):
+        sides = {answer.side for answer in report.answers if answer.image == path} - {""}
+        titles.append(
+            "Both sides" if len(sides) > 1 else place_name(min(sides), part).capitalize() if sides else "Image"
+        )
+    return [
+        f"{title} {titles[: index + 1].count(title)}" if titles.count(title) > 1 else title
+        for index, title in enumerate(titles)
+    ]
+
+
 def opened_study(session: Session, site: Site, report: Report) -> dict[str, Any]:
     """Its entry, what study_view.js shows of it, the form for each image, and the reads so far."""
     calibration, names = calibration_of(site.root, report.change), image_names(report)
-    targets = [fitted.target for fitted in calibration.targets]
     reads = reads_of(session, report.study_id, report.bundle)
     view: dict[str, Any] = {"images": [{"image": name} for name in names.values()]}
     warnings = []
@@ -76,40 +111,48 @@ def opened_study(session: Session, site: Site, report: Report) -> dict[str, Any]
         study = replace(study, images=tuple(replace(image, name=names[image.name]) for image in study.images))
         warnings = [RECALLED] * report.recalled + report.details["warnings"]
         [view] = shown_studies([study.under(Validity(VOID if report.recalled else report.validated))])
-    return entry(report) | {
+    titles = dict(zip(names.values(), _image_titles(site, report), strict=True))
+    images = [image | {"title": titles[image["image"]]} for image in view["images"]]
+    return entry(site, report, bool(reads)) | {
         "description": report.study.description,
-        "view": view | {"key": str(report.id)},
+        "view": view | {"key": str(report.id), "images": images},
         "warnings": warnings,
-        "targets": [target | {"boxes": False} for target in questions(targets)],
-        "forms": _forms(report, names, {target.name for target in targets}, was_read=bool(reads)),
-        "reads": [{"reader": read.reader, "at": day_and_time(read.at), "blind": read.blind} for read in reads],
+        "targets": [target | {"boxes": False} for target in questions(calibration.questions)],
+        "forms": _forms(report, names, calibration.questions, worklist.standing_labels(report, reads)),
+        "reads": [
+            {"reader": read.reader, "at": day_and_time(read.at), "blind": read.blind, "source": read.source}
+            for read in reads
+        ],
     }
 
 
-def _forms(report: Report, names: dict[str, str], targets: set[str], was_read: bool) -> dict[str, list[dict[str, Any]]]:
+def _forms(
+    report: Report, names: dict[str, str], targets: Sequence[Target], labels: Mapping[Question, int | None]
+) -> dict[str, list[dict[str, Any]]]:
     """By image, each instance to ask about: its side, its place if the image has several, and its labels so far."""
     places = {
         (box["image"], box["instance"]): [box[edge] for edge in ("x1", "y1", "x2", "y2")]
         for box in report.details["boxes"]
-        if box["label"] not in targets
+        if box["label"] not in {target.name for target in targets}
     }
     instances: dict[str, dict[int, list[Answer]]] = {}
     for answer in asked(report):
         instances.setdefault(answer.image, {}).setdefault(answer.instance, []).append(answer)
-    return {
-        names[image]: [
-            {
-                "instance": instance,
-                "side": answers[0].side or ("" if len(own) == 1 else f"#{instance}"),
-                "box": places.get((image, instance)) if len(own) > 1 else None,
-                "labels": {
-                    a.target: a.label for a in answers if a.label is not None or (was_read and not report.to_read)
-                },
-            }
-            for instance, answers in own.items()
-        ]
-        for image, own in instances.items()
-    }
+
+    def form(answers: Sequence[Answer], is_alone: bool) -> dict[str, Any]:
+        first = answers[0]
+        given = {each.target: labels[question_of(each)] for each in answers if question_of(each) in labels}
+        is_ungradable = len(given) == len(answers) and all(label is None for label in given.values())
+        return {
+            "instance": first.instance,
+            "side": first.side or ("" if is_alone else f"#{first.instance}"),
+            "assumed": bool(first.row.get("side_assumed")),
+            "box": None if is_alone else places.get((first.image, first.instance)),
+            "labels": {} if is_ungradable else given,
+            "ungradable": is_ungradable,
+        }
+
+    return {names[image]: [form(each, len(own) == 1) for each in own.values()] for image, own in instances.items()}
 
 
 _OWN_FILES = Path(__file__).with_name("static")
@@ -136,7 +179,8 @@ class Label(BaseModel):
 
 class GivenRead(Visit):
     labels: list[Label]
-    reads_seen: int
+    reads_seen: Annotated[int, Field(ge=0)]
+    second_opinion: bool = False
 
 
 def site_app(service: Service, token: str) -> ASGIApp:
@@ -160,27 +204,59 @@ def site_app(service: Service, token: str) -> ASGIApp:
 def _worklist_routes(service: Service, access: Access) -> APIRouter:
     site, routes = service.site, APIRouter()
     held: dict[str, tuple[int, float]] = {}  # by reader, the study that they have open, so that others can skip it
+    handing_out = threading.Lock()
+
+    def holders() -> dict[int, str]:
+        return {number: reader for reader, (number, until) in list(held.items()) if until > time.monotonic()}
 
     @routes.get("/studies")
     def studies(
         filters: Annotated[worklist.Filters, Depends()], start: Annotated[int, Query(ge=0, le=10**9)] = 0
     ) -> Any:
-        holders = {number: reader for reader, (number, until) in list(held.items()) if until > time.monotonic()}
         with site.ledger.reading() as session:
-            reports, total = worklist.listed(session, filters, start)
-            states = {bundle: latest_change(session, bundle).state for bundle in site.bundles}
-            entries = [entry(report) | {"held_by": holders.get(report.id, "")} for report in reports]
-        return {"entries": entries, "total": total, "page_size": worklist.PAGE_SIZE, "states": states}
+            reports, desks = worklist.listed(session, filters, start), holders()
+            numbers = [report.id for report in reports]
+            read = set(session.scalars(select(Report.id).where(Report.id.in_(numbers), worklist.was_read())))
+            return {
+                "entries": [
+                    entry(site, report, report.id in read) | {"held_by": desks.get(report.id, "")} for report in reports
+                ],
+                "total": worklist.how_many(session, filters),
+                "waiting": worklist.how_many(session, worklist.Filters()),
+                "held_by": list(
+                    map(desks.get, session.scalars(select(Report.id).where(Report.id.in_(desks), Report.to_read)))
+                ),
+                "page_size": worklist.PAGE_SIZE,
+                "states": {bundle: latest_change(session, bundle).state for bundle in site.bundles},
+            }
+
+    def hand_out(request: Request, reader: str, choose: Callable[[Session], Report | None]) -> Any:
+        with handing_out, site.ledger.reading() as session:
+            held.pop(reader, None)
+            if (report := choose(session)) is None:
+                return None
+            held[reader] = report.id, time.monotonic() + _SECONDS_HELD
+            shown = opened_study(session, site, report)
+        access.note_opening(request, reader, report)
+        return shown
+
+    @routes.post("/studies/next")
+    def open_next(
+        request: Request,
+        filters: Annotated[worklist.Filters, Depends()],
+        visit: Visit,
+        account: Annotated[str, Depends(access.account)],
+    ) -> Any:
+        """The most pressing study that matches, and that nobody else has open; or null."""
+        reader = account or checked_name(visit.reader)
+        return hand_out(request, reader, lambda session: worklist.most_pressing(session, filters, list(holders())))
 
     @routes.post("/studies/{number}/open")
     def open_study(
         request: Request, number: int, visit: Visit, account: Annotated[str, Depends(access.account)]
     ) -> Any:
-        with site.ledger.reading() as session:
-            shown = opened_study(session, site, report := worklist.opened(session, number))
-        access.note_opening(request, reader := account or checked_name(visit.reader), report)
-        held[reader] = shown["number"], time.monotonic() + _SECONDS_HELD
-        return shown
+        reader = account or checked_name(visit.reader)
+        return hand_out(request, reader, lambda session: worklist.opened(session, number))
 
     @routes.post("/studies/{number}/read")
     def save(number: int, read: GivenRead, account: Annotated[str, Depends(access.account)]) -> Any:
@@ -188,7 +264,9 @@ def _worklist_routes(service: Service, access: Access) -> APIRouter:
             worklist.opened(session, number)
             paths = {name: path for path, name in image_names(session.get_one(Report, number)).items()}
         labels = {(paths.get(each.image, ""), each.instance, each.target): each.label for each in read.labels}
-        worklist.save_read(site, number, labels, account or checked_name(read.reader), read.reads_seen)
+        worklist.save_read(
+            site, number, labels, account or checked_name(read.reader), read.reads_seen, read.second_opinion
+        )
         service.wake()
         return {}
 

@@ -60,12 +60,15 @@ def file_report(session: Session, draft: Draft, earlier: Report | None, calibrat
 def _continue(session: Session, earlier: Report, draft: Draft, calibration: Calibration) -> None:
     """After a late image, the draw stays as it was on arrival, and what was read stays read.
 
+    If that read was blind, so is that of the new image.
+
     A read from a table went by the study's numbers. If those were wrong, it was of someone else.
     """
     reads = reads_of(session, earlier.study_id, earlier.bundle)
     is_misplaced = draft.is_refiled and any(read.source == "import" for read in reads)
     before = {} if is_misplaced else {question_of(answer): answer for answer in asked(earlier)}
     report, has_news = draft.report, draft.report.reason != earlier.reason and earlier.outcome != "ungradable"
+    has_new_question = False
     for answer in asked(report):
         known = before.get(question_of(answer))
         shows_several = any(
@@ -74,11 +77,11 @@ def _continue(session: Session, earlier: Report, draft: Draft, calibration: Cali
         if known and (known.side == answer.side or not shows_several):
             answer.label, answer.audit_label = known.label, known.audit_label
         else:
-            has_news = True
+            has_news = has_new_question = True
     report.drawn, report.audit_chance, report.recalled = earlier.drawn, earlier.audit_chance, earlier.recalled
     report.audited = earlier.audited and any(answer.audit_label is not None for answer in report.answers)
     report.audit_label = study_label(report, calibration) if report.audited else None
-    is_blind = earlier.shown_as == BLIND
+    is_blind = earlier.shown_as == BLIND or (report.audited and has_new_question)
     stays = earlier.to_read and (is_blind or earlier.outcome != "ungradable")  # a result that was late may settle it
     report.to_read = stays or (has_news if reads else draft.needs_reader)
     place(report, hidden=is_blind)

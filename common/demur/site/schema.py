@@ -248,7 +248,7 @@ class Read(Base):
 
     Args:
         blind: whether the model's answer was out of view.
-        source: "page" or "import".
+        source: "page", "import", or "second opinion" for one that changed nothing.
         labels: each as [image, instance, target, class]. The class is null for "cannot be judged".
     """
 

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
+from demur.results.wording import HERE, VERDICTS, tone_of
 from demur.site.audits import present_drift, present_watches
 from demur.site.commissioning import Readiness, readiness
 from demur.site.folder import RESTORE, Site, calibration_of, changes_of_calibration, day_and_time
 from demur.site.schema import Change, Delivery, Report, Study
 from demur.site.spool import disk_is_full, is_past_its_time, is_unread
 from demur.site.standing import Standings
-from demur.site.worklist import BLIND, awaits_blind_read
+from demur.site.worklist import BLIND, awaits_blind_read, readers_verdict
 from demur.system.console import count
 
 FORMAT_VERSION = 1
+_MOST_WRONG_AUDITS = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,18 @@ class ChangeStatus:
 
 
 @dataclass(frozen=True)
+class WrongAudit:
+    """`study` is its number in the log, and `report` that in the worklist's address, `/#study=N`."""
+
+    study: int
+    report: int
+    date: str
+    device: str
+    model: str
+    reader: str
+
+
+@dataclass(frozen=True)
 class BundleStatus:
     """One bundle. `history` ends with its present state.
 
@@ -43,6 +57,7 @@ class BundleStatus:
         blind_reads: those that could commission it now.
         reads_needed: how many more; 0 when it is ready or live, and None if the model is too weak for any to help.
         unread_audits: studies that were drawn for a blind read, and still await it.
+        wrong_audits: of a suspended bundle, the latest from before its suspension.
     """
 
     name: str
@@ -57,6 +72,7 @@ class BundleStatus:
     watches: list[WatchStatus]
     warnings: list[str]
     history: list[ChangeStatus]
+    wrong_audits: list[WrongAudit]
 
 
 @dataclass(frozen=True)
@@ -136,6 +152,10 @@ def status_lines(status: Status) -> list[str]:
                 for each in bundle.watches
                 if each.audits
             ),
+            *(
+                f"Wrong: study {each.study} of {each.date or 'no date'}. Model: {each.model}. Reader: {each.reader}."
+                for each in bundle.wrong_audits
+            ),
             *(f"Warning: {warning}" for warning in bundle.warnings),
             bundle.next_step,
         ]
@@ -155,18 +175,24 @@ def _bundle_status(site: Site, name: str) -> BundleStatus:
         reported = _number(session, Report, own & Report.current)
         to_read = _number(session, Report, own & Report.to_read)
         unread = _number(session, Report, own & Report.to_read & (Report.shown_as == BLIND))
-        watches, warnings = present_watches(session, site, changes)[0], _warnings(session, site, change)
+        recalled = _number(session, Report, own & Report.to_read & Report.recalled)
+        (watches, table), warnings = present_watches(session, site, changes), _warnings(session, site, change)
+        faulty = {int(table.report[row - 1]) for watch in watches for row in watch.rows[watch.faults > 0]}
+        wrong = _wrong_audits(session, site, change, faulty) if change.state == "suspended" else []
     ready = None if change.state == "live" else readiness(site, change)
     if ready and ready.reads.apart:
         warnings.append(
             f"{count(ready.reads.apart, 'blind read')} cannot count, since too many studies between them were skipped. "
             "Read the worklist in its order."
         )
+    next_step = _how_to_resume(site, name) if change.by == RESTORE else _next_step(site, name, ready)
+    if change.state == "suspended" and change.by != RESTORE:
+        next_step = _after_a_suspension(recalled, bool(wrong)) + next_step
     return BundleStatus(
         name=name,
         state=change.state,
         calibration=change.calibration,
-        next_step=_how_to_resume(site, name) if change.by == RESTORE else _next_step(site, name, ready),
+        next_step=next_step,
         reported=reported,
         to_read=to_read,
         unread_audits=unread,
@@ -178,7 +204,33 @@ def _bundle_status(site: Site, name: str) -> BundleStatus:
         ],
         warnings=warnings,
         history=[ChangeStatus(c.state, day_and_time(c.at), c.by, c.calibration, c.evidence) for c in history],
+        wrong_audits=wrong,
     )
+
+
+def _wrong_audits(session: Session, site: Site, change: Change, faulty: set[int]) -> list[WrongAudit]:
+    before = select(Report).where(Report.id.in_(faulty), Report.change_id != change.id, Report.shown_as != BLIND)
+    targets = calibration_of(site.root, change).questions
+    return [
+        WrongAudit(
+            report.study_id,
+            report.id,
+            report.date,
+            report.device,
+            report.findings or VERDICTS[tone_of(report.threshold_outcome, HERE)].lower(),
+            readers_verdict(report, targets, audit=True)[1],
+        )
+        for report in session.scalars(before.order_by(Report.id.desc()).limit(_MOST_WRONG_AUDITS))
+    ]
+
+
+def _after_a_suspension(recalled: int, has_wrong_audits: bool) -> str:
+    steps = [
+        f"First read the recalled studies, of which {recalled:,} wait on the worklist. " * bool(recalled),
+        "Open the wrong audits to find the cause, such as a new device or protocol, and mend it. " * has_wrong_audits,
+        "To go live again, it must be commissioned on blind reads from after the suspension. ",
+    ]
+    return "".join(steps)
 
 
 def _warnings(session: Session, site: Site, change: Change) -> list[str]:

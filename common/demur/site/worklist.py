@@ -1,18 +1,23 @@
 """The worklist: which studies a reader is shown, in what order, and what a read does to them."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from sqlalchemy import ColumnElement, exists, func, select
-from sqlalchemy.orm import Session, aliased, contains_eager
+from sqlalchemy import ColumnElement, Select, exists, func, select
+from sqlalchemy.orm import Session, aliased, contains_eager, selectinload
 
+from demur.results.wording import Tone, class_names, place_name
 from demur.site.folder import Site, calibration_of, day_and_time
 from demur.site.schema import BLIND, Answer, Read, Report, Study
 from demur.system.errors import DemurError
+from demur.targets import Target, contradiction, grade_behind
 from demur.uncertainty.calibration import Calibration
 from demur.uncertainty.decision import REFUSED
 from demur.uncertainty.sample import UNGRADABLE
+
+SECOND_OPINION = "second opinion"
+"""The `source` of a read that is kept, though its reader has let a colleague's stand."""
 
 _ORDER = ("finding", BLIND, "unsure", "clear", "ungradable")
 
@@ -41,6 +46,37 @@ def reads_of(session: Session, study_id: int, bundle: str) -> Sequence[Read]:
     return session.scalars(select(Read).join(Report).where(own).order_by(Read.id)).all()
 
 
+def was_read() -> ColumnElement[bool]:
+    """Of a report: whether anyone has read it, or one that it replaces."""
+    own = aliased(Report)
+    return exists().where(Read.report_id == own.id, own.study_id == Report.study_id, own.bundle == Report.bundle)
+
+
+def standing_labels(report: Report, reads: Sequence[Read]) -> dict[Question, int | None]:
+    """What its readers have answered so far. None is for what they could not judge."""
+    given = {tuple(each[:3]): each[3] for read in reads if read.source != SECOND_OPINION for each in read.labels}
+    labels = {question_of(answer): answer.label for answer in asked(report)}
+    return {key: label for key, label in labels.items() if label is not None or given.get(key, 0) is None}
+
+
+def readers_verdict(report: Report, targets: Sequence[Target], audit: bool = False) -> tuple[Tone, str]:
+    """What the latest read, or else the `audit`, has found: its tone, and a few words."""
+    by_name = {target.name: target for target in targets if grade_behind(target, targets) is None}
+    found, is_whole = [], True
+    for answer in (answer for answer in asked(report) if answer.target in by_name):
+        target, label = by_name[answer.target], answer.audit_label if audit else answer.label
+        if label is None or label == UNGRADABLE:
+            is_whole = False
+        elif label >= (target.ill_from or 0):
+            details = ", ".join(
+                filter(None, [place_name(answer.side), class_names(target)[label] * (not target.binary)])
+            )
+            found.append(target.disease + f" ({details.lower()})" * bool(details))
+    if found:
+        return "finding", "; ".join(dict.fromkeys(found))
+    return ("clear", "nothing found") if is_whole else ("ungradable", "not all could be judged")
+
+
 def record_read(
     session: Session,
     report: Report,
@@ -50,25 +86,33 @@ def record_read(
     blind: bool,
     source: str,
 ) -> None:
-    """Only the first read of a study that was drawn can be its audit, since the answer is in view from then on."""
+    """Only the first read of an image that was drawn can be its audit, since the answer is in view from then on."""
     is_audit = blind and report.shown_as == BLIND
     for answer in report.answers:
         answer.label = labels.get(question_of(answer), answer.label)
-        if is_audit:
+        if is_audit and answer.audit_label is None:
             not_judged = question_of(answer) in labels and answer.label is None
             answer.audit_label = UNGRADABLE if not_judged else answer.label
     if is_audit:
         report.audited, report.audit_label = True, study_label(report, calibration)
     report.to_read = False
     place(report, hidden=False)
+    _keep(session, report, labels, reader, blind, source)
+
+
+def _keep(
+    session: Session, report: Report, labels: Mapping[Question, int | None], reader: str, blind: bool, source: str
+) -> None:
     stored = [[*question, label] for question, label in labels.items()]
     session.add(Read(report_id=report.id, reader=reader, at=time.time(), blind=blind, source=source, labels=stored))
 
 
 def place(report: Report, hidden: bool) -> None:
-    """The likeliest findings come first. A blind study goes by its arrival, or its place would tell its answer."""
+    """The most pressing findings come first. A blind study goes by its arrival, or its place would tell its answer."""
     report.shown_as = BLIND if hidden else report.outcome
-    report.rank = _ORDER.index(report.shown_as) + (0.0 if hidden else 0.5 * (1 - (report.priority or 0)))
+    priority = report.priority or 0
+    priority = priority if report.outcome == "finding" else min(priority, 1)  # nothing else may leave its group
+    report.rank = _ORDER.index(report.shown_as) + (0.0 if hidden else 0.5 * (1 - priority))
 
 
 def study_label(report: Report, calibration: Calibration) -> int | None:
@@ -103,11 +147,8 @@ class Filters:
     text: str = ""
 
 
-def listed(session: Session, filters: Filters, start: int = 0) -> tuple[Sequence[Report], int]:
-    """One page of reports, and how many match. What is to be read goes by urgency, and anything else newest first.
-
-    A study that awaits its blind read never matches its outcome.
-    """
+def _matching(filters: Filters) -> Select[Report]:
+    """A study that awaits its blind read never matches its outcome."""
     query = select(Report).where(Report.to_read.is_(True) if filters.to_read else Report.current.is_(True))
     if filters.shown_as:
         query = query.where(Report.shown_as == filters.shown_as)
@@ -116,11 +157,26 @@ def listed(session: Session, filters: Filters, start: int = 0) -> tuple[Sequence
     for word in filters.text.replace(",", " ").split():
         matching = (Study.accession + " " + Study.patient + " " + Study.patient_name).icontains(word, autoescape=True)
         query = query.where(Report.study_id.in_(select(Study.id).where(matching)))
-    total = session.scalar(query.with_only_columns(func.count(), maintain_column_froms=True)) or 0
+    return query
+
+
+def how_many(session: Session, filters: Filters) -> int:
+    return session.scalar(_matching(filters).with_only_columns(func.count(), maintain_column_froms=True)) or 0
+
+
+def most_pressing(session: Session, filters: Filters, but: Collection[int]) -> Report | None:
+    """Of the reports that match and are to be read."""
+    query = _matching(replace(filters, to_read=True)).where(Report.id.not_in(but))
+    return session.scalar(query.order_by(Report.rank, Report.id).limit(1))
+
+
+def listed(session: Session, filters: Filters, start: int = 0) -> Sequence[Report]:
+    """One page of reports. What is to be read goes by urgency, and anything else newest first."""
+    query = _matching(filters)
     order = (Report.rank, Report.id) if filters.to_read else (Report.id.desc(),)
     numbers = session.scalars(query.with_only_columns(Report.id).order_by(*order).offset(start).limit(PAGE_SIZE)).all()
     page = select(Report).join(Study).options(contains_eager(Report.study)).where(Report.id.in_(numbers))
-    return session.scalars(page.order_by(*order)).all(), total
+    return session.scalars(page.options(selectinload(Report.answers).defer(Answer.row)).order_by(*order)).all()
 
 
 def opened(session: Session, number: int) -> Report:
@@ -131,20 +187,54 @@ def opened(session: Session, number: int) -> Report:
     return session.scalars(select(Report).where(same, Report.current)).one()
 
 
-def save_read(site: Site, number: int, labels: Mapping[Question, int | None], reader: str, reads_seen: int) -> None:
-    """Save a read from the page, unless the study has had another read or a late image since it was opened."""
+def save_read(
+    site: Site,
+    number: int,
+    labels: Mapping[Question, int | None],
+    reader: str,
+    reads_seen: int,
+    second_opinion: bool = False,
+) -> None:
+    """Save a read from the page, unless the study has had another read or a late image since it was opened.
+
+    A read that changes nothing is not stored, nor is one that is sent again because its reply was lost. A
+    `second_opinion` is only kept.
+    """
     with site.ledger.writing() as session:
         report = opened(session, number)
         if report.id != number:
             raise Conflict("another image of this study has come since you opened it; look at it, and save again")
-        if len(reads := reads_of(session, report.study_id, report.bundle)) != reads_seen:
+        calibration, reads = calibration_of(site.root, report.change), reads_of(session, report.study_id, report.bundle)
+        labels = _checked(labels, report, calibration.questions)
+        for read in reads[reads_seen:]:
+            if read.reader == reader and {tuple(each[:3]): each[3] for each in read.labels} == labels:
+                return
+        if second_opinion and reads:
+            return _keep(session, report, labels, reader, False, SECOND_OPINION)
+        if len(reads) != reads_seen:
             last = f"{reads[-1].reader} at {day_and_time(reads[-1].at)}" if reads else "nobody"
             raise Conflict(f"since you opened this study, it was read by {last}")
-        calibration = calibration_of(site.root, report.change)
-        classes = {fitted.target.name: fitted.target.classes for fitted in calibration.targets}
-        if set(labels) != {question_of(answer) for answer in asked(report)}:
-            raise DemurError("the read must have one answer for each of the study's questions")
-        for (_, _, target), label in labels.items():
-            if label is not None and not 0 <= label < classes[target]:
-                raise DemurError(f"{target} is {label}, but its classes run from 0 to {classes[target] - 1}")
-        record_read(session, report, calibration, labels, reader, report.shown_as == BLIND, "page")
+        if report.to_read or labels != standing_labels(report, reads) or not reads:
+            record_read(session, report, calibration, labels, reader, report.shown_as == BLIND, "page")
+
+
+def _checked(
+    given: Mapping[Question, int | None], report: Report, targets: Sequence[Target]
+) -> dict[Question, int | None]:
+    """With the answers that follow from a grade, which the page does not ask for."""
+    by_name, labels = {target.name: target for target in targets}, dict(given)
+    questions = {question_of(answer) for answer in asked(report)}
+    for image, instance, name in sorted(questions - set(given)):
+        if (source := (image, instance, by_name[name].grade_column)) in given:
+            grade = given[source]
+            labels[image, instance, name] = None if grade is None else int(grade >= by_name[name].from_grade)
+    if set(labels) != questions:
+        raise DemurError("the read must have one answer for each of the study's questions")
+    for (_, _, name), label in labels.items():
+        if label is not None and not 0 <= label < by_name[name].classes:
+            raise DemurError(f"{name} is {label}, but its classes run from 0 to {by_name[name].classes - 1}")
+    for region in {question[:2] for question in labels}:
+        own = {key[2]: label for key, label in labels.items() if key[:2] == region and label is not None}
+        if why := contradiction(own, targets):
+            raise DemurError(why)
+    return labels

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 
 from demur.config.running import end_with
 from demur.data.cases import SPLITS, Case, any_synthetic
-from demur.data.seen import among, image_keys, of_seen_patients
+from demur.data.seen import image_keys, of_seen_patients, were_seen
 from demur.data.sources import load_labelled
 from demur.evaluation import Costs
 from demur.evaluation.detection import Located
@@ -54,7 +55,11 @@ def evaluate(
         keys, included = image_keys(cases), given if any(case.split for case in given) else cases
         cohort = Cohort.of_cases(included, {"of patients that the model had seen": len(given) - len(included)})
         origins = Origins(cohort, reader.bundle, robustness=robustness)
-        table, metrics = _score(reader, cases, folder, origins, costs, str(data), sum(among(keys, seen)))
+        among = given if any(were_seen(cases, seen)) else []  # the whole table tells a copy from a look-alike
+        known = set(compress((case.image for case in among), were_seen(among, seen))) if among else set()
+        table, metrics = _score(
+            reader, cases, folder, origins, costs, str(data), sum(case.image in known for case in cases)
+        )
     fingerprint = hashlib.sha256(" ".join(sorted(keys)).encode()).hexdigest()
     settings = {"weights_sha256": reader.calibration.weights, "split": split, "data.fingerprint": fingerprint}
     log_evaluation(metrics, folder.path, reader.bundle.name, settings | vars(reader.calibration.promises), fingerprint)

@@ -106,4 +106,5 @@ def _watch_entry(watch: Watch) -> dict[str, Any]:
 def _tally_entry(tally: Tally) -> dict[str, Any]:
     error = {name: getattr(tally.error, name) for name in ("value", "low", "high")}
     error = {name: None if math.isnan(value) else value for name, value in error.items()}
-    return asdict(tally) | {"error": error | {"wrong": tally.error.hits, "audited": tally.error.cases}}
+    hidden = {name: None for name in ("accepted", "ungradable") if math.isnan(getattr(tally, name))}
+    return asdict(tally) | hidden | {"error": error | {"wrong": tally.error.hits, "audited": tally.error.cases}}

@@ -235,7 +235,7 @@ class TrainingRun:
         plan = (
             Plan(settings.seed, rows="cross_fitted")
             if settings.cross_fit
-            else Plan.of_options(settings.seed, pool=settings.pool)
+            else replace(Plan.of_options(settings.seed, pool=settings.pool), look=settings.look)
         )
         out_of_fold = self._train_folds() if settings.cross_fit else []
         calibration = calibrate(

@@ -21,7 +21,7 @@ from demur.apps.label.worklist import STRATEGIES, Holds, Ranking, Worklist
 from demur.bundle.folder import Bundle
 from demur.inference.reader import validated_of
 from demur.pages.display import questions
-from demur.results.wording import VALIDATION
+from demur.results.wording import VALIDATION, VOID
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
 
@@ -65,7 +65,7 @@ class RunRound(TrainTask):
         self.learner, self.store = learner, store
 
     def config(self) -> dict[str, Any]:
-        return {"method": None, "epochs": None, "switch": True}
+        return {"method": None, "epochs": None, "switch": None}
 
     def stats(self) -> dict[str, Any]:
         running = any(task["status"] in ("SUBMITTED", "RUNNING") for task in tasks("train"))
@@ -76,12 +76,13 @@ class RunRound(TrainTask):
             "lack": self.learner.lack(cases),
             "methods": self.learner.methods(cases),
             "latest": None if running else self.learner.rounds.latest(),
+            "last_verdict": self.learner.rounds.last_verdict(),
         }
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
         cases, epochs = labelled_cases(self.learner.studies, self.store), request.get("epochs")
         method = request.get("method") or (FINETUNE if epochs else self.learner.methods(cases)[0])
-        return self.learner.run(cases, method, epochs, bool(request.get("switch", True)))
+        return self.learner.run(cases, method, epochs, request.get("switch"))
 
 
 class DemurLabelApp(MONAILabelApp):
@@ -113,14 +114,18 @@ class DemurLabelApp(MONAILabelApp):
 
     def info(self) -> dict[str, Any]:
         model = self.rounds.current()
-        validated = validated_of(model.bundle)
+        identifier, certifies = calibration_of(model)
+        validated = validated_of(model.bundle) if certifies else VOID
         own = {
             "model": model.name,
             "round": model.round,
-            "rounds": [{"round": each.round, "name": each.name} for each in self.rounds.models()],
+            "rounds": [
+                {"round": each.round, "name": each.name + " (uncalibrated)" * (not calibration_of(each)[1])}
+                for each in self.rounds.models()
+            ],
             "validated": validated,
-            "validation": VALIDATION[validated],
-            "calibration": calibration_of(model),
+            "validation": VALIDATION[validated] if certifies else "No error rate is certified for this model.",
+            "calibration": identifier,
             "warnings": [*model.warnings, *[SYNTHETIC_NOTICE] * model.bundle.synthetic],
             "targets": questions(self.bundle.trainable_targets),
             "unranked": len(self.ranking.images) - len(self.ranking.scores()),

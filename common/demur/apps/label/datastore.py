@@ -12,7 +12,7 @@ from monailabel.interfaces.datastore import Datastore, DefaultLabelTag
 from demur.apps.label.labels import Entry, Label, LabelStore
 from demur.apps.label.studies import Studies, UnknownImage
 from demur.apps.label.suggestions import Suggester
-from demur.data.cases import Case, LabelledBox
+from demur.data.cases import SWAPPED, Case, LabelledBox
 from demur.data.splits import write_label_table
 from demur.imaging.geometry import Box
 from demur.system.errors import DemurError
@@ -39,7 +39,9 @@ def labelled_cases(studies: Studies, store: LabelStore) -> list[Case]:
             if part.labels:
                 split = splits.setdefault(lot, "val" if (len(splits) - len(influenced)) % 3 == 1 else "calibration")
                 row = next((row for row in rows if row.side == part.side), rows[0])
-                extras = {**row.extras, "annotator": entry.label.annotator}
+                extras = {**row.extras, "annotator": entry.label.annotator} | (
+                    {SWAPPED: "1"} if entry.label.swapped else {}
+                )
                 cases.append(replace(row, labels=part.labels, side=part.side, split=split, boxes=boxes, extras=extras))
     return cases
 
@@ -85,6 +87,8 @@ class StudiesDatastore(Datastore):
             raise DemurError("replaces must be the revision that /datastore/image/info gave")
         label, layout = Label.parse(Path(label_filename).read_bytes()), self.suggester.layout(image_id)
         label.check(self.targets, list(layout.sides), layout.width, layout.height)
+        if label.swapped and not layout.assumed:
+            raise DemurError("the sides of this image were not assumed, so they cannot be swapped")
         if layout.fault and not label.sides[0].ungradable:
             raise DemurError(f"{layout.fault}. It can only be marked as ungradable")
         model = None if self.studies.is_blind(image_id) else self.suggester.rounds.current().name
@@ -123,7 +127,10 @@ class StudiesDatastore(Datastore):
             "blind": self.studies.is_blind(image_id),
             "width": layout.width,
             "height": layout.height,
-            "sides": [{"side": side, "box": box and list(map(float, box))} for side, box in layout.sides.items()],
+            "sides": [
+                {"side": side, "box": box and list(map(float, box)), "assumed": layout.assumed}
+                for side, box in layout.sides.items()
+            ],
             "fault": layout.fault,
             "label": entry and entry.label and entry.label.model_dump(),
             "saved_at": entry and entry.saved_at.isoformat(),

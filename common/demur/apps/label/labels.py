@@ -4,13 +4,13 @@ import threading
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_serializer
 
 from demur.system.errors import DemurError
 from demur.system.files import write_text
-from demur.targets import Target
+from demur.targets import Target, contradiction
 
 # It goes into a table, so it must not start as a spreadsheet's formula does.
 Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=64, pattern=r"^[^=+@\p{Cc}-]\P{Cc}*$")]
@@ -43,18 +43,23 @@ class BoxLabel(_Strict):
 
 
 class Label(_Strict):
-    """What a client sends."""
+    """What a client sends. `swapped`: the sides of a pair are the other way round than their places suggest."""
 
     annotator: Name
     sides: list[SideLabel] = Field(min_length=1)
     boxes: list[BoxLabel] = Field(default_factory=list)
+    swapped: bool = False
+
+    @model_serializer(mode="wrap")
+    def _without_the_usual(self, serialise: Any) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if key != "swapped" or value}
 
     @classmethod
     def parse(cls, content: bytes) -> "Label":
         try:
             return cls.model_validate_json(content)
         except ValidationError as error:
-            raise DemurError(f"the label is not valid ({_first_fault(error)}); docs/label.md has its form") from error
+            raise DemurError(f"the label is not valid ({_first_fault(error)}); docs/pages.md has its form") from error
 
     def check(self, targets: Sequence[Target], sides: Sequence[str], width: int, height: int) -> None:
         """Refuse whatever training would stumble over later, while the annotator still has the image in view."""
@@ -69,6 +74,8 @@ class Label(_Strict):
                     raise DemurError(f"there is no target {name}; this bundle has {', '.join(classes)}")
                 if not 0 <= number < classes[name]:
                     raise DemurError(f"{name} is {number}, but must be from 0 to {classes[name] - 1}")
+            if fault := contradiction(part.labels, targets):
+                raise DemurError(fault)
         for box in self.boxes:
             if box.label not in [target.name for target in targets if target.boxes == "own"]:
                 raise DemurError(f"this bundle has no boxes of {box.label}")
@@ -119,10 +126,15 @@ class LabelStore:
         return self._revisions.get(image, 0)
 
     def add(self, entry: Entry, replaces: int | None = None) -> None:
-        """Store `entry`, unless `replaces` is given and is no longer the image's revision."""
+        """Store `entry`, unless `replaces` is given and is no longer the image's revision.
+
+        One that is sent again, because the reply was lost, finds itself there, and has succeeded.
+        """
         with self.lock:
             if replaces not in (None, self.revision(entry.image)):
                 newer = self.entries.get(entry.image)
+                if entry.label == (newer and newer.label):
+                    return
                 change = (
                     f"{newer.label.annotator} has saved a label" if newer and newer.label else "the label was withdrawn"
                 )

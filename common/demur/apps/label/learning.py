@@ -11,11 +11,11 @@ import pandas as pd
 import scipy
 
 import demur
-from demur.apps.label.rounds import Model, Rounds
+from demur.apps.label.rounds import Model, Rounds, certifies_anything
 from demur.apps.label.studies import Studies
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
-from demur.data.seen import of_seen_patients
+from demur.data.seen import of_seen_patients, were_seen
 from demur.data.splits import write_label_table
 from demur.results.table import people
 from demur.system.console import count, watching_progress
@@ -101,7 +101,7 @@ def _more_images(won: int, lost: int, labelled_images: int) -> int:
     return int(float(f"{(growth - 1) * labelled_images:.2g}"))
 
 
-ADAPT, FINETUNE = "adapt", "finetune"
+ADAPT, FINETUNE, CALIBRATE = "adapt", "finetune", "calibrate"
 FEWEST_TO_TRAIN, FEWEST_BLIND = 20, 15
 ENOUGH_TO_FINETUNE = 500
 """Images with a suggestion. With fewer, a round refits only the last layer, and every blind label calibrates."""
@@ -117,9 +117,11 @@ class Learner:
         self.cache = rounds.folder / "cache"
         self._progress = self.cache / "progress.json"
         self._reported = 0.0
+        self._was_trained_on: dict[str, bool] = {}
 
     def lack(self, cases: Sequence[Case]) -> str:
         """What is missing before a round can start; "" if nothing is."""
+        given, cases = cases, self._without_seen_patients_held_out(cases)
         training = [case for case in cases if case.split == "train"]
         blind = {self.studies.lot(case.image) for case in cases if case.split != "train"}
         more = [
@@ -131,7 +133,8 @@ class Learner:
             if number > 0
         ]
         if more:
-            return f"a round needs labels for {' and '.join(more)}"
+            why = ", since the bundle was trained on some of these images" * (list(given) != cases)
+            return f"a round needs labels for {' and '.join(more)}{why}"
         answers = {answer for case in training for answer in case.labels.items()}
         if len(answers) == len({name for name, _ in answers}):
             return "a round needs two different answers among the labels, and all are the same so far"
@@ -140,7 +143,7 @@ class Learner:
     def methods(self, cases: Sequence[Case]) -> list[str]:
         """Those that this bundle allows, the better one for so many labels first."""
         if self.base.exported:
-            return [ADAPT]
+            return [ADAPT if self.base.has_features else CALIBRATE]
         enough = len({case.image for case in cases if case.split == "train"}) >= ENOUGH_TO_FINETUNE
         return [FINETUNE, ADAPT] if enough else [ADAPT, FINETUNE]
 
@@ -153,46 +156,60 @@ class Learner:
             self._reported = time.monotonic()
             write_json(self._progress, {"step": step, "done": done, "total": total})
 
-    def run(self, cases: Sequence[Case], method: str, epochs: int | None = None, switch: bool = True) -> dict[str, Any]:
-        """Make a round, and return its outcome. With `switch`, it then makes the suggestions."""
+    def run(
+        self, cases: Sequence[Case], method: str, epochs: int | None = None, switch: bool | None = None
+    ) -> dict[str, Any]:
+        """Make a round, and return its outcome.
+
+        Args:
+            switch: whether it then makes the suggestions. By default yes, unless it is worse or misses more disease.
+        """
+        look = len(self.rounds.models())  # each round tests the blind patients again, and they share one confidence
         before, folder = self.rounds.current(), self.rounds.begin()
         try:
             if method not in (allowed := self.methods(cases)):
                 raise DemurError(f'method is "{method}", but this bundle allows only {" and ".join(allowed)}')
             with watching_progress(self.report):
                 cases = self._with_splits(cases, method)
-                if method == ADAPT:
-                    self._adapt(cases, folder)
+                if method == FINETUNE:
+                    self._finetune(cases, folder, epochs, look)
                 else:
-                    self._finetune(cases, folder, epochs)
+                    self._adapt(cases, folder, Plan(adapt=method == ADAPT, look=look))
                 outcome = self._described(folder) | {"comparison": self._compared(before, Bundle(folder), cases)}
         except Exception as error:
             self.rounds.end(folder, {"error": explain(error) or f"{type(error).__name__}: {error}"})
             raise
         outcome = self.rounds.end(folder, outcome | {"method": method})
-        if switch:
+        if switch or (switch is None and outcome["comparison"]["verdict"] not in ("worse", "mixed")):
             self.rounds.choose(int(folder.name))
         return outcome
 
+    def _without_seen_patients_held_out(self, cases: Sequence[Case]) -> list[Case]:
+        """A patient whom the base was trained on never calibrates. Pages ask often, so the answer is kept."""
+        if fresh := [case for case in cases if case.split != "train" and case.image not in self._was_trained_on]:
+            trained = load_calibration(self.base.calibration).seen.get("trained", [])
+            self._was_trained_on |= dict(zip((case.image for case in fresh), were_seen(fresh, trained), strict=True))
+        seen = {self.studies.lot(case.image) for case in cases if self._was_trained_on.get(case.image)}
+        return [replace(case, split="train") if self.studies.lot(case.image) in seen else case for case in cases]
+
     def _with_splits(self, cases: Sequence[Case], method: str) -> list[Case]:
-        """A patient whom the base was trained on never calibrates. An adaptation learns from its `val` rows alone."""
-        seen = of_seen_patients(cases, set(load_calibration(self.base.calibration).seen["trained"]))
-        cases = [replace(case, split="train") if known else case for case, known in zip(cases, seen, strict=True)]
+        """An adaptation learns from its `val` rows alone."""
         if lack := self.lack(cases):
-            raise DemurError(f"{lack}{', since the bundle was trained on some of these images' * any(seen)}")
+            raise DemurError(lack)
+        cases = self._without_seen_patients_held_out(cases)
         if method == FINETUNE:
             return cases
         return [replace(case, split="val" if case.split == "train" else "calibration") for case in cases]
 
-    def _adapt(self, cases: Sequence[Case], folder: Path) -> None:
+    def _adapt(self, cases: Sequence[Case], folder: Path, plan: Plan) -> None:
         from demur.workflows.calibration import recalibrate
 
         self.report("Adapting")
         write_label_table(cases, table := self.cache / "adapting" / "labels.csv")  # the round's folder must be empty
-        recalibrate(self.base, table, folder, {}, Plan(adapt=True), self.device)
+        recalibrate(self.base, table, folder, {}, plan, self.device)
         write_label_table(cases, folder / "labels.csv")
 
-    def _finetune(self, cases: Sequence[Case], folder: Path, epochs: int | None) -> None:
+    def _finetune(self, cases: Sequence[Case], folder: Path, epochs: int | None, look: int) -> None:
         from demur.workflows.configs import run_config
 
         self.report("Preparing to fine-tune")
@@ -203,6 +220,7 @@ class Learner:
             "output_dir": str(folder),
             "cache_dir": str(self.cache),
             "device": self.device,
+            "look": look,
             "skip_faulty": True,  # such as two copies of an image with different labels; the log names them
         }
         run_config(self.base, "train", settings | ({"epochs": epochs} if epochs else {}))
@@ -210,14 +228,17 @@ class Learner:
     def _described(self, folder: Path) -> dict[str, Any]:
         calibration = load_calibration(Bundle(folder).calibration)
         warnings = [
-            f"Uncalibrated for {fitted.target.name}: the labels given blind certify no error rate yet, so every "
-            "answer needs a reader."
+            f"No error rate is certified for {fitted.target.disease} yet, so each answer about it needs a reader."
             for fitted in calibration.targets
             if all(rule.threshold is None for rule in fitted.rules)
         ]
+        if not certifies_anything(calibration):
+            warnings = [
+                "Uncalibrated: the labels given blind certify no error rate yet, so every answer needs a reader."
+            ]
         offered = {fitted.target.name for fitted in calibration.targets}
         warnings += [
-            f"No suggestion for {target.name}: the labels so far do not have both answers for it."
+            f"No suggestion for {target.disease}: the labels so far do not have both answers for it."
             for target in self.base.targets
             if target.name not in offered
         ]

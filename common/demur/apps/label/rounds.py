@@ -8,7 +8,7 @@ from typing import Any
 from demur.bundle.folder import Bundle
 from demur.system.errors import DemurError
 from demur.system.files import read_json, sha256, write_json
-from demur.uncertainty.calibration import load_calibration
+from demur.uncertainty.calibration import Calibration, load_calibration
 
 _OUTCOME = "round.json"
 
@@ -54,12 +54,25 @@ class Rounds:
         write_json(self._choice, self._stamp | {"round": number})
 
     def latest(self) -> dict[str, Any] | None:
-        """How the last round ended. One that is still running, or was killed, has not."""
-        if not (folders := self._folders()):
-            return None
-        outcome = self._outcome(folders[max(folders)]) or {"error": "it did not finish"}
-        told: dict[str, Any] = {"error": "", "promises": [], "comparison": None, "advice": ""}
-        return {"round": max(folders)} | {key: outcome.get(key, default) for key, default in told.items()}
+        """How the last round ended. One that is still running has not, and one that was killed is `stopped`."""
+        folders = self._folders()
+        return self._told(max(folders)) if folders else None
+
+    def last_verdict(self) -> dict[str, Any] | None:
+        """The same for the last round that made a model."""
+        return self._told(number) if (number := self.models()[-1].round) else None
+
+    def _told(self, number: int) -> dict[str, Any]:
+        outcome = self._outcome(self._folders()[number]) or {"error": "it did not finish", "stopped": True}
+        told: dict[str, Any] = {
+            "error": "",
+            "stopped": False,
+            "warnings": [],
+            "promises": [],
+            "comparison": None,
+            "advice": "",
+        }
+        return {"round": number} | {key: outcome.get(key, default) for key, default in told.items()}
 
     def begin(self) -> Path:
         """The empty folder of a new round."""
@@ -79,7 +92,13 @@ class Rounds:
         return read_json(folder / _OUTCOME) if (folder / _OUTCOME).is_file() else {}
 
 
-@lru_cache(8)
-def calibration_of(model: Model) -> str:
-    """The hash of its calibration. Every page asks for it every few seconds."""
-    return load_calibration(model.bundle.calibration).identifier
+@lru_cache(64)
+def calibration_of(model: Model) -> tuple[str, bool]:
+    """The hash of its calibration, and whether that certifies anything. Every page asks for it every few seconds."""
+    calibration = load_calibration(model.bundle.calibration)
+    return calibration.identifier, certifies_anything(calibration)
+
+
+def certifies_anything(calibration: Calibration) -> bool:
+    thresholds = [rule.threshold for fitted in calibration.targets for rule in fitted.rules]
+    return any(each is not None for each in (calibration.clear.threshold, *thresholds))

@@ -26,13 +26,13 @@ from demur.apps.label.studies import UnknownImage
 from demur.apps.label.suggestions import Withheld
 from demur.bundle.folder import Bundle
 from demur.imaging import read_image
-from demur.pages.display import pixels_response
+from demur.pages.display import folded, pixels_response
 from demur.pages.server import Guard, app_with_page, bad_request, launch_token
 from demur.results.folder import OutputFolder
 from demur.results.wording import class_names, target_title
 from demur.system.console import count, say
 from demur.system.errors import DemurError
-from demur.targets import Target
+from demur.targets import Target, grade_behind
 
 if TYPE_CHECKING:
     from demur.apps.label.app import DemurLabelApp
@@ -65,8 +65,18 @@ def page_routes(label: "DemurLabelApp") -> APIRouter:
         with store.lock:
             entries = sorted(store.entries.values(), key=lambda entry: -store.revision(entry.image))
         listed = [_listed(entry, targets) for entry in entries if entry.image in studies]
-        words = search.casefold().split()
-        found = [row for row in listed if all(word in " ".join(row.values()).casefold() for word in words)]
+        rest, phrases = " ".join(folded(search).split()), []
+        for phrase in {folded(name) for target in targets for name in class_names(target) if " " in name}:
+            rest, occurs = re.subn(
+                rf"\b{re.escape(phrase)}\b", "", rest
+            )  # the 2 of "Grade 2" is no part of a file's name
+            phrases += [phrase] * bool(occurs)
+        found = [
+            row
+            for row in listed
+            if all(phrase in folded(row["answers"]) for phrase in phrases)
+            and all(word in folded(" ".join(row.values())) for word in rest.split())
+        ]
         return {"found": len(found), "labels": found[:_MOST_LISTED]}
 
     @routes.delete("/labels")
@@ -114,7 +124,11 @@ def _in_words(labels: dict[str, int], targets: list[Target]) -> str:
         for target in targets
         if target.name in labels and (labels[target.name] or not target.binary)
     ]
-    unknown = [f"{target_title(target)} (cannot tell)" for target in targets if target.name not in labels]
+    unknown = [
+        f"{target_title(target)} (cannot tell)"
+        for target in targets
+        if target.name not in labels and grade_behind(target, targets) is None
+    ]
     return ", ".join(words + unknown) or "No finding"
 
 
@@ -172,7 +186,7 @@ def _restricted(app: ASGIApp, uploads: Path) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal under_way
         if not _OPEN_ROUTES.fullmatch(scope["path"]):
-            raise HTTPException(404, "this server has no such route; docs/label.md lists those that it has")
+            raise HTTPException(404, "this server has no such route; docs/pages.md lists those that it has")
         query = Request(scope).query_params
         if query.get("output") in ("image", "dicom_seg") or query.get("session_id"):
             raise DemurError("this app has no segmentations and no sessions; ask for an image with output=json")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from demur.data.cases import Case, person_of
+from demur.data.cases import SWAPPED, Case, person_of
 from demur.data.sources import load_inputs
 from demur.system.console import count, warn
 from demur.system.errors import DemurError
@@ -36,6 +36,7 @@ class Studies:
             if case.path.resolve().is_relative_to(self.folder):
                 name = Path(os.path.relpath(case.path, self.folder)).as_posix()
                 row = replace(case, image=name, labels={}, boxes=(), split="")  # a table here only says who is who
+                row = replace(row, extras={name: cell for name, cell in row.extras.items() if name != SWAPPED})
                 self._rows.setdefault(row.image, []).append(row)
             else:
                 outside.add(case.path)

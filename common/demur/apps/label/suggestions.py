@@ -12,6 +12,7 @@ from demur.data.cases import Case, match_cases
 from demur.imaging import UnreadableImage, read_image
 from demur.imaging.geometry import Box
 from demur.inference import Reader
+from demur.pages.display import questions
 from demur.results.wording import Card
 from demur.system.console import NOTICE
 from demur.system.errors import DemurError
@@ -28,12 +29,14 @@ class Layout:
     Args:
         sides: each side that needs a label, with its box if there are several.
         fault: why the image cannot be shown.
+        assumed: whether the sides come from nothing but their places on the film.
     """
 
     width: int
     height: int
     sides: dict[str, Box | None]
     fault: str = ""
+    assumed: bool = False
 
 
 class Suggester:
@@ -64,7 +67,8 @@ class Suggester:
             for case, region in match_cases(self.studies.rows(image), regions, picture.header.side)
         }
         height, width = picture.stored_size
-        return Layout(width, height, {**sides} if len(sides) > 1 else dict.fromkeys(sides))
+        assumed = len(sides) > 1 and any(region.side_assumed for region in regions)
+        return Layout(width, height, {**sides} if len(sides) > 1 else dict.fromkeys(sides), assumed=assumed)
 
     def for_image(self, image: str) -> dict[str, Any]:
         if self.studies.is_blind(image):
@@ -83,16 +87,19 @@ def _suggestion(model: Model, reader: Reader, cases: list[Case]) -> dict[str, An
         raise DemurError(image.refusal)
     about = {"notice": NOTICE, "model": model.name, "warnings": [*model.warnings, *results.context.warnings]}
     cards = study.cards(image)
-    return about | {"answers": [asdict(card) for card in cards], "label": _prefilled(cards)}
+    return about | {
+        "answers": [asdict(card) for card in cards],
+        "label": _prefilled(cards, {each["name"] for each in questions(reader.targets)}),
+    }
 
 
-def _prefilled(cards: list[Card]) -> dict[str, Any]:
+def _prefilled(cards: list[Card], asked: set[str]) -> dict[str, Any]:
     """A label that lacks only its annotator."""
     sides: dict[str, dict[str, int]] = {}
     boxes = []
     for answer in cards:
         labels = sides.setdefault(answer.side, {})
-        if answer.prediction is None or not answer.gradable:
+        if answer.prediction is None or not answer.gradable or answer.target not in asked:
             continue
         if labels.setdefault(answer.target, answer.prediction) == answer.prediction == 1:
             boxes += [{key: value for key, value in asdict(box).items() if key != "score"} for box in answer.boxes]

@@ -15,9 +15,10 @@ from fastapi import APIRouter, Form, Request, Response, UploadFile
 from fastapi.responses import JSONResponse
 
 from demur.apps.web.examples import EXAMPLES, example_files
-from demur.apps.web.tasks import Batches, Suggestion, Tasks, UnknownBatch
+from demur.apps.web.tasks import Batch, Batches, Suggestion, Tasks, UnknownBatch
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
+from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.data.sources import named_case
 from demur.imaging import UnreadableImage, find_images, read_image
 from demur.inference import Reader
@@ -112,31 +113,49 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
     @routes.post("/{key}")
     def add(
         key: str, request: Request, file: UploadFile, name: Annotated[str, Form()], in_folder: Annotated[bool, Form()]
-    ) -> dict[str, bool]:
+    ) -> dict[str, str]:
         """As in `demur predict`, a folder's other files are left out, and one that was chosen itself is refused."""
-        batch = batches[key]
+        batch, path = batches[key], Path(name.lower())
         with as_cases([file]) as [case]:
+            case = replace(case, image=name)
+            if path.suffix in TABLE_ENDINGS and (path.stem == "labels" or not in_folder):
+                try:
+                    batch.add_table(case)
+                except DemurError as error:
+                    return {"state": "failed", "fault": str(error).replace(str(case.path), "the table")}
+                return {"state": "table"}
             if in_folder and not find_images(case.path.parent)[0]:
-                return {"image": False}
-            [image] = batch.reader.answer([replace(case, image=name)])
+                return {"state": "not an image"}
+            image = batch.reader.answer(batch.cases_of(case))[0]
         if not from_thread.run(request.is_disconnected):  # else it was cancelled meanwhile
             batch.add(image)
-        return {"image": True}
+        return {"state": "read"}
 
     @routes.get("/{key}")
     def studies(key: str) -> Response:
-        batch = batches[key]
-        if (results := batch.results()) is None:
-            return JSONResponse({"model": "", "warnings": [], "studies": []})
-        shown = shown_studies(results.studies)
-        return JSONResponse({"model": results.context.model, "warnings": results.context.warnings, "studies": shown})
+        if not len(batch := batches[key]):
+            return JSONResponse({"model": "", "warnings": [], "grouping": "", "studies": []})
+        results, grouping = batch.results()
+        about = {"model": results.context.model, "warnings": results.context.warnings, "grouping": grouping}
+        return JSONResponse(about | {"studies": shown_studies(results.studies)})
 
     @routes.get("/{key}/{name}.csv")
-    def table(key: str, name: Literal["outcomes", "predictions", "boxes"]) -> Response:
-        if (results := batches[key].results()) is None:
-            raise DemurError("nothing has been read yet")
-        tables = {"outcomes": results.outcomes, "predictions": results.table, "boxes": results.boxes}
-        return Response(csv_text(tables[name]), media_type="text/csv")
+    def table(key: str, name: Literal["outcomes", "predictions", "measurements", "boxes"]) -> Response:
+        results = batches[key].results()[0]
+        return Response(csv_text(getattr(results, "table" if name == "predictions" else name)), media_type="text/csv")
+
+    @routes.post("/{key}/page.pdf")
+    def page(key: str, files: list[UploadFile], names: Annotated[list[str], Form()]) -> Response:
+        """Of the study whose files these are, by their `names` in the batch."""
+        with as_cases(files) as cases:
+            results = batches[key].results(
+                [replace(case, image=name) for case, name in zip(cases, names, strict=False)]
+            )[0]
+            sent = {case.image for case in results.cases}
+            study = next((each for each in results.studies if {image.name for image in each.images} == sent), None)
+            if study is None:
+                raise DemurError("the study has changed meanwhile; try again")
+            return Response(results.page(study), media_type="application/pdf")
 
     @routes.delete("/{key}")
     def drop(key: str) -> None:
@@ -146,7 +165,10 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
 
 
 def _answer(reader: Reader, cases: Sequence[Case]) -> dict[str, Any]:
-    results = reader.run(cases)
+    batch = Batch(reader)
+    for image in reader.answer([row for case in cases for row in batch.cases_of(case)]):
+        batch.add(image)
+    results = batch.results(cases)[0]
     images, draw = results.images, Overlays(reader.predictor, results)
     drawn = [image.name for image in images if not image.refusal][:MOST_OVERLAYS]
     overlays = {name: png_url(draw(name)) for name in drawn}

@@ -5,14 +5,19 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import PurePosixPath
 
 import demur
 from demur.anatomy.regions import Locator, Region
 from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import SHIPPED, Bundle
+from demur.data.cases import Case
+from demur.data.formats.label_table import read_label_table
+from demur.data.patient_names import common_folder, patients_in, rule_in_words, side_in
 from demur.imaging import Picture
+from demur.imaging.reading import read_header
 from demur.inference.loading import Loader
 from demur.inference.reader import Reader, Results
 from demur.results.record import ImageResult
@@ -94,7 +99,27 @@ class Batch:
         self.reader = reader
         self.used = time.monotonic()
         self._images: dict[str, ImageResult] = {}
+        self._listed: dict[PurePosixPath, list[Case]] = {}
         self._lock = threading.Lock()
+
+    def add_table(self, table: Case) -> None:
+        """A label table, which says who is who among the images that follow it."""
+        listed: dict[PurePosixPath, list[Case]] = {}
+        for row in read_label_table(table.path, self.reader.targets):
+            listed.setdefault(PurePosixPath(table.image).parent / row.image.replace("\\", "/"), []).append(row)
+        self._listed = self._listed | listed
+
+    def cases_of(self, upload: Case) -> list[Case]:
+        """Its rows in a table. One that was chosen by itself has no folder, so its name must do."""
+        name = PurePosixPath(upload.image)
+        rows = self._listed.get(name) or self._listed.get(name.with_suffix(""))
+        if rows is None and len(name.parts) == 1:
+            namesakes = [own for path, own in self._listed.items() if name.name in (path.name, path.name + name.suffix)]
+            rows = namesakes[0] if len(namesakes) == 1 else None
+        cases = [replace(row, image=upload.image, path=upload.path, uploaded=True) for row in rows or [upload]]
+        if cases[0].patient or cases[0].study or (header := read_header(upload.path)).patient:
+            return cases
+        return [replace(case, side=case.side or header.side or side_in(name)) for case in cases]
 
     def add(self, image: ImageResult) -> None:
         """An image that is sent again, because the reply was lost, counts once."""
@@ -103,14 +128,25 @@ class Batch:
                 raise DemurError(f"a batch holds at most {MOST_IN_A_BATCH:,} images; use `demur predict` for more")
             self._images.setdefault(image.name, image.without_maps())
 
-    def results(self) -> Results | None:
+    def results(self, cases: Sequence[Case] = ()) -> tuple[Results, str]:
+        """Also the rule by which files' names gave their patients, if any did. `cases` are for drawing."""
         with self._lock:
             images = list(self._images.values())
-        return self.reader.conclude(images) if images else None
+        if not images:
+            raise DemurError("nothing has been read yet")
+        names = [image.name for image in images if not (image.patient or image.study)]
+        paths = [PurePosixPath("/", name) for name in names]
+        patients = patients_in(paths, common_folder([path.parent for path in paths])) if paths else []
+        patient_of = dict(zip(names, patients, strict=True))
+        images = [replace(image, patient=patient_of.get(image.name, image.patient)) for image in images]
+        return self.reader.conclude(images, cases), rule_in_words(patients, names)
+
+    def __len__(self) -> int:
+        return len(self._images)
 
 
 class Batches:
-    """A page drops its batch when it closes. Those that are left behind are dropped by age and by number."""
+    """A page drops its batch when it is cleared, and keeps it through a reload. The rest go by age and by number."""
 
     def __init__(self) -> None:
         self._batches: dict[str, Batch] = {}
@@ -126,7 +162,7 @@ class Batches:
         return key
 
     def __getitem__(self, key: str) -> Batch:
-        if (batch := self._batches.get(key)) is None:
+        if (batch := self._batches.get(key)) is None or time.monotonic() - batch.used > _KEPT_SECONDS:
             raise UnknownBatch("the server no longer has this batch; read its files again")
         batch.used = time.monotonic()
         return batch

@@ -1,7 +1,6 @@
 // The answer panel: what the model says of a study. Every statement in it comes from `demur.results.wording`.
 
 import { button, element, paragraph, percent } from "./dom.js";
-import { findingColour } from "./viewer.js";
 
 /**
  * What `display.shown_studies` sends.
@@ -12,22 +11,31 @@ import { findingColour } from "./viewer.js";
  * @typedef {{instance: number, side: string, target: string, tone: Tone, prediction: number | null,
  *   gradable: boolean, probabilities: number[], set: number[], boxes: FoundBox[], words: Words}} Answer
  * @typedef {{instance: number, name: string, box: number[]}} Region
- * @typedef {{image: string, answers?: Answer[], regions?: Region[], refusal?: string, tone?: Tone}} StudyImage
+ * @typedef {{kind: string, points: number[][], closed: boolean, dashed: boolean, colour: string, text: string}} Mark
+ * @typedef {{image: string, title?: string, answers?: Answer[], regions?: Region[], refusal?: string, tone?: Tone,
+ *   marks?: Mark[], key_to_marks?: string, measured?: string[]}} StudyImage
  * @typedef {{key: string, title: string, date: string, tone: Tone, verdict: string, findings: string,
+ *   impression: string, next_step: string, likeliest: string, accepted: boolean,
  *   reason: string, decision: string, validated: string, validation: string, calibration: string, images: StudyImage[]}} Study
  */
 
 /** An outcome in words, with its colour and its sign. @param {Tone} tone @param {string} words */
 export const badge = (tone, words) => element("span", { className: `badge tone-${tone}` }, words);
 
+/** A finding that the model is not sure of must not look like one that it is. @param {{tone: Tone, accepted: boolean}} study */
+export const doubt = ({ tone, accepted }) => tone === "finding" && !accepted && badge("unsure", "Needs a reader");
+
 /** The one statement of a study. @param {Study} study */
-export function statement({ tone, verdict, findings, decision }) {
+export function statement(study) {
+  const { tone, verdict, impression, likeliest, decision, next_step } = study;
   return element(
     "section",
     { className: `statement tone-${tone}` },
-    element("h2", {}, verdict),
-    paragraph("findings", findings),
-    paragraph("quiet", decision),
+    element("div", { className: "row spread" }, element("h2", {}, verdict), doubt(study)),
+    paragraph("findings", impression),
+    paragraph("", likeliest),
+    tone !== "ungradable" && paragraph("quiet", decision),
+    paragraph("quiet", `Next: ${next_step}`),
   );
 }
 
@@ -42,21 +50,16 @@ export function provenance({ validated, validation, calibration, decision }) {
   return element("p", { className }, ...origin, element("small", {}, ...facts));
 }
 
-/**
- * The boxes of an image's findings, numbered from 1, and coloured by finding.
- * @param {Answer[]} answers
- */
-export function findingsOf(answers) {
-  const targets = [...new Set(answers.map(({ target }) => target))];
-  return answers
-    .flatMap((answer) => answer.boxes.map((found) => ({ answer, found })))
-    .map(({ answer, found: { label, score, x1, y1, x2, y2 } }, index) => ({
-      answer,
-      score,
-      box: [x1, y1, x2, y2],
-      name: `${index + 1} ${label}`,
-      colour: findingColour(targets.indexOf(answer.target)),
-    }));
+/** The model's marks on an image, as the viewer draws them. Its boxes are numbered from 1. @param {StudyImage} [image] */
+export function marksOf(image) {
+  let boxes = 0;
+  return (image?.marks ?? []).map(({ kind, points, closed, dashed, colour, text }) => {
+    const [across, down] = [0, 1].map((axis) => points.map((point) => point[axis]));
+    const box = [Math.min(...across), Math.min(...down), Math.max(...across), Math.max(...down)];
+    const isBox = kind === "finding" || kind === "likeliest";
+    const name = isBox ? `${++boxes} ${text}` : text;
+    return { box, points, closed, dashed, colour, name, ticks: kind === "distance", isBox };
+  });
 }
 
 /**
@@ -64,13 +67,14 @@ export function findingsOf(answers) {
  * @param {StudyImage} image
  * @param {(box: number[], isRegion: boolean) => void} goTo called when the user picks a finding or a region
  */
-export function answerCards({ answers = [], regions = [] }, goTo) {
-  const findings = findingsOf(answers);
+export function answerCards(image, goTo) {
+  const { answers = [], regions = [] } = image;
+  const boxes = marksOf(image).filter(({ isBox }) => isBox); // in the order of the answers
   return answers.map((answer) => {
     const { words, tone, instance } = answer;
     const region = regions.find((each) => each.instance === instance);
-    const places = findings
-      .filter((finding) => finding.answer === answer)
+    const places = boxes
+      .splice(0, answer.boxes.length)
       .map(({ box, name, colour }) =>
         button({ className: "small", name, onclick: () => goTo(box, false) }, swatch(colour), `Box ${name}`),
       );

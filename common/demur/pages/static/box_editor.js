@@ -23,7 +23,11 @@ export class BoxEditor {
    */
   constructor(viewer, onChange, onPreview) {
     this.stage = viewer.stage;
-    this.onChange = onChange;
+    /** @param {LabelBox[]} boxes */
+    this.onChange = (boxes) => {
+      this.stage.showsOutlines = true; // nobody may change a box that they cannot see
+      onChange(boxes);
+    };
     this.onPreview = onPreview;
     viewer.tool = (event) => this.#drag(event);
     const moves = Object.fromEntries(
@@ -40,6 +44,7 @@ export class BoxEditor {
     /** To bind before the viewer's. @type {import("./keys.js").Binding[]} */
     this.keys = [
       { shown: "drag", help: "draw a box, move it, or resize it by a corner" },
+      { shown: "Alt + drag", help: "draw a box inside another" },
       { shown: "D", help: "draw a box in the middle of the view", keys: { d: () => this.#add() } },
       { shown: "X, Esc", help: "select the next box, or none", keys: selects },
       { shown: "Shift + arrows", help: "move the selected box", keys: moves, repeats: true },
@@ -104,8 +109,8 @@ export class BoxEditor {
   }
 
   /**
-   * A corner is resized, the inside of a box is moved, and anywhere else a box is drawn. Inside a box of another
-   * finding than the one being drawn, a new box is drawn too, since a fracture often lies under its implant.
+   * A corner is resized, a box is moved by its inside or its edge, and anywhere else a box is drawn. With Alt one is
+   * drawn anywhere, since a fracture often lies under its implant.
    * @type {import("./gestures.js").Tool}
    */
   #drag(start) {
@@ -118,10 +123,11 @@ export class BoxEditor {
       /** @type {const} */ (["x1", "x2"]).find((edge) => Math.abs(box[edge] - x) <= reach),
       /** @type {const} */ (["y1", "y2"]).find((edge) => Math.abs(box[edge] - y) <= reach),
     ];
-    const caught = before.findLastIndex((box) => corner(box).every(Boolean));
-    const held = before.findLastIndex(
-      (box) => box.label === this.drawing && box.x1 < x && x < box.x2 && box.y1 < y && y < box.y2,
+    const caught = start.altKey ? -1 : before.findLastIndex((box) => corner(box).every(Boolean));
+    const under = before.filter(
+      (box) => box.x1 - reach < x && x < box.x2 + reach && box.y1 - reach < y && y < box.y2 + reach,
     );
+    const held = start.altKey ? -1 : before.indexOf(under.sort((a, b) => shorterSide(a) - shorterSide(b))[0]);
     const isNew = caught < 0 && held < 0;
     const index = isNew ? before.length : caught >= 0 ? caught : held;
     const box = before[index] ?? { label: this.drawing, x1: x, y1: y, x2: x, y2: y };

@@ -30,8 +30,14 @@ export function fill(parent, ...children) {
   successor?.focus({ preventScroll: true });
 }
 
+/** A message in which what stands between backticks, such as a command, is set as code. @param {string} text */
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+
 /** A paragraph, or nothing if there is no text. @param {string} className @param {any} text */
-export const paragraph = (className, text) => (text ? element("p", { className }, text) : null);
+export const paragraph = (className, text) => (text ? element("p", { className }, ...prose(`${text}`)) : null);
+
+/** For searching: without capitals or accents. @param {string} text */
+export const folded = (text) => text.toLowerCase().normalize("NFKD").replace(/\p{M}/gu, "").replaceAll("ß", "ss");
 
 /** @param {Record<string, unknown>} properties @param {...any} content */
 export const button = (properties, ...content) => element("button", { type: "button", ...properties }, ...content);

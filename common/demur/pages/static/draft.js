@@ -4,21 +4,32 @@
  * @typedef {{label: string, x1: number, y1: number, x2: number, y2: number}} LabelBox
  * @typedef {{side: string, labels: Record<string, number | null>, ungradable?: boolean}} SideLabel
  *   a target that `labels` lacks is unanswered, and null means "cannot tell"
- * @typedef {{sides: SideLabel[], boxes: LabelBox[]}} Label
+ * @typedef {{sides: SideLabel[], boxes: LabelBox[], swapped?: boolean}} Label
  */
+
+/** @type {Record<string, string>} */
+const OTHER_SIDE = { L: "R", R: "L" };
 
 export class Draft {
   /** @type {string[]} */
   #earlier = [];
 
-  /** @param {string[]} sides @param {Label | null} [start] a saved label or a suggestion */
+  /** @param {string[]} sides as they were found @param {Label | null} [start] a saved label or a suggestion */
   constructor(sides, start) {
+    /** Whether each side is the other one than it was found to be. */
+    this.swapped = start?.swapped ?? false;
     /** @type {SideLabel[]} */
-    this.sides = sides.map((side) => {
+    this.sides = sides.map((found) => {
+      const side = this.swapped ? OTHER_SIDE[found] : found;
       const given = start?.sides.find((part) => part.side === side);
       return { side, labels: { ...given?.labels }, ungradable: given?.ungradable ?? false };
     });
     this.boxes = start?.boxes ?? [];
+  }
+
+  /** How many changes can be undone. */
+  get changes() {
+    return this.#earlier.length;
   }
 
   get changed() {
@@ -31,7 +42,7 @@ export class Draft {
       const known = Object.entries(part.labels).filter(([, number]) => number !== null);
       return { ...part, labels: Object.fromEntries(known) };
     });
-    return { sides, boxes: this.boxes };
+    return { sides, boxes: this.boxes, ...(this.swapped ? { swapped: true } : {}) };
   }
 
   /** @param {number} side @param {string} target */
@@ -39,11 +50,24 @@ export class Draft {
     return this.sides[side].ungradable || target in this.sides[side].labels;
   }
 
-  /** Only a finding that is present has boxes. @param {number} side @param {string} target @param {number | null} number */
-  answer(side, target, number) {
+  /**
+   * Only a finding that is present has boxes.
+   * @param {number} side @param {string} target @param {number | null} number
+   * @param {string[]} followers the targets that this one answers too, and that an older label may have by themselves
+   */
+  answer(side, target, number, followers) {
     this.#change(() => {
+      if (number !== null) for (const name of followers) delete this.sides[side].labels[name];
       this.sides[side].labels[target] = number;
       this.#dropStrayBoxes();
+    });
+  }
+
+  /** Exchange the names of the two sides. Each answer stays with its part of the picture. */
+  swapSides() {
+    this.#change(() => {
+      this.swapped = !this.swapped;
+      for (const part of this.sides) part.side = OTHER_SIDE[part.side];
     });
   }
 
@@ -90,6 +114,6 @@ export class Draft {
       ...part,
       labels: Object.fromEntries(Object.entries(part.labels).sort()),
     }));
-    return JSON.stringify({ sides, boxes: this.boxes });
+    return JSON.stringify({ sides, boxes: this.boxes, swapped: this.swapped });
   }
 }

@@ -1,12 +1,12 @@
 // The annotators' page.
 
 import { ask } from "./ask.js";
-import { button, byId, count, element, fill, paragraph, sentence } from "./dom.js";
+import { button, byId, count, element, fill, paragraph, prose, sentence } from "./dom.js";
 import { EntryList } from "./entry_list.js";
 import { bindKeys, keyHelp } from "./keys.js";
 import * as server from "./monai_label.js";
 import { Questions } from "./questions.js";
-import { messageOf, RequestError } from "./requests.js";
+import { download, messageOf, RequestError } from "./requests.js";
 import { RoundsPanel } from "./rounds.js";
 import { tabIdentity } from "./tab.js";
 import { Viewer } from "./viewer.js";
@@ -33,7 +33,7 @@ let busy = false;
 let active = false; // whether the annotator has done anything since the last poll
 
 const viewer = new Viewer(byId("viewer"), { maps: false });
-const form = new Questions(byId("questions"), viewer, info.demur.targets);
+const form = new Questions(byId("questions"), viewer, info.demur.targets, { swaps: true });
 const list = new EntryList(byId("labelled"), (image) => leave(() => openImage(image)));
 const rounds = new RoundsPanel(byId("rounds"), attempt);
 const who = () => ({ client_id: client, annotator: byId("annotator").value.trim() });
@@ -50,7 +50,7 @@ async function attempt(doing, work) {
   try {
     done = await work();
   } catch (error) {
-    byId("error").textContent = sentence(messageOf(error));
+    fill(byId("error"), ...prose(sentence(messageOf(error))));
   }
   active = true;
   const refreshing = refresh();
@@ -91,11 +91,11 @@ async function open(image, about) {
 const openImage = async (image) => open(image, await server.describe(image));
 
 /** What a saved label leaves out, its annotator could not tell. @param {import("./draft.js").Label} label */
-function withUnknowns({ sides, boxes }) {
+function withUnknowns({ sides, ...rest }) {
   const unknown = Object.fromEntries(form.targets.map(({ name }) => [name, null]));
   return {
     sides: sides.map((part) => (part.ungradable ? part : { ...part, labels: { ...unknown, ...part.labels } })),
-    boxes,
+    ...rest,
   };
 }
 
@@ -120,18 +120,27 @@ async function leave(go) {
   await attempt("Loading…", go);
 }
 
+/** Whether the name is one. If not, ask for it. A grade that was typed there by mistake is none. */
+function isNamed() {
+  if (/\p{L}/u.test(who().annotator)) return true;
+  byId("annotator").value = "";
+  byId("annotator").focus();
+  byId("error").textContent = "Enter your name first, since each label records who gave it.";
+  return false;
+}
+
 function save() {
-  if (!current) return attempt("Loading…", openNext);
+  if (form.isTooEarly()) return;
+  if (!current) return isNamed() && attempt("Loading…", openNext);
   const { image, about } = current;
-  if (busy || !form.check()) return;
+  if (!form.check()) return;
   return attempt("Saving…", async () => {
     const { annotator } = who();
-    if (!annotator) {
-      byId("annotator").focus();
-      throw new Error("not saved: enter your name first, since each label records who gave it");
-    }
+    if (!isNamed()) return;
     const label = { annotator, ...form.label };
-    if (!(await unlessNewer(image, about.revision, "Replace it with mine", (seen) => server.save(image, label, seen))))
+    if (
+      !(await unlessNewer(image, about.revision, "Replace it with this one", (seen) => server.save(image, label, seen)))
+    )
       return;
     saved = [...saved.filter((other) => other !== image), image];
     close();
@@ -156,11 +165,13 @@ async function unlessNewer(image, revision, insist, change) {
     const [about, { labels }] = await Promise.all([server.describe(image), server.labels(image)]);
     const theirs = labels.find((/** @type {any} */ row) => row.image === image);
     const boxes = about.label?.boxes.length ? `, with ${count(about.label.boxes.length, "box", "boxes")}` : "";
+    const own = about.label?.annotator === who().annotator; // from another tab, or from a save whose reply was lost
     const content = [
-      paragraph("", sentence(error.message)),
-      theirs && paragraph("theirs", `Theirs: ${theirs.answers}${boxes}.`),
+      paragraph("", own ? "You have saved another label for it since it was opened here." : sentence(error.message)),
+      theirs && paragraph("theirs", `${own ? "That one" : "Theirs"}: ${theirs.answers}${boxes}.`),
     ];
-    const choice = await ask("This image has a newer label", content, ["Cancel", "Open theirs, and drop mine", insist]);
+    const choices = ["Cancel", own ? "Open that one, and drop this" : "Open theirs, and drop mine", insist];
+    const choice = await ask("This image has a newer label", content, choices);
     if (choice === 1) await open(image, about);
     return choice === 2 && unlessNewer(image, about.revision, insist, change);
   }
@@ -171,13 +182,15 @@ async function withdraw() {
   if (!current || busy || !(await ask("Withdraw this label?", warning, ["Keep it", "Withdraw it"]))) return;
   const { image, about } = current;
   await attempt("Withdrawing…", async () => {
-    if (!(await unlessNewer(image, about.revision, "Withdraw theirs", (seen) => server.withdraw(image, seen)))) return;
+    if (!(await unlessNewer(image, about.revision, "Withdraw it all the same", (seen) => server.withdraw(image, seen))))
+      return;
     await openImage(image);
     return `Withdrew the label of ${image}.`;
   });
 }
 
 const skip = () =>
+  isNamed() &&
   leave(() => {
     if (current) skipped.push(current.image);
     else skipped.length = 0;
@@ -192,6 +205,7 @@ function previous() {
 
 function undo() {
   const image = previous();
+  if (form.isTooEarly()) return;
   if (form.draft.changed) form.undo();
   else if (image) attempt("Loading…", () => openImage(image));
 }
@@ -274,7 +288,9 @@ async function refresh() {
     info = news;
     if (image === current?.image) others = presence;
     byId("lost").hidden = true;
-  } catch {
+  } catch (error) {
+    const why = sentence(messageOf(error));
+    byId("lost").textContent = `${why} Keep this tab open: your answers stay here, and can be saved once it is back.`;
     byId("lost").hidden = false;
   }
   const { total, completed, completed_blind: blind } = info.datastore;
@@ -312,9 +328,23 @@ window.onbeforeunload = (event) => (form.draft.changed ? event.preventDefault() 
 byId("notice").textContent = info.description;
 byId("strategy").append(...Object.keys(info.strategies).map((name) => new Option(STRATEGIES[name] ?? name, name)));
 byId("annotator").value = sessionStorage.getItem("annotator") ?? "";
-byId("annotator").oninput = () => sessionStorage.setItem("annotator", byId("annotator").value);
-byId("annotator").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
-  if (key === "Enter") byId("annotator").blur();
+const named = new Promise((resolve) => {
+  byId("annotator").onkeydown = (/** @type {KeyboardEvent} */ event) => {
+    if (event.key !== "Enter" || !isNamed()) return;
+    byId("annotator").blur();
+    event.stopPropagation();
+  };
+  byId("annotator").onblur = () => {
+    if (!/\p{L}/u.test(who().annotator)) return;
+    sessionStorage.setItem("annotator", who().annotator);
+    byId("error").textContent = "";
+    resolve(null);
+  };
+  if (who().annotator) resolve(null);
+});
+byId("export").onclick = (/** @type {Event} */ event) => {
+  event.preventDefault();
+  attempt("Downloading…", () => download("labels.zip", "/datastore/dataset"));
 };
 byId("search").oninput = () => showList().catch(() => (byId("lost").hidden = false));
 byId("search").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
@@ -325,6 +355,13 @@ byId("search").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
 
 const wanted = new URLSearchParams(location.search).get("image") ?? sessionStorage.getItem("image");
 history.replaceState(null, "", "/");
-if (!who().annotator) byId("annotator").focus();
+if (!who().annotator) {
+  // No case is shown until then, or a grade that is typed for it would become part of the name.
+  viewer.say("Enter your name above, and press Enter.");
+  byId("annotator").focus();
+  byId("status").textContent = "";
+  document.body.ariaBusy = "false";
+}
+await named;
 await attempt("Loading…", () => (wanted ? openImage(wanted) : openNext()));
 poll();

@@ -1,14 +1,14 @@
 // The page of `demur serve`.
 
-import { badge } from "./answers.js";
+import { badge, doubt } from "./answers.js";
 import { Batch, upload } from "./batch.js";
-import { button, byId, count, element, fill, paragraph, sentence } from "./dom.js";
+import { button, byId, count, element, fill, folded, keycap, paragraph, sentence } from "./dom.js";
 import { chosenFiles, droppedFiles } from "./dropped_files.js";
 import { EntryList } from "./entry_list.js";
 import { bindKeys, keyHelp } from "./keys.js";
 import { fetchPicture } from "./picture.js";
 import { queueOf } from "./queue.js";
-import { messageOf, requestJson } from "./requests.js";
+import { download, messageOf, RequestError, requestJson } from "./requests.js";
 import { StudyView } from "./study_view.js";
 
 /** @typedef {import("./answers.js").Study} Study */
@@ -23,7 +23,7 @@ const tasks = Object.fromEntries(info.bundles.map((/** @type {any} */ { name, ta
 const batch = new Batch(info.most_bytes, show);
 const list = new EntryList(byId("studies"), pick);
 const view = new StudyView(byId("viewer"), byId("answers"), {
-  picture: (image, signal) => fetchPicture("/pixels", { ...upload({ file: batch.file(image) }), signal }),
+  picture: async (image, signal) => fetchPicture("/pixels", { ...upload({ file: batch.file(image) }), signal }),
   maps: (image) => requestJson(`/maps/${encodeURIComponent(batch.task)}`, upload({ file: batch.file(image) })),
 });
 /** The key of the study that the user picked. Until then, the first of the list is open. */
@@ -53,7 +53,7 @@ function setTask(task, byUser) {
 
 /** @param {import("./dropped_files.js").Given[]} files @param {boolean} [areExamples] */
 async function add(files, areExamples = false) {
-  const added = batch.add(files);
+  const added = await batch.add(files);
   if (added.length) return suggestTask(added, areExamples);
   if (batch.task)
     fill(
@@ -123,22 +123,30 @@ async function tryExamples(kind) {
   }
 }
 
+/** "Needs a reader" has every study that the model is not sure of, with or without a finding. @param {Study} study @param {string} tone */
+const isOf = (study, tone) => study.tone === tone || (tone === "unsure" && study.tone === "finding" && !study.accepted);
+
 /** @param {Study} study */
-function matches({ tone, title, findings, images }) {
-  const text = [title, findings, ...images.map(({ image }) => image)].join(" ").toLowerCase();
-  const words = byId("search").value.toLowerCase().split(/\s+/);
-  return (!filter || tone === filter) && words.every((/** @type {string} */ word) => text.includes(word));
+function matches(study) {
+  const { title, findings, likeliest, images } = study;
+  const found = study.tone === "finding" ? study.impression : likeliest;
+  const text = folded([title, findings, found, ...images.map(({ image }) => image)].join(" "));
+  const words = folded(byId("search").value).split(/\s+/);
+  return (!filter || isOf(study, filter)) && words.every((/** @type {string} */ word) => text.includes(word));
 }
 
 /** A button for each outcome that occurs, with its number of studies. @param {Study[]} studies */
 function filters(studies) {
-  return [...Map.groupBy(studies, ({ tone }) => tone)].map(([tone, own]) => {
+  return ["finding", "unsure", "ungradable", "quiet", "clear"].map((tone) => {
+    const own = studies.filter((study) => isOf(study, tone));
+    if (!own.length) return null;
+    const verdict = { finding: "Finding", unsure: "Needs a reader" }[tone] ?? own[0].verdict;
     const onclick = () => {
       filter = filter === tone ? "" : tone;
       show();
     };
     const properties = { className: `small sign tone-${tone}`, name: tone, ariaPressed: filter === tone, onclick };
-    return button(properties, `${own[0].verdict}: ${count(own.length, "study", "studies")}`);
+    return button(properties, `${verdict}: ${count(own.length, "study", "studies")}`);
   });
 }
 
@@ -149,6 +157,8 @@ function summary(studies, listed) {
     studies.length &&
       `${count(studies.length, "study", "studies")} with ${count(images, "image")}, read by ${batch.answers.model}.`,
     others && `Left out ${count(others, "file that is not an image", "files that are not images")}.`,
+    ...batch.having("table").map(({ name }) => `${name} says who is who.`),
+    batch.answers.grouping,
     listed < studies.length && `${listed} listed.`,
   ]
     .filter(Boolean)
@@ -158,16 +168,15 @@ function summary(studies, listed) {
 function show() {
   if (pressing) return void setTimeout(show, 100);
   const { studies, warnings } = batch.answers;
-  if (!studies.some(({ tone }) => tone === filter)) filter = "";
+  if (!studies.some((study) => isOf(study, filter))) filter = "";
   const listed = studies.filter(matches);
   // While answers are coming in, the study in view stays, whatever moves ahead of it.
   const open = listed.find(({ key }) => key === (picked || (batch.running && view.study?.key))) ?? listed[0];
-  const entries = listed.map(({ key, title, tone, verdict, findings, reason }) => ({
-    key,
-    title,
-    tone,
-    lines: [badge(tone, verdict), findings || reason],
-  }));
+  const entries = listed.map((study) => {
+    const { key, title, tone, verdict, likeliest, findings, reason } = study;
+    const badges = element("span", { className: "badges" }, badge(tone, verdict), doubt(study));
+    return { key, title, tone, lines: [badges, likeliest || findings || reason] };
+  });
   list.show(entries, open?.key ?? null);
   view.show(open ?? null);
   byId("study").textContent = [open?.title, open?.date].filter(Boolean).join(", ");
@@ -183,11 +192,42 @@ function show() {
   fill(byId("warnings"), ...warnings.map((warning) => paragraph("warning", warning)));
   fill(byId("queue"), ...queueOf(batch));
   fill(byId("filters"), ...filters(studies));
-  const links = ["outcomes", "predictions", "boxes"].map((name) =>
-    element("a", { name, href: `/batches/${batch.key}/${name}.csv`, download: `${name}.csv` }, name),
-  );
+  const links = ["outcomes", "predictions", "measurements", "boxes"].map((name) => {
+    const href = `/batches/${batch.key}/${name}.csv`;
+    /** @param {Event} event */
+    const onclick = (event) => {
+      event.preventDefault();
+      save(() => download(`${name}.csv`, href));
+    };
+    return element("a", { name, href, onclick }, name);
+  });
   fill(byId("download"), ...(studies.length ? ["Download:", ...links] : []));
+  byId("print").hidden = !open;
 }
+
+/** Download something, and say why if that fails. @param {() => Promise<void>} work */
+async function save(work) {
+  try {
+    await work();
+  } catch (error) {
+    const isForgotten = error instanceof RequestError && error.status === 404;
+    if (isForgotten) batch.setTask(batch.task);
+    const why = isForgotten ? "the server had lost the answers, so the files are being read again" : messageOf(error);
+    fill(byId("task"), paragraph("error", `Nothing was downloaded: ${why}.`));
+  }
+}
+
+/** The study in view as one page of PDF. */
+const printStudy = () =>
+  save(async () => {
+    if (!view.study) return;
+    const body = new FormData();
+    for (const { image } of view.study.images) {
+      body.append("files", batch.file(image));
+      body.append("names", image);
+    }
+    await download("study.pdf", `/batches/${batch.key}/page.pdf`, { method: "POST", body });
+  });
 
 /** @type {import("./keys.js").Binding[]} */
 const keys = [
@@ -197,6 +237,7 @@ const keys = [
     keys: { arrowup: () => list.step(-1), arrowdown: () => list.step(1) },
   },
   ...view.keys,
+  { shown: "P", help: "the study as one page, to print", keys: { p: printStudy } },
   { shown: "/", help: "search", keys: { "/": () => byId("search").focus() } },
 ];
 bindKeys(keys);
@@ -210,6 +251,8 @@ byId("bundle").onchange = () => {
 byId("examples").append(
   ...info.examples.map((/** @type {string} */ kind) => button({ onclick: () => tryExamples(kind) }, kind)),
 );
+byId("print").append(keycap("P"));
+byId("print").onclick = printStudy;
 byId("search").oninput = show;
 byId("search").onkeydown = (/** @type {KeyboardEvent} */ { key }) => {
   if (key === "Enter") byId("search").blur();
@@ -260,9 +303,12 @@ document.ondrop = (event) => {
     fill(byId("task"), paragraph("error", `That could not be opened: ${messageOf(error)}`)),
   );
 };
-window.onpagehide = () => batch.forget();
-if (info.bundles.length === 1) {
-  byId("bundle").firstChild.remove();
+window.onbeforeunload = () => batch.remember();
+if (info.bundles.length === 1) byId("bundle").firstChild.remove();
+if (batch.recall()) {
+  byId("bundle").value = batch.task;
+  if (!batch.task) suggestTask([...batch.items.values()]);
+} else if (info.bundles.length === 1) {
   setTask(info.bundles[0].name, true);
 }
 show();

@@ -17,7 +17,8 @@ export async function request(path, options) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  const message = body.detail ?? `the server failed (${response.status}); its log says why`;
+  const message =
+    typeof body.detail === "string" ? body.detail : `the server failed (${response.status}); its log says why`;
   throw new RequestError(message, response.status, body);
 }
 
@@ -33,3 +34,10 @@ export const posting = (content) => ({
 
 /** @param {unknown} error */
 export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/** Save what the server sends as a file. A link would fail without a word. @param {string} name @param {string} path @param {RequestInit} [options] */
+export async function download(name, path, options) {
+  const href = URL.createObjectURL(await (await request(path, options)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

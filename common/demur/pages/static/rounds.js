@@ -5,7 +5,7 @@ import { button, element, fill, paragraph, sentence } from "./dom.js";
 import * as server from "./monai_label.js";
 
 /** @type {Record<string, string>} */
-const METHODS = { adapt: "Adapt the model", finetune: "Fine-tune" };
+const METHODS = { adapt: "Adapt the model", finetune: "Fine-tune", calibrate: "Set its thresholds" };
 
 export class RoundsPanel {
   #shown = "";
@@ -22,7 +22,7 @@ export class RoundsPanel {
   /** @param {any} info the server's /info/ */
   show(info) {
     const [model] = Object.keys(info.models);
-    const { running, progress, lack, latest, methods } = info.train_stats[model];
+    const { running, progress, lack, latest, last_verdict, methods } = info.train_stats[model];
     const { round, rounds, warnings } = info.demur;
     const state = JSON.stringify([info.train_stats, round, rounds, warnings]);
     if (state === this.#shown) return;
@@ -43,7 +43,12 @@ export class RoundsPanel {
         { id: "warnings" },
         ...warnings.map((/** @type {string} */ text) => paragraph("warning quiet", text)),
       ),
-      element("div", { id: "training" }, ...(running ? this.#running(progress) : this.#ended(latest, round))),
+      element(
+        "div",
+        { id: "training" },
+        ...(running ? this.#running(progress) : [interruption(latest)]),
+        ...this.#verdict(last_verdict, round),
+      ),
       rounds.length > 1 && this.#chooser(rounds, round),
       !running && paragraph("quiet lack", sentence(lack)),
       !running && element("p", { className: "row" }, ...methods.map(starter)),
@@ -65,11 +70,10 @@ export class RoundsPanel {
     ];
   }
 
-  /** @param {any} latest how the last round ended @param {number} inUse */
-  #ended(latest, inUse) {
+  /** @param {any} latest the last round that made a model @param {number} inUse */
+  #verdict(latest, inUse) {
     if (!latest) return [];
-    const { round, error, comparison, promises, advice } = latest;
-    if (error) return [paragraph("error", `Round ${round} failed: ${error}. The labels and the model are unchanged.`)];
+    const { round, warnings, comparison, promises, advice } = latest;
     const [verdict, ...facts] = comparison?.words ?? [];
     const lines = promises.map((/** @type {string} */ line) => paragraph("", line));
     const use = {
@@ -83,6 +87,7 @@ export class RoundsPanel {
         "section",
         { className: "round" },
         element("h3", {}, `Round ${round} is ${round === inUse ? "in use" : "ready"}. ${verdict ?? ""}`),
+        ...(round === inUse ? [] : warnings).map((/** @type {string} */ text) => paragraph("warning quiet", text)),
         paragraph("quiet", facts.join(" ")),
         paragraph("quiet", advice),
         element("details", { className: "quiet" }, element("summary", {}, "What it can promise"), ...lines),
@@ -104,4 +109,13 @@ export class RoundsPanel {
     this.#shown = ""; // if the server refuses, the list must show its model again
     this.attempt("Loading the model…", () => server.chooseModel(round));
   }
+}
+
+/** What is to be said of a last round that made no model. @param {any} latest */
+function interruption(latest) {
+  if (!latest?.error) return null;
+  const unchanged = "The labels and the model are unchanged.";
+  return latest.stopped
+    ? paragraph("quiet", `Round ${latest.round} was stopped. ${unchanged}`)
+    : paragraph("error", `Round ${latest.round} failed: ${latest.error}. ${unchanged}`);
 }

@@ -7,6 +7,10 @@ import { FULL_RANGE, stored, upright, windowed } from "./picture.js";
  *
  * @typedef {object} Outline
  * @property {Box} box
+ * @property {number[][]} [points] a line through these, in place of the box, which is then their bounds
+ * @property {boolean} [closed]
+ * @property {boolean} [dashed]
+ * @property {boolean} [ticks] whether the line is a distance, with a tick at each end
  * @property {string} name
  * @property {string} colour
  * @property {boolean} [region] a part of the picture, such as one knee: a thin line, with its name inside
@@ -101,6 +105,14 @@ export class Stage {
     return [clamp(across, 0, this.picture.width), clamp(down, 0, this.picture.height)];
   }
 
+  /** The share of a box that is on the canvas. @param {Box} box */
+  shareInView(box) {
+    const [left, top, width, height] = this.#onCanvas(box);
+    const across = Math.min(left + width, this.canvas.clientWidth) - Math.max(left, 0);
+    const down = Math.min(top + height, this.canvas.clientHeight) - Math.max(top, 0);
+    return (Math.max(across, 0) * Math.max(down, 0)) / (width * height);
+  }
+
   /** A step on the screen, in stored pixels. @param {number} across @param {number} down */
   storedStep(across, down) {
     if (!this.picture) return [0, 0];
@@ -157,13 +169,16 @@ export class Stage {
   }
 
   /** @param {CanvasRenderingContext2D} pen @param {Outline} outline */
-  #outline(pen, { box, name, colour, region, selected, grips }) {
+  #outline(pen, { box, points, closed, dashed, ticks, name, colour, region, selected, grips }) {
     const [left, top, width, height] = this.#onCanvas(box);
     const [right, bottom] = [left + width, top + height];
     if (right < 0 || bottom < 0 || left > this.canvas.clientWidth || top > this.canvas.clientHeight) return;
     pen.save();
     Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: (region ? 1 : 2) + (selected ? 1.5 : 0) });
-    pen.strokeRect(left, top, width, height);
+    pen.setLineDash(dashed ? [7, 7] : []);
+    if (points) this.#line(pen, points, closed, ticks);
+    else pen.strokeRect(left, top, width, height);
+    pen.setLineDash([]);
     for (const across of grips ? [left, right] : []) {
       for (const down of [top, bottom]) pen.fillRect(across - 4, down - 4, 8, 8);
     }
@@ -172,6 +187,7 @@ export class Stage {
       pen.rect(left, top, width, height);
       pen.clip(); // the name of one knee must never be seen on the other
     }
+    if (!name) return pen.restore();
     const [x, y] = this.#placeName(
       pen.measureText(name).width,
       region ? left + 6 : left,
@@ -180,6 +196,19 @@ export class Stage {
     Object.assign(pen, { strokeStyle: "black", lineWidth: 3 }).strokeText(name, x, y);
     pen.fillText(name, x, y);
     pen.restore();
+  }
+
+  /** @param {CanvasRenderingContext2D} pen @param {number[][]} points @param {boolean} [closed] @param {boolean} [ticks] */
+  #line(pen, points, closed, ticks) {
+    const places = points.map(([x, y]) => this.#onCanvas([x, y, x, y]));
+    pen.beginPath();
+    for (const [x, y] of places) pen.lineTo(x, y);
+    if (closed) pen.closePath();
+    for (const [x, y] of ticks ? places : []) {
+      pen.moveTo(x - 5, y);
+      pen.lineTo(x + 5, y);
+    }
+    pen.stroke();
   }
 
   /** As near to (x, y) as is on the canvas and free of other names. @param {number} width @param {number} x @param {number} y */

@@ -7,7 +7,7 @@
 //   view.show(study); // one of `display.shown_studies`; for a blind read, just { key, images: [{ image }] }
 //   bindKeys(view.keys);
 
-import { answerCards, findingsOf, provenance, statement } from "./answers.js";
+import { answerCards, marksOf, provenance, statement } from "./answers.js";
 import { button, element, fill, paragraph, sentence } from "./dom.js";
 import { messageOf } from "./requests.js";
 import { Viewer } from "./viewer.js";
@@ -28,6 +28,9 @@ export class StudyView {
   #loading = new AbortController();
   /** @type {number[] | null} */
   #selected = null;
+
+  /** The buttons for the study's images. They are in the panel, unless a page has put them elsewhere. */
+  tabs = element("nav", { className: "row images", ariaLabel: "The study's images" });
 
   /** @param {HTMLElement} viewerParent @param {HTMLElement} panel @param {Source} source */
   constructor(viewerParent, panel, source) {
@@ -78,27 +81,35 @@ export class StudyView {
 
   #describe() {
     const { study, image } = this;
-    if (!study || !image) return fill(this.panel);
+    if (!study || !image) {
+      fill(this.tabs);
+      return fill(this.panel);
+    }
     const tabs = study.images.map((each) => {
       const className = each.tone ? `small sign tone-${each.tone}` : "small";
       const properties = { className, name: each.image, ariaCurrent: each === image, onclick: () => this.open(each) };
-      return button(properties, each.image);
+      return button(properties, each.title ?? each.image);
     });
+    fill(this.tabs, ...tabs);
     fill(
       this.panel,
       "verdict" in study && statement(study),
       "verdict" in study && provenance(study),
-      element("nav", { className: "row images", ariaLabel: "The study's images" }, ...tabs),
+      (!this.tabs.isConnected || this.panel.contains(this.tabs)) && this.tabs,
       paragraph("refusal", image.refusal && sentence(image.refusal)),
       ...answerCards(image, (box, isRegion) => this.#goTo(box, isRegion)),
+      ...(image.measured ?? []).map((line) => paragraph("measured", line)),
+      paragraph("quiet key", image.key_to_marks),
     );
     this.#outline();
   }
 
+  /** Whether the parts of the image, such as each knee, are outlined. A form that asks about them does that itself. */
+  outlinesRegions = () => true;
+
   /** @returns {import("./stage.js").Outline[]} */
-  #places() {
-    const regions = (this.image?.regions ?? []).map(({ box, name }) => ({ box, name, colour: "white", region: true }));
-    return [...findingsOf(this.image?.answers ?? []), ...regions];
+  #regions() {
+    return (this.image?.regions ?? []).map(({ box, name }) => ({ box, name, colour: "white", region: true }));
   }
 
   /** @param {{box: number[]}} place */
@@ -107,7 +118,11 @@ export class StudyView {
   }
 
   #outline() {
-    this.viewer.outline(this.#places().map((place) => ({ ...place, selected: this.#isSelected(place) })));
+    const drawn = [...(this.outlinesRegions() ? this.#regions() : []), ...marksOf(this.image)];
+    this.viewer.outline(
+      "marks",
+      drawn.map((each) => ({ ...each, selected: this.#isSelected(each) })),
+    );
   }
 
   /** @param {number[]} box @param {boolean} [isRegion] */
@@ -119,7 +134,8 @@ export class StudyView {
   }
 
   #nextPlace() {
-    const places = this.#places();
+    /** @type {import("./stage.js").Outline[]} */
+    const places = [...marksOf(this.image).filter(({ isBox }) => isBox), ...this.#regions()];
     const next = places[(places.findIndex((place) => this.#isSelected(place)) + 1) % places.length];
     if (next) this.#goTo(next.box, next.region);
   }

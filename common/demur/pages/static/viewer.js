@@ -2,11 +2,11 @@
 //
 //   const viewer = new Viewer(byId("viewer"));
 //   viewer.show(await fetchPicture("/pixels?image=a.dcm"), () => requestJson("/maps?image=a.dcm"));
-//   viewer.outline([{ box: [10, 20, 60, 90], name: "1 fracture", colour: findingColour(0) }]);
+//   viewer.outline("marks", [{ box: [10, 20, 60, 90], name: "1 fracture", colour: findingColour(0) }]);
 //   viewer.goTo([10, 20, 60, 90]);
 //   bindKeys(viewer.keys);
 
-import { button, element, keycap, sentence } from "./dom.js";
+import { button, element, keycap, prose, sentence } from "./dom.js";
 import { followGestures } from "./gestures.js";
 import { messageOf } from "./requests.js";
 import { Stage } from "./stage.js";
@@ -20,7 +20,14 @@ const FINDING_COLOURS = ["#f0e442", "#56b4e9", "#ff8ad8", "#ff8d3a", "#b9a7ff", 
 export const findingColour = (position) => FINDING_COLOURS[position % FINDING_COLOURS.length];
 
 export class Viewer {
-  stage = new Stage(() => this.#showState());
+  stage = new Stage(() => {
+    this.#showState();
+    this.onView();
+  });
+  /** Follows each painting. */
+  onView = () => {};
+  /** @type {{marks?: import("./stage.js").Outline[], form?: import("./stage.js").Outline[]}} */
+  #layers = {};
   /** What a plain drag does, if not move the picture. @type {import("./gestures.js").Tool} */
   tool = () => null;
   /** @type {(() => Promise<HeatMap[]>) | null} */
@@ -38,7 +45,7 @@ export class Viewer {
     ariaLive: "off",
   });
   #invert = button({ name: "invert", onclick: () => this.#toggleInversion() }, "Invert ", keycap("I"));
-  #boxes = button({ name: "boxes", onclick: () => this.#toggleOutlines() }, "Boxes ", keycap("B"));
+  #boxes = button({ name: "boxes", onclick: () => this.#toggleOutlines() }, "Marks ", keycap("B"));
   #map = button({ name: "map", onclick: () => this.#nextMap() }, "Heat map ", keycap("M"));
 
   /** @param {HTMLElement} parent which the viewer fills @param {{maps?: boolean}} [options] whether there are heat maps */
@@ -82,7 +89,7 @@ export class Viewer {
       { shown: "right drag", help: "window level and width" },
       { shown: "I", help: "invert", keys: { i: () => this.#toggleInversion() } },
       { shown: "R", help: "reset the view", keys: { r: () => stage.reset() } },
-      { shown: "B", help: "hide or show the boxes", keys: { b: () => this.#toggleOutlines() } },
+      { shown: "B", help: "hide or show the marks and boxes", keys: { b: () => this.#toggleOutlines() } },
       ...(maps ? [{ shown: "M", help: "the next heat map, or none", keys: { m: () => this.#nextMap() } }] : []),
     ];
     this.say("");
@@ -97,18 +104,20 @@ export class Viewer {
     [this.#fetchMaps, this.#maps, this.#mapNumber] = [fetchMaps, null, -1];
     this.#caption.textContent = this.#message.textContent = "";
     this.stage.showsOutlines = true;
+    this.#layers = {};
     this.stage.show(picture);
   }
 
   /** Show words instead of a picture, such as "Loading…" or why there is none. @param {string} message */
   say(message) {
     this.show(null);
-    this.#message.textContent = message;
+    this.#message.append(...prose(message));
   }
 
-  /** @param {import("./stage.js").Outline[]} outlines */
-  outline(outlines) {
-    this.stage.outlines = outlines;
+  /** Replace the model's marks, or the outlines of a person's form. @param {"marks" | "form"} layer @param {import("./stage.js").Outline[]} outlines */
+  outline(layer, outlines) {
+    this.#layers[layer] = outlines;
+    this.stage.outlines = [...(this.#layers.form ?? []), ...(this.#layers.marks ?? [])];
     this.stage.draw();
   }
 
@@ -177,5 +186,5 @@ function mapCaption(maps, number) {
   if (!maps.length) return "This model has no heat map for this image.";
   if (number >= maps.length) return "";
   const place = maps.length > 1 ? ` (${number + 1} of ${maps.length})` : "";
-  return `Heat map, not a finding: ${maps[number].title}${place}`;
+  return `Heat map, which is no evidence of disease: ${maps[number].title}${place}`;
 }

@@ -3,9 +3,12 @@
 import { button, byId, element, fill, sentence } from "/static/dom.js";
 import { messageOf, posting, RequestError, requestJson } from "/static/requests.js";
 
-let session = { accounts: false, name: "", token: "", notice: "", passwords: true, provider: "" };
-/** @type {Promise<void> | null} */
-let asking = null;
+let session = { accounts: false, name: "", token: "", notice: "", passwords: true, provider: "", seconds_left: 0 };
+/** By `Date.now`, when the session will have ended unless the site says otherwise. */
+let endsAt = 0;
+
+/** Takes what a page must keep for its reader before it is emptied. */
+export const onSessionEnd = { keep: () => {} };
 
 export const readerName = () => (session.accounts ? session.name : (sessionStorage.getItem("reader") ?? ""));
 
@@ -15,10 +18,19 @@ export async function enter(needsName) {
   byId("notice").textContent = session.notice;
   if (!readerName() && (session.accounts || needsName)) await ask();
   showWho();
+  if (session.name) watch(session.seconds_left);
+}
+
+/** No patient stays on the screen, and nothing is sent for whoever signs in next. @returns {Promise<never>} */
+function end() {
+  onSessionEnd.keep();
+  document.body.style.display = "none";
+  location.reload();
+  return new Promise(() => {});
 }
 
 /**
- * JSON from the site; with `content`, by POST. If the session has ended, the reader signs in and it is sent again.
+ * JSON from the site; with `content`, by POST. If the session has ended, the page starts again.
  * @param {string} path @param {object} [content] @returns {Promise<any>}
  */
 export async function call(path, content) {
@@ -27,9 +39,9 @@ export async function call(path, content) {
   try {
     return await requestJson(path, options);
   } catch (error) {
-    if (!(error instanceof RequestError && error.status === 401)) throw error;
-    await enter(true);
-    return call(path, content);
+    const status = error instanceof RequestError ? error.status : 0;
+    if (status === 401 || (status === 403 && session.name && !(await isStillMine()))) return end();
+    throw error;
   }
 }
 
@@ -40,16 +52,25 @@ const noteActivity = () => {
 };
 for (const kind of ["keydown", "pointerdown", "wheel"]) addEventListener(kind, noteActivity, true);
 
-/** Tells the site that the reader is at work. When it has signed an idle one out, no patient stays on the screen. */
-async function keepSession() {
-  if (!session.name) return;
-  const signOfLife = { ...posting({}), headers: { "X-CSRF-Token": session.token } };
-  if (wasActive) await requestJson("/active", signOfLife).catch(() => {});
-  wasActive = false;
-  const now = await requestJson("/session").catch(() => session);
-  if (!now.name && !asking) location.reload();
+/** Someone else may have signed in, in another tab. A site that does not answer is believed until the session's time is up. */
+async function isStillMine() {
+  const now = await requestJson("/session").catch(() => null);
+  if (now) endsAt = Date.now() + 1000 * now.seconds_left;
+  return now ? now.token === session.token : Date.now() < endsAt;
 }
-setInterval(keepSession, 1000 * SECONDS_BETWEEN_SIGNS_OF_LIFE);
+
+/** Tells the site that the reader is at work, and ends the page with the session. @param {number} secondsLeft */
+async function watch(secondsLeft) {
+  endsAt = Date.now() + 1000 * secondsLeft;
+  do {
+    const pause = Math.min(1000 * SECONDS_BETWEEN_SIGNS_OF_LIFE, Math.max((endsAt - Date.now()) / 2, 500));
+    await new Promise((resolve) => setTimeout(resolve, pause));
+    const signOfLife = { ...posting({}), headers: { "X-CSRF-Token": session.token } };
+    if (wasActive) await requestJson("/active", signOfLife).catch(() => {});
+    wasActive = false;
+  } while (await isStillMine());
+  end();
+}
 
 function showWho() {
   const leave = async () => {
@@ -61,9 +82,11 @@ function showWho() {
   fill(byId("who"), ...(readerName() ? [readerName(), change] : []));
 }
 
+/** @returns {Promise<void>} */
 function ask() {
-  asking ??= new Promise((resolve) => {
+  return new Promise((resolve) => {
     const name = element("input", { type: "text", required: true, maxLength: 80, autocomplete: "username" });
+    if (!session.accounts) Object.assign(name, { pattern: ".*\\p{L}.*", title: "Your name, with at least one letter" });
     const password = element("input", { type: "password", required: true, autocomplete: "current-password" });
     const fault = element("p", { className: "error", role: "alert" });
     /** @param {Event} event */
@@ -78,7 +101,6 @@ function ask() {
       }
       if (!readerName()) return;
       dialog.remove();
-      asking = null;
       resolve();
     };
     const form = element(
@@ -99,5 +121,4 @@ function ask() {
     document.body.append(dialog);
     dialog.showModal();
   });
-  return asking;
 }

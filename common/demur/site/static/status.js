@@ -61,6 +61,14 @@ function section(bundle) {
       state !== "shadow" && link("record", "Commissioning record"),
     ),
     ...table(
+      "Wrong audits before the suspension",
+      ["Study", "Date", "Device", "Model", "Reader"],
+      bundle.wrong_audits.map((/** @type {any} */ { study, report, date, device, model, reader }) => [
+        element("a", { href: `/#study=${report}` }, `Study ${study}`),
+        ...[date, device, model, reader],
+      ]),
+    ),
+    ...table(
       "Alarms",
       ["Watched", "Faults", "Audits", "Sum", "Alarm at"],
       watches.map((/** @type {any} */ w) => [
