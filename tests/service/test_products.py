@@ -6,11 +6,13 @@ import highdicom as hd
 import numpy as np
 import pandas as pd
 import pytest
+import requests
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from demur.site.commissioning import commission
 from demur.site.folder import Site
+from demur.site.serving import serving
 from demur.site.status import status_of
 from samples import run_cli
 from ward import Ward, image, new_site, note, values
@@ -171,3 +173,15 @@ def test_a_product_is_commissioned_on_blind_reads_and_suspended_by_an_alarm(targ
     ward.receive()
     assert run_cli("site", "export", ward.site.root, "--out", tmp_path / "tables") == 0
     assert set(pd.read_csv(tmp_path / "tables/outcomes.csv").validated[-8:]) == {"void"}
+
+
+def test_a_products_study_opens_on_the_page_and_has_a_pdf(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    ward = product_site(tmp_path)
+    ward.receive(image("a"), result("a", group(80, "L"), group(10, "R")))
+    ward.read(ward.reports(), label=1)
+    with serving(ward.site, token := "a-token-of-the-test") as (_, address):
+        study, given = f"{address}/studies/1", {"token": token, "image": "Image 1"}
+        assert "a fracture" in requests.post(f"{study}/open", params=given, json={"reader": "Dr Ames"}).text
+        assert requests.get(f"{study}/maps", given).json() == []
+        assert requests.get(f"{study}/page", given).content.startswith(b"%PDF")

@@ -1,10 +1,12 @@
-"""The site's promises by seeded simulation, and the statement that is written from its tables."""
+"""The site's promises by seeded simulation, and the pages of the manual that must follow its code."""
 
+import re
 import runpy
 
 import numpy as np
 import pytest
 
+from demur.site.settings import checked_settings, read_toml
 from samples import ROOT
 
 
@@ -37,3 +39,13 @@ def test_three_looks_together_put_a_weak_model_into_service_in_under_a_tenth_of_
 def test_the_conformance_statement_is_that_of_the_code():
     written = (ROOT / "docs/conformance.md").read_text(encoding="utf-8")
     assert written == script("conformance.py")["statement"](), "run python scripts/site/conformance.py"
+
+
+@pytest.mark.parametrize("page", ["site.md", "site_operation.md"])
+def test_the_settings_that_the_manual_shows_are_valid(page, tmp_path):
+    blocks = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"))
+    assert blocks
+    for block in blocks:
+        (tmp_path / "shown.toml").write_text(block)
+        shown = read_toml(tmp_path / "shown.toml")
+        checked_settings({"products": [shown]} if "targets" in shown else {"bundles": ["b"]} | shown, page)
