@@ -134,6 +134,7 @@ def test_the_hospitals_provider_lets_in_its_readers_and_nobody_else(
     ]
 
 
+@pytest.mark.slow
 def test_an_idle_reader_is_signed_out_though_the_page_polls_and_all_is_logged(ward, browser_like, tmp_path):
     ward.receive(image("a"), image("b"))
     set_password(ward.site.ledger, "Dr Ames", PASSWORD)

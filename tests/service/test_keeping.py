@@ -89,6 +89,7 @@ def test_no_other_process_can_write_until_a_commit_has_copied_its_log(band, tmp_
     assert was_held == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_a_new_machine", [False, True])
 def test_a_restored_site_is_suspended_until_a_named_person_resumes_it(live, on_a_new_machine, tmp_path, capsys):
     root = live.site.root

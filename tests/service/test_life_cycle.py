@@ -219,6 +219,7 @@ def test_commissioning_while_live_takes_only_the_reads_that_the_lowest_chance_wo
     assert 10 < len(used) < 30
 
 
+@pytest.mark.slow
 def test_cleared_studies_that_their_reader_found_ungradable_raise_the_alarm(live, tmp_path):
     live.receive_usual("blurred", 36)
     audits = [report for report in live.reports("blurred") if report.drawn and report.outcome == "clear"][:6]
