@@ -129,7 +129,8 @@ def test_a_photograph_without_a_whole_disc_gets_no_ratio_and_is_doubted():
 
 def test_each_sure_lesion_gets_a_ring_around_it_and_a_faint_one_none():
     pixels = np.zeros((1024, 1024, 3), np.float32)
-    pixels[300:320, 500:540, 1], pixels[700:716, 200:216, 2], pixels[100:116, 100:116, 1] = 1, 0.95, 0.6
+    pixels[60:, 60:, 0], pixels[:20, :20, 1] = 0.5, 1  # the field of view, and a speck outside it
+    pixels[300:320, 500:540, 1], pixels[700:716, 200:216, 2], pixels[100:116, 100:116, 1] = 1, 0.98, 0.6
     outlines = Lesions(by_colour)(Picture(pixels), Region(Box.whole(pixels))).outlines
     assert [each.label for each in outlines] == ["haemorrhage", "exudate"]
     ring = np.array(outlines[0].points)

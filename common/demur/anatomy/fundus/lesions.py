@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from demur.anatomy.evidence import Evidence, Example, Outline, Recipe, Segment, on_file, probabilities
+from demur.anatomy.fundus.locator import fields_of_view
 from demur.anatomy.regions import Region
 from demur.imaging import Picture
 from demur.imaging.geometry import Box, cut, cut_colour
@@ -13,8 +14,9 @@ from demur.imaging.geometry import Box, cut, cut_colour
 WIDTH = 512
 """Of the field of view, in the frame."""
 
-_LEAST_SCORE = 0.85
+_LEAST_SCORE = 0.95
 _MOST_MARKS = 8  # of each kind: more would hide the retina, and a reader who has seen these can find the rest
+_RIM = 10  # pixels
 _CLEARANCE = 4  # pixels between a lesion and its ring
 _CIRCLE = np.column_stack([np.cos(np.arange(16) * np.pi / 8), np.sin(np.arange(16) * np.pi / 8)])
 
@@ -43,10 +45,12 @@ class Lesions:
 
     def __call__(self, picture: Picture, region: Region) -> Evidence:
         frame = cut_colour(picture.pixels, region.box, _size(region.box))
+        # The border is noise to a network that sees each pixel as a share of its surroundings, and the rim has glare.
+        field = ndimage.minimum_filter(fields_of_view(frame.max(0))[0], 2 * _RIM + 1, mode="constant")
         outlines = [
             Outline(kind, on_file(ring, frame.shape, region.box, picture), score=round(score, 3))
             for kind, inside in zip(self.recipe.structures, probabilities(self.network, frame), strict=True)
-            for score, ring in _rings(inside)
+            for score, ring in _rings(inside * field)
         ]
         return Evidence(outlines=tuple(sorted(outlines, key=lambda outline: -outline.score)))
 
