@@ -101,7 +101,7 @@ def cross_fit(
     Args:
         possible: (N, K), the classes that each row's truth is among. A row that has them all does not teach.
     """
-    labels, basis, teaching = possible, kernel.basis(), ~possible.all(1)
+    labels, basis, teaching = possible, kernel.basis(), possible.sum(1) < target.classes
     evidential = sample.head == "nig"
     cut_points = CutPoints.fit(sample.raw[teaching], labels[teaching], target.classes) if evidential else None
     logits, features = _as_logits(sample.raw, cut_points), kernel(inputs) @ basis
