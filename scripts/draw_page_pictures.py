@@ -1,4 +1,4 @@
-"""Make the manual's screenshots of the two pages, from synthetic images. It needs `make test-tools`."""
+"""Make the manual's screenshots of the three pages, from synthetic images. It needs `make test-tools`."""
 
 import argparse
 import io
@@ -16,7 +16,11 @@ from demur.apps.label.server import label_app
 from demur.apps.web import offered_bundles, web_app
 from demur.apps.web.examples import example_files
 from demur.bundle.folder import Bundle
-from demur.pages.server import Guard, listen, server_for
+from demur.pages.server import Guard, launch_token, listen, server_for
+from demur.site.folder import create_site
+from demur.site.reporter import Reporter
+from demur.site.serving import serving
+from demur.site.spool import Spool
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
@@ -70,6 +74,26 @@ def draw_labelling(page: Page, out: Path) -> None:
             save(page, out / "labelling_page.png")
 
 
+def draw_worklist(page: Page, out: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"node": {"port": 0, "quiet_seconds": 0}, "page": {"port": 0}}
+        site = create_site(Path(folder, "site"), [Bundle.find("knee_kl")], settings)
+        spool, reporter = Spool(site), Reporter(site)
+        for content in example_files("knees").values():
+            spool.store(content, "PACS")
+        while reporter.report_due():
+            pass
+        with serving(site, token := launch_token()) as (_, address):
+            page.goto(f"{address}/?token={token}")
+            page.get_by_label("Your name").fill("Dr Ames")
+            page.keyboard.press("Enter")
+            page.wait_for_selector(".question")
+            press(page, *"00", "Enter", "1")
+            page.select_option("#to_read", "false")
+            expect(page.locator(".entries")).to_contain_text("Read: ")
+            save(page, out / "site_worklist.png")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=DOCS, help="the folder for the pictures")
@@ -77,7 +101,7 @@ def main() -> None:
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
-        for draw in (draw_reading, draw_labelling):
+        for draw in (draw_reading, draw_labelling, draw_worklist):
             with browser.new_context(viewport={"width": 1360, "height": 760}) as context:
                 context.set_default_timeout(120_000)
                 draw(context.new_page(), out)

@@ -169,6 +169,7 @@ def test_a_stored_model_still_loads(expected, tmp_path):
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_calibrating_and_evaluating_from_python_give_a_logged_model_and_a_decision(tmp_path):
     local, later = write_drawn_bones(tmp_path / "local", 30, 3), write_drawn_bones(tmp_path / "later", 12, 4)
     with pytest.raises(demur.DemurError, match="to_csv"):

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
 from mlflow import MlflowClient
 
 FIRST_RUN = """
@@ -16,6 +17,7 @@ sys.exit(tracker.behind)
 """
 
 
+@pytest.mark.slow
 def test_two_first_runs_both_reach_one_new_store(tmp_path):
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": tmp_path}

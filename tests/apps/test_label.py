@@ -20,6 +20,8 @@ from demur.system.errors import DemurError
 from demur.targets import Target
 from samples import KL, STORED, knee, run_cli, save_png
 
+pytestmark = pytest.mark.external
+
 GRADE_2 = {"sides": [{"labels": {"kl": 2}}]}
 
 

@@ -110,6 +110,7 @@ def test_the_list_has_findings_first_and_can_be_searched(ward):
         assert listed(text="müller p-lik") == ["likeliest", "likely"]
 
 
+@pytest.mark.slow
 def test_accounts_guard_every_route_over_tls(band, tmp_path):
     certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
     subject = "-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"
@@ -211,6 +212,22 @@ def test_a_suspended_bundle_lists_its_wrong_audits_and_says_what_to_do(band, tmp
     assert f"Wrong: study {drawn[0].study_id} of 2025-01-02. Model: nothing found. Reader: a fracture." in said
     assert f"First read the recalled studies, of which {len(accepted) - 1} wait" in said and "To go live again" in said
     assert site_monitoring(ward.site, "band").total.saved == 0
+
+
+def test_the_status_page_leads_to_each_wrong_audit(band, page, tmp_path):
+    from playwright.sync_api import expect
+
+    ward = Ward(new_site(tmp_path / "site", [band], audit={"share": 1}))
+    go_live(ward)
+    ward.receive(image("missed", HEALTHY), image("unread", ILL))
+    ward.read(ward.reports("missed"), 1)
+    suspend(ward.site, "band", "Dr Head", "A miss.", 0)
+    with address_of(ward) as address:
+        page.goto(f"{address}/status")
+        expect(page.locator(".next")).to_contain_text("To go live again")
+        page.get_by_role("link", name="Study 1").click()
+        sign_in(page, "Dr Head")
+        expect(page.locator("#about")).to_contain_text("missed")
 
 
 def test_a_reader_answers_by_keyboard_and_two_never_overwrite_each_other_unseen(ward, page):

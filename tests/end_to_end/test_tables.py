@@ -59,6 +59,7 @@ def test_a_tiny_table_gets_a_report_with_undefined_metrics_left_out_or_null(tmp_
 @pytest.mark.usefixtures("unrendered")
 @pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.slow
 def test_another_models_table_is_calibrated_applied_and_reported(tmp_path, capsys, classes):
     old, new = (saved(simulated_table(3000, classes, seed, 2.0), tmp_path / f"{seed}.csv") for seed in (0, 1))
     assert run_cli("calibrate", old, "--out", tmp_path / "thresholds", "--max-error", 0.08) == 0
@@ -96,6 +97,7 @@ def test_compare_refuses_tables_that_disagree_on_the_labels(tmp_path, capsys):
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_a_site_that_labels_one_of_a_bundles_targets_is_compared_on_that_one(tmp_path):
     for name in ("a", "b"):
         shutil.copytree(STORED / "fundus_2/results", tmp_path / name)
@@ -147,6 +149,7 @@ def test_a_yes_or_no_is_evaluated_but_neither_ranked_nor_calibrated(tmp_path, ca
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_models_are_ranked_by_the_reading_that_they_save_at_one_promise(tmp_path):
     """Half are ill. One model is sure and right of all; the other of 60 in 100, and tosses a coin for the rest."""
     ill, row = np.arange(200) % 2, np.arange(200)
@@ -169,6 +172,7 @@ def test_models_are_ranked_by_the_reading_that_they_save_at_one_promise(tmp_path
 
 @pytest.mark.usefixtures("unrendered")
 @pytest.mark.parametrize("files", ["copied and renamed", "gone"])
+@pytest.mark.slow
 def test_compare_knows_a_case_by_its_picture_or_else_by_the_end_of_its_path(tmp_path, files):
     table = simulated_table(12, 2)
     other = table.assign(image=[f"/elsewhere/{name}" for name in table.image])
@@ -190,6 +194,7 @@ def test_compare_knows_a_case_by_its_picture_or_else_by_the_end_of_its_path(tmp_
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_a_run_is_compared_with_its_own_recalibration_on_relative_paths_and_what_differs_is_named(trained, tmp_path):
     local, splits = tmp_path / "local", pd.read_csv(trained / "splits.csv", dtype=str)
     relative = saved(
@@ -220,6 +225,7 @@ def test_a_training_runs_paper_has_its_true_splits_and_settings(trained):
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_a_reports_paper_has_every_metric_and_every_item_and_mlflow_gets_nobodys_name(tmp_path):
     table = vendors_table(60).assign(image=[f"Doe_{n}.dcm" for n in range(60)], ward=["Smith", "Jones"] * 30)
     (tmp_path / "Doe").mkdir()

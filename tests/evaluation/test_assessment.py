@@ -282,6 +282,7 @@ def test_the_first_page_gives_acceptance_and_error_by_grade_device_age_and_sex()
 
 
 @pytest.mark.usefixtures("unrendered")
+@pytest.mark.slow
 def test_a_site_that_breaks_a_promise_is_not_hidden_by_pooling(tmp_path):
     large = rows(100, 0, 0, site="large"), rows(900, 1, 1, site="large")
     table = table_of(*large, rows(20, 0, 1, site="small"), rows(20, 1, 1, site="small"))

@@ -59,7 +59,8 @@ def _likeliest(study: StudyResult) -> str:
         return ""
     region, answer = max(answers, key=lambda pair: (pair[1].target.name in covers, pair[1].p_ill))
     place, chance = place_name(region.side), "below 1%" if answer.p_ill < 0.01 else f"{answer.p_ill:.0%}"
-    return f"Not ruled out: {answer.target.disease} ({', '.join(filter(None, [place, chance]))})"
+    details = ", ".join(filter(None, [place, chance if region.in_distribution else "the image is unfamiliar"]))
+    return f"Not ruled out: {answer.target.disease} ({details})"
 
 
 def _shown_image(study: StudyResult, image: ImageResult) -> dict[str, Any]:

@@ -58,6 +58,7 @@ def example_files(kind: str) -> dict[str, bytes]:
             setattr(dataset, keyword, value)
         dataset.PatientID = f"SYNTHETIC-{kind[0].upper()}{patient}"
         dataset.StudyInstanceUID = uid.generate_uid(entropy_srcs=[dataset.PatientID])
+        dataset.SeriesInstanceUID = uid.generate_uid(entropy_srcs=[name, "series"])
         dataset.set_pixel_data(pixels, "RGB" if pixels.ndim == 3 else "MONOCHROME2", 8)
         dataset.SOPInstanceUID = uid.generate_uid(entropy_srcs=[name])
         content = io.BytesIO()
