@@ -265,7 +265,10 @@ def test_a_batch_survives_a_server_that_is_lost_and_has_forgotten_it(address, pa
 
 def test_a_reload_keeps_the_batch_and_only_content_makes_a_file_a_duplicate(address, page, tmp_path):
     pixels = draw_bone([], np.random.default_rng(0))[0]
-    files = [save_study_image(tmp_path / name / "IM0001", pixels, PatientID=name) for name in ("P1", "P2")]
+    files = [
+        save_study_image(tmp_path / f"P{n}" / "IM0001", pixels, PatientID=f"P{n}", StudyInstanceUID=f"2.25.{n}")
+        for n in (1, 2)
+    ]
     start(page, address)
     for path in (*files, files[0]):
         os.utime(path, (0, 0))

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from demur.data.cache import FrameCache
 from demur.data.cases import Case
 from demur.data.seen import keys_of
 from demur.data.sources import load_inputs
+from demur.results.record import TWO_PEOPLE
 from demur.synthetic.bones import draw_bone
 from demur.system import console
 from demur.system.errors import DemurError
@@ -65,6 +67,33 @@ def test_an_image_that_does_not_suit_gets_no_answer_and_is_left_out_of_its_study
     assert rows[["prediction", "p0", "p1", "uncertainty"]].isna().all(axis=None)
     columns = ["outcome", "status", "findings", "priority"]
     pd.testing.assert_frame_equal(results.outcomes[columns], reader.run([frontal]).outcomes[columns])
+
+
+PERSON = {"PatientID": "4711", "IssuerOfPatientID": "NORTH", "PatientName": "Doe^Jane", "PatientBirthDate": "19510203"}
+
+
+@pytest.mark.parametrize(
+    ("other", "is_another"),
+    [
+        ({"IssuerOfPatientID": "SOUTH"}, True),
+        ({"PatientName": "Roe^Ann"}, True),
+        ({"PatientBirthDate": "19620304"}, True),
+        ({"PatientID": "4712"}, True),
+        ({"PatientID": ""}, True),
+        ({"IssuerOfPatientID": "", "PatientName": "DOE^JANE^^", "PatientBirthDate": ""}, False),
+        ({"IssuerOfPatientID": "SOUTH", "StudyInstanceUID": "1.2.4"}, False),
+    ],
+)
+def test_a_study_that_names_two_people_gives_neither_an_answer(reader, tmp_path, other, is_another):
+    results = reader.run([film(tmp_path / "a.dcm", **PERSON), film(tmp_path / "b.dcm", **PERSON | other)])
+    assert set(results.table.prediction.isna()) == {is_another}
+    for study in results.studies:
+        assert (study.decision == ("ungradable", "referred", TWO_PEOPLE)) == is_another
+
+
+def test_a_tables_own_studies_outrank_a_study_uid_that_an_anonymiser_gave_everyone(reader, tmp_path):
+    cases = [replace(film(tmp_path / f"{who}.dcm", PatientID=who), study=who) for who in "AB"]
+    assert reader.run(cases).table.prediction.notna().all()
 
 
 def test_a_file_that_was_cut_short_still_belongs_to_its_study(reader, tmp_path):

@@ -73,7 +73,7 @@ class FrameCache:
         picture = read_image(path)
         regions, summary = find_regions(picture, self.locator, self.framing), ImageSummary.of(picture)
         facts = [
-            asdict(summary.header),
+            asdict(summary.header) | {"identity": ()},
             summary.size,
             asdict(summary.placement),
             [astuple(region) for region in regions],

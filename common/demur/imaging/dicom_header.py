@@ -1,5 +1,6 @@
 """From a DICOM data set to a `Header`. An attribute that is empty or malformed counts as absent."""
 
+import hashlib
 import logging
 import math
 import re
@@ -41,11 +42,11 @@ def header_of(dataset: Dataset, also: Iterable[str] = ()) -> Header:
     """What a data set says of its image. `also` names attributes to keep whatever they hold."""
     patient = text(dataset, "PatientID")
     # An anonymiser's placeholder would make everyone one patient.
-    placeholder = re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower())
+    patient = "" if re.fullmatch(r"anon(ymous|ymi[sz]ed)?|unknown|none|removed|0+", patient.lower()) else patient
     sex = text(dataset, "PatientSex").upper()[:1]
     taken = _date(dataset, "StudyDate") or _date(dataset, "AcquisitionDate") or _date(dataset, "ContentDate")
     return Header(
-        patient="" if placeholder else patient,
+        patient=patient,
         study=text(dataset, "StudyInstanceUID"),
         side=_side(dataset),
         view=text(dataset, "ViewPosition").upper(),
@@ -53,8 +54,25 @@ def header_of(dataset: Dataset, also: Iterable[str] = ()) -> Header:
         date=taken.isoformat() if taken else "",
         age=_stated_age(dataset) or _age_on(taken, dataset),
         sex=sex if sex in ("F", "M", "O") else "",
+        identity=(patient, issuer_of(dataset), *_hashed_name_and_birth(dataset)),
         attributes=_attributes(dataset, also),
     )
+
+
+def issuer_of(dataset: Dataset) -> str:
+    """Who gave out the Patient ID. Two hospitals may have given one number to two people."""
+    qualifiers = items(dataset, "IssuerOfPatientIDQualifiersSequence")
+    return text(dataset, "IssuerOfPatientID") or "".join(text(each, "UniversalEntityID") for each in qualifiers)
+
+
+def _hashed_name_and_birth(dataset: Dataset) -> list[str]:
+    """Each is "" if it is not given. The date is hashed with the name, since alone it could be found by trying all."""
+    name, born = words(text(dataset, "PatientName")), _date(dataset, "PatientBirthDate")
+    study = text(dataset, "StudyInstanceUID")
+    return [
+        hashlib.sha256(ascii((study, *facts)).encode()).hexdigest()[:12] if all(facts) else ""
+        for facts in ([name], [name, born])
+    ]
 
 
 def value(dataset: Dataset, keyword: str) -> Any:

@@ -1,6 +1,6 @@
 """What every file format gives: an upright picture with square pixels, and what its header says of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -27,6 +27,8 @@ class Header:
         sex: "F", "M" or "O".
         oriented: whether the file says on which side of the picture the patient's left is.
         doubt: why the picture cannot be relied on, where the file's form leaves that open.
+        identity: what tells two people of one study apart: the patient's number, its issuer, and hashes of the name
+            and of the birth date. It is written to no table and no cache.
         attributes: the DICOM attributes that describe the image, as text by keyword. Several values are joined by a
             backslash, and a code sequence gives the meanings of its codes.
     """
@@ -41,6 +43,7 @@ class Header:
     sex: str = ""
     oriented: bool = False
     doubt: str = ""
+    identity: Sequence[str] = field(default=(), repr=False, compare=False)
     attributes: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
 
     def text(self, keyword: str) -> str:

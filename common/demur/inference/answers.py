@@ -33,7 +33,9 @@ def image_results(
         own = list(group)
         regions = tuple(next(read) if isinstance(each, RawOutput) else _refused(each, calibration) for each in own)
         locates = has_boxes and isinstance(own[0], RawOutput) and own[0].network.candidates is not None
-        images.append(ImageResult(name, regions, patient, study, locates))
+        header = own[0].header
+        by_header = study == header.study and (study or patient == header.patient)
+        images.append(ImageResult(name, regions, patient, study, locates, tuple(header.identity) if by_header else ()))
     return images
 
 

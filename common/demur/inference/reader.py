@@ -22,7 +22,15 @@ from demur.imaging import read_image
 from demur.inference.answers import image_results
 from demur.inference.predictor import Alteration, Predictor, RawOutput, Refusal
 from demur.results.context import Context
-from demur.results.record import ImageResult, RegionResult, StudyResult, ValidityRule, batch_validity, studies_of
+from demur.results.record import (
+    ImageResult,
+    RegionResult,
+    StudyResult,
+    ValidityRule,
+    batch_validity,
+    studies_of,
+    unanswered_if_mixed,
+)
 from demur.results.table import (
     BOX_COLUMNS,
     MEASUREMENT_COLUMNS,
@@ -261,6 +269,7 @@ class Reader:
     ) -> Results:
         """The second half: what can be said only of a whole study, or of a whole batch."""
         rule = validity or batch_validity(self.calibration, local=self.validated == HERE)
+        images = unanswered_if_mixed(images)
         studies = studies_of(images, self.calibration, rule)
         warnings = [*self.notices, *dict.fromkeys(text for study in studies for text in study.validity.warnings)]
         model, today = f"{self.bundle.name} {self.bundle.version}", datetime.date.today().isoformat()

@@ -14,7 +14,7 @@ from pydicom.sr.coding import Code
 
 from demur.anatomy.suitability import BODY_PARTS, Suitability
 from demur.data.cases import Case, with_header
-from demur.imaging.dicom_header import discreetly, header_of, items, text, words
+from demur.imaging.dicom_header import discreetly, header_of, issuer_of, items, text, words
 from demur.inference.predictor import Refusal
 from demur.pacs.content_items import elements, joined
 from demur.system.console import printable
@@ -98,12 +98,6 @@ def pack_filing(header: Dataset) -> bytes:
 def unpack_filing(packed: bytes) -> Dataset:
     with discreetly():
         return read_dataset(io.BytesIO(packed), is_implicit_VR=False, is_little_endian=True)
-
-
-def issuer_of(header: Dataset) -> str:
-    """Who gave out the Patient ID. Two hospitals may have given one number to two people."""
-    qualifiers = items(header, "IssuerOfPatientIDQualifiersSequence")
-    return text(header, "IssuerOfPatientID") or "".join(text(each, "UniversalEntityID") for each in qualifiers)
 
 
 def identity_of(header: Dataset) -> list[str]:

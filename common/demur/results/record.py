@@ -23,6 +23,7 @@ from demur.uncertainty.sample import StoredArray, one_per_patient
 Outcome = Literal["clear", "finding", "unsure", "ungradable"]
 
 NO_PROMISE = "the stated error rates do not apply to these images"
+TWO_PEOPLE = "the study's images name different patients, by number, issuer, name or birth date"
 ANOTHER_SITE = (
     "These images differ from those that the model was calibrated on, as another site's do. The stated error rates "
     "do not apply to them. Next step: `demur calibrate --adapt` on a few hundred labelled cases from here."
@@ -133,13 +134,19 @@ class RegionResult:
 
 @dataclass(frozen=True)
 class ImageResult:
-    """All that one file gave. Nothing in it depends on another file. `locates`: whether findings get boxes."""
+    """All that one file gave. Nothing in it depends on another file.
+
+    Args:
+        locates: whether findings get boxes.
+        identity: its header's, unless a table has put it in a study of the table's own.
+    """
 
     name: str
     regions: tuple[RegionResult, ...]
     patient: str = ""
     study: str = ""
     locates: bool = False
+    identity: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def refusal(self) -> str:
@@ -278,6 +285,33 @@ def grouped(images: Iterable[ImageResult]) -> list[list[ImageResult]]:
     for image in images:
         studies.setdefault(image.study_key, []).append(image)
     return list(studies.values())
+
+
+def unanswered_if_mixed(images: Sequence[ImageResult]) -> list[ImageResult]:
+    """The images, with no answers in a study that names two people: nothing tells which of them it is of.
+
+    An issuer, a name or a birth date that is left empty contradicts nothing.
+    """
+    named: dict[object, set[tuple[str, ...]]] = {}
+    for image in (image for image in images if image.identity):
+        named.setdefault(image.study or image.study_key, set()).add(image.identity)
+
+    def is_mixed(identities: set[tuple[str, ...]]) -> bool:
+        numbers, *others = map(set, zip(*identities, strict=True))
+        return len(numbers) > 1 or any(len(values - {""}) > 1 for values in others)
+
+    def unanswered(region: RegionResult) -> RegionResult:
+        answers = tuple(Answer(each.target, REFERRED, TWO_PEOPLE, label=each.label) for each in region.answers)
+        without = replace(region, answers=answers, gradable=False, in_distribution=False, distance=None)
+        return replace(without, evidence=Evidence(), figures={}, attention=None) if region.suits else region
+
+    mixed = {key for key, identities in named.items() if is_mixed(identities)}
+    return [
+        replace(image, regions=tuple(map(unanswered, image.regions)))
+        if (image.study or image.study_key) in mixed and not image.refusal
+        else image
+        for image in images
+    ]
 
 
 def studies_of(images: Iterable[ImageResult], calibration: Calibration, rule: ValidityRule) -> list[StudyResult]:

@@ -22,10 +22,10 @@ from sqlalchemy.orm import Session, joinedload
 from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import Bundle
 from demur.imaging import Header, UnreadableImage, read_image
-from demur.imaging.dicom_header import discreetly, header_of, items, text
+from demur.imaging.dicom_header import discreetly, header_of, issuer_of, items, text
 from demur.imaging.memory import InMemory
 from demur.imaging.picture import MANUFACTURER
-from demur.pacs.sources import NotAnImage, has_other_number, issuer_of, pack_filing, read_header, unpack_filing
+from demur.pacs.sources import NotAnImage, has_other_number, pack_filing, read_header, unpack_filing
 from demur.site.folder import Site
 from demur.site.ledger import forget_in_copy
 from demur.site.products import answers_in_report
