@@ -24,6 +24,8 @@ from samples import KL
         ([row(), row(**NO_ANSWER, suits=0)], "clear", "accepted"),
         ([row(side="R"), row(**NO_ANSWER, suits=0, side="R")], "clear", "accepted"),
         ([row(side="R"), row(**NO_ANSWER, suits=0, side="L")], "unsure", "referred"),
+        ([row(), row(**NO_ANSWER, suits=0, side="L")], "clear", "accepted"),
+        ([row(), *(row(**NO_ANSWER, suits=0, side=side) for side in "LR")], "unsure", "referred"),
         ([row(), row(**NO_ANSWER)], "unsure", "referred"),
         ([row(), row(**TOO_POOR)], "unsure", "referred"),
         ([row(), row(**NO_ANSWER | {"status": "refused"})], "unsure", "referred"),
@@ -32,7 +34,8 @@ from samples import KL
     ],
     ids=[
         *("low together", "too high together", "sure finding", "finding beside a doubt", "probable finding"),
-        *("other view", "other view of that side", "only view of a side", "nothing to grade", "too poor"),
+        *("other view", "other view of that side", "only view of a side", "other view of perhaps that side"),
+        *("other views of both sides", "nothing to grade", "too poor"),
         *("damaged file", "out of distribution", "no image read"),
     ],
 )

@@ -347,12 +347,14 @@ def decide_study(images: Sequence[ImageResult], calibration: Calibration) -> Stu
 def _doubt_about(regions: Sequence[RegionResult], covers: Sequence[str]) -> str:
     """Why a person must see a study whatever its answers, or "".
 
-    A view that does not suit is left out, unless it is all that the study has of one side.
+    A view that does not suit is left out, unless it is all that the study has of one side. A region of unknown side
+    may be of either, but not of both.
     """
     read = [region for region in regions if region.gradable]
-    sides_read = {region.side for region in read}
+    unread_sides = {region.side for region in regions} - {"", *(region.side for region in read)}
+    lacks_a_side = len(unread_sides) > sum(region.side == "" for region in read)
     for region in regions:
-        only_view_of_its_side = region.side != "" and not sides_read & {region.side, ""}
+        only_view_of_its_side = lacks_a_side and region.side in unread_sides
         if not region.gradable and (region.suits or only_view_of_its_side):
             return f"one of its images could not be read: {region.reason}"
     for region in read:
