@@ -68,6 +68,18 @@ def test_rows_go_by_study_else_by_patient_else_by_image():
     assert found.images.tolist() == ["0.png; 2.png", "1.png", "3.png; 4.png", "5.png", "6.png"]
 
 
+def test_a_table_that_numbers_no_instances_keeps_each_side_of_a_film_to_itself():
+    (study,) = studies([row(image="film", side="L"), row(0.95, image="film", side="R")])
+    assert study.words.findings == "fracture (right)"
+
+
+@pytest.mark.parametrize("sides", ["LR", ("", "")])
+def test_a_films_row_with_no_answer_is_not_hidden_by_its_other_row(sides):
+    unanswered = row(**NO_ANSWER | {"gradable": 1}, image="film", side=sides[1])  # another model's has no such flag
+    (study,) = studies([row(image="film", side=sides[0]), unanswered])
+    assert study.outcome == "unsure"
+
+
 def test_findings_name_each_knee_and_the_priority_is_the_likeliest():
     boxes = [(f"{number}.png", 0, "knee", 1, 0, 0, 9, 9) for number in (0, 1)]
     (study,) = studies([knee(1, side="L"), knee(3, side="R")], calibration_for(KL), boxes)

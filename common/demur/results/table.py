@@ -177,18 +177,27 @@ def measurement_rows(images: Iterable[ImageResult]) -> list[Row]:
 def images_of(
     rows: Iterable[Mapping[str, Any]], calibration: Calibration, boxes: Iterable[Row] = ()
 ) -> list[ImageResult]:
-    """The images whose rows these are. They may be another model's, and lack every column but the answer's."""
+    """The images whose rows these are. They may be another model's, and lack every column but the answer's.
+
+    Such a table may not number its instances. Another side, or a further answer for one target, is then another region.
+    """
     found: dict[tuple[str, int], list[FoundBox]] = {}
     for box in boxes:
         found.setdefault((box["image"], box["instance"]), []).append(FoundBox(*(box[key] for key in BOX_COLUMNS[2:])))
-    images: dict[tuple[str, str, str], dict[int, list[Row]]] = {}
+    images: dict[tuple[str, str, str], dict[tuple[int, str, int], list[Row]]] = {}
+    answered_before: Counter[tuple[object, ...]] = Counter()
     for given in rows:
         row = {name: value for name, value in given.items() if not pd.isna(value)}
-        regions = images.setdefault((row["image"], row.get("patient", ""), row.get("study", "")), {})
-        regions.setdefault(row["instance"], []).append(row)
+        image, place = (
+            (row["image"], row.get("patient", ""), row.get("study", "")),
+            (row["instance"], row.get("side", "")),
+        )
+        question = image, place, row["target"]
+        images.setdefault(image, {}).setdefault((*place, answered_before[question]), []).append(row)
+        answered_before[question] += 1
     results = []
     for (name, patient, study), regions in images.items():
-        own = [_region(rows, calibration, found.get((name, instance), [])) for instance, rows in regions.items()]
+        own = [_region(rows, calibration, found.get((name, instance), [])) for (instance, *_), rows in regions.items()]
         results.append(ImageResult(name, tuple(own), patient, study))
     return results
 
