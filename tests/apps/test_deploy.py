@@ -105,6 +105,14 @@ def test_the_app_gives_a_study_the_outcome_that_predict_gives_it(shipped, tmp_pa
     assert outcome["outcome"] in pydicom.dcmread(tmp_path / "app" / study["report"]).SeriesDescription
 
 
+def test_another_image_under_a_used_uid_is_read_too(shipped, tmp_path):
+    for name, grade in (("a", 0), ("b", 4)):
+        save_study_image(tmp_path / "in" / name, knee(grade, "L"), ImageLaterality="L", SOPInstanceUID="2.25.3")
+    shutil.copy(tmp_path / "in/a", tmp_path / "in/c")
+    selection = select(tmp_path / "in", Suitability.of(shipped.bundle))
+    assert ([case.image for case in selection.cases], list(selection.passed_over)) == (["a", "b"], ["c"])
+
+
 def test_a_study_with_nothing_to_read_says_so(ran):
     results = json.loads((ran.folder / "nothing/results.json").read_text())
     assert (results["images"], len(results["passed_over"])) == ([], 1)

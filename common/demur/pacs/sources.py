@@ -1,5 +1,6 @@
 """The images that a PACS sends: their headers, which of them suit a bundle, and what a result takes from them."""
 
+import filecmp
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -185,9 +186,12 @@ class Selection:
 
 
 def select(folder: Path, suitability: Suitability) -> Selection:
-    """Every file under `folder` is either selected or passed over. Each image is judged alone, whatever its series."""
+    """Every file under `folder` is either selected or passed over. Each image is judged alone, whatever its series.
+
+    A file under a UID that is in use is read too, unless it is a copy: it may be the one with the finding.
+    """
     selection = Selection()
-    first: dict[str, str] = {}
+    first: dict[str, Path] = {}
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         name = printable(path.relative_to(folder).as_posix())
         try:
@@ -199,8 +203,12 @@ def select(folder: Path, suitability: Suitability) -> Selection:
             objection = suitability.objection(header_of(header, also=suitability.values))
         if objection:
             selection.passed_over[name] = objection
-        elif (original := first.setdefault(header.SOPInstanceUID, name)) != name:
-            selection.passed_over[name] = f"it has the same SOP Instance UID as {original}"
+        elif (original := first.setdefault(header.SOPInstanceUID, path)) != path and filecmp.cmp(
+            original, path, shallow=False
+        ):
+            selection.passed_over[name] = (
+                f"it has the same SOP Instance UID as {printable(original.relative_to(folder).as_posix())}"
+            )
         else:
             selection.cases.append(Case(name, path))
     return selection
