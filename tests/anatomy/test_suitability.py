@@ -142,6 +142,8 @@ def test_the_header_survives_json_and_holds_no_name_or_birth_date(tmp_path):
         *(({"SeriesDescription": text}, "L") for text in ("Knee LT lat", "GENOU G", "Rodilla izq.", "Knie links")),
         *(({"SeriesDescription": text}, "R") for text in ("R knee AP", "Genou droit", "Rodilla derecha", "KNEE_R")),
         *(({"SeriesDescription": text}, "") for text in ("Knees R+L", "Both knees, left lat", "Os calcis", "L-spine")),
+        ({"StudyDescription": "Knee r/o OA"}, ""),
+        ({"StudyDescription": "Left knee R/O fracture"}, "L"),
         ({"SeriesDescription": "Colour OS", "Modality": "OP"}, "L"),
         ({"SeriesDescription": "AP", "StudyDescription": "XR knee right"}, "R"),
         ({"SeriesDescription": "Bilateral AP", "StudyDescription": "XR knee right"}, ""),

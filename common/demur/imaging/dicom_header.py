@@ -26,10 +26,10 @@ _CONTEXT_GROUPS = {  # of DICOM PS3.16, which list the standard codes of each se
     "AnatomicRegionSequence": ("CID4009", "CID4209"),
     "ViewCodeSequence": ("CID4010",),
 }
-_SIDES = {  # in English, French, Spanish, German and Italian
+_SIDES = {  # in English, French, Spanish, German and Italian. "R/O" is "rule out"
     "L": r"L(?! SPINE)|LT|LEFT|LT?KNEE|KNEELT?|GAUCHE|(?<=GENOU )G|IZQ\w*|IZDA|LINK(S|E[MNRS]?)|LI|SINISTR[OA]",
-    "R": r"RT?|RIGHT|RT?KNEE|KNEERT?|DROITE?|DTE?|(?<=GENOU )D|DERECH[OA]|(?<=RODILLA )DER|DCH[OA]|RECHT(S|E[MNRS]?)|"
-    r"(?<=KNIE )RE|DESTR[OA]",
+    "R": r"R(?! O\b)|RT|RIGHT|RT?KNEE|KNEERT?|DROITE?|DTE?|(?<=GENOU )D|DERECH[OA]|(?<=RODILLA )DER|DCH[OA]|"
+    r"RECHT(S|E[MNRS]?)|(?<=KNIE )RE|DESTR[OA]",
     "": r"BOTH|BI ?LAT\w*|DEUX|AMB[OA]S|BDS|BEIDE\w*|GENOUX|RODILLAS|KNEES|OU",
 }
 _EYES = {"OS": "L", "OI": "L", "OG": "L", "OD": "R"}
