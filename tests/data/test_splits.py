@@ -1,8 +1,11 @@
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from demur.data.cases import Case
-from demur.data.splits import draw_splits, group_cases
+from demur.data.splits import draw_splits, group_cases, write_label_table
 
 SHARES = {"val": 0.1, "calibration": 0.2, "test": 0.2}
 
@@ -41,3 +44,9 @@ def test_twin_pictures_are_never_parted():
     near_duplicates = [(n, n + 200) for n in range(0, 200, 2)]
     rows = drawn(cases(), near_duplicates=near_duplicates)
     assert all(rows[a].split == rows[b].split for a, b in near_duplicates)
+
+
+def test_a_label_for_one_side_of_a_film_that_was_listed_for_both_is_written_for_that_side(tmp_path):
+    film = Case("a.png", tmp_path / "a.png", {"kl": 3}, both_sides=True)
+    write_label_table([replace(film, side="L"), film], tmp_path / "labels.csv")
+    assert pd.read_csv(tmp_path / "labels.csv").side.tolist() == ["L", "both"]

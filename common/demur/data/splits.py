@@ -90,7 +90,7 @@ def write_label_table(cases: Sequence[Case], path: Path) -> None:
     rows = [
         {"image": case.image, **{name: str(label) for name, label in case.labels.items()}}
         | {"patient": case.patient, "study": case.study}
-        | {"side": "both" if case.both_sides else case.side, "split": case.split}
+        | {"side": case.side or "both" * case.both_sides, "split": case.split}
         | {name: value for name, value in case.extras.items() if name not in case.labels}
         for case in cases
     ]
