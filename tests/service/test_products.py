@@ -15,7 +15,7 @@ from demur.site.folder import Site
 from demur.site.serving import serving
 from demur.site.status import status_of
 from samples import run_cli
-from ward import Ward, image, new_site, note, values
+from ward import HEALTHY, ILL, Ward, image, new_site, note, values
 
 SCORE, RESULT = Code("FX", "99ACME", "Fracture score"), Code("RESULT", "99ACME", "Result")
 FRACTURE = Code("125605004", "SCT", "Fracture of bone")
@@ -116,6 +116,13 @@ def test_a_result_speaks_neither_of_a_late_image_nor_after_its_own_was_withdrawn
     assert [scores(report) for report in acme.reports()] == [[("", 10), ("", None)]]
     acme.receive(note(image("a")))
     assert [(report.outcome, scores(report)) for report in acme.reports()] == [("ungradable", [("", None)])]
+
+
+def test_a_result_does_not_vouch_for_a_second_picture_under_its_images_uid(acme):
+    acme.receive(image("a", HEALTHY), result("a", group(1)))
+    acme.receive(image("a", ILL))
+    [report] = acme.reports()
+    assert report.status == "referred" and "two of its images have one UID" in report.reason
 
 
 def test_results_come_in_tables_by_accession_number(tmp_path, capsys):

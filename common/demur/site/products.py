@@ -25,6 +25,7 @@ from demur.site.settings import Product, ProductTarget
 NO_RESULT = "the product has sent no result for it"
 _OTHER_VERSION = "the result is from another version of the product than the one in the site's settings"
 _UNPLACED = "the product has also answered for an image or a side that this study does not have"
+_SHARED_UID = "two of its images have one UID, so it is not known which of them the product was given"
 _FINDING = "DCM:121071"
 _LATERALITY = ("SCT:272741003", "SRT:G-C171")
 _SIDES = {"SCT:7771000": "L", "SRT:G-A101": "L", "SCT:24028007": "R", "SRT:G-A100": "R"}
@@ -166,7 +167,8 @@ def outputs_of(product: Product, images: Sequence[Shown], answers: Sequence[Prod
     for (image, instance, side), own in zip(regions, fitting, strict=True):
         chosen = [_latest([each for each in own if each.target == target.name], target) for target in product.targets]
         logits = np.zeros((len(chosen), product.targets[0].classes))
-        region = Region(Box(0, 0, 0, 0), doubt="" if is_all_placed else _UNPLACED)
+        has_namesake = sum(each.uid == image.uid for each in images) > 1
+        region = Region(Box(0, 0, 0, 0), doubt=_SHARED_UID if has_namesake else "" if is_all_placed else _UNPLACED)
         for row, answer in zip(logits, chosen, strict=True):
             if answer is None or len(answer.probabilities) != len(row):
                 region = region.with_nothing_to_grade(NO_RESULT)
