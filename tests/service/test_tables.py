@@ -5,13 +5,17 @@ import csv
 import pandas as pd
 import pytest
 
+from clinic import save_sample
+from demur.bundle.folder import Bundle
 from demur.data.sources import load_labelled
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.site.commissioning import labelled_outputs
+from demur.site.importing import import_reads
 from demur.site.worklist import question_of, save_read
-from samples import run_cli
-from ward import HEALTHY, ILL, image
+from demur.system.errors import DemurError
+from samples import STORED, run_cli
+from ward import HEALTHY, ILL, Ward, image, new_site
 
 
 @pytest.fixture
@@ -127,3 +131,19 @@ def test_no_exported_table_has_a_formula_or_a_split_row(ward, tmp_path):
         assert all(len(row) == len(header) for row in rows), path.name
         assert not [cell for row in rows for cell in row if cell.startswith(("=", "@"))], path.name
     assert pd.read_csv(tmp_path / "tables/outcomes.csv").patient.tolist() == ["a\r=1+1"]
+
+
+def test_labels_that_no_grade_could_give_are_refused_in_one_row_or_across_tables(tmp_path):
+    ward = Ward(new_site(tmp_path / "site", [Bundle(STORED / "fundus_manifest_1")]))
+    ward.receive(save_sample("fundus_screening", tmp_path / "eye.dcm").read_bytes())
+
+    def enter(columns, cells):
+        (tmp_path / "ris.csv").write_text(f"accession,{columns}\nA1,{cells}\n")
+        return import_reads(ward.site, *ward.site.bundles, tmp_path / "ris.csv", "Dr Ames", blind=True)
+
+    with pytest.raises(DemurError, match=r"row 2: .* cannot all be true"):
+        enter("dr,referable_dr", "0,1")
+    assert enter("dr", "0").new == 1
+    with pytest.raises(DemurError, match=r"row 2: .* cannot all be true"):
+        enter("referable_dr", "1")
+    ward.site.ledger.close()

@@ -23,7 +23,7 @@ from demur.site.schema import Answer, ProductAnswer, Report, Study
 from demur.site.settings import Product, ProductTarget
 from demur.site.worklist import Question, asked, question_of, record_read
 from demur.system.errors import DemurError
-from demur.targets import Target
+from demur.targets import Target, contradiction
 
 T = TypeVar("T")
 
@@ -105,6 +105,8 @@ def import_reads(site: Site, bundle: str, path: Path, reader: str, blind: bool, 
                                 "the ledger has another read of its study; add --replace to correct that, or remove "
                                 "the row"
                             )
+                    for report, (_, labels) in reads.items():
+                        _refuse_contradiction(report, labels, targets)
                 except (_Fault, DemurError) as fault:
                     faults[row.number] = str(fault)
             for report, (row, labels) in reads.items() if not faults else ():
@@ -142,6 +144,17 @@ def _placed(
         for report, answer in answers:
             if answer.target == target.name and (not row.side or answer.side in (row.side, "")):
                 yield report, answer, label
+
+
+def _refuse_contradiction(report: Report, labels: Mapping[Question, int | None], targets: Sequence[Target]) -> None:
+    """Among each region's labels as they would stand, with those that the ledger has already."""
+    regions: dict[tuple[str, int], dict[str, int]] = {}
+    for answer in asked(report):
+        if (label := labels.get(question_of(answer), answer.label)) is not None:
+            regions.setdefault((answer.image, answer.instance), {})[answer.target] = label
+    for own in regions.values():
+        if why := contradiction(own, targets):
+            raise _Fault(f"with it, {why}")
 
 
 def _of_one_patient(row: _Row, studies: Sequence[Study]) -> list[Study]:
