@@ -11,9 +11,10 @@ from demur.data.sources import load_labelled
 from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.site.commissioning import labelled_outputs
-from demur.site.importing import import_reads
+from demur.site.importing import import_reads, with_followers
 from demur.site.worklist import question_of, save_read
 from demur.system.errors import DemurError
+from demur.targets import Target
 from samples import STORED, run_cli
 from ward import HEALTHY, ILL, Ward, image, new_site
 
@@ -147,3 +148,10 @@ def test_labels_that_no_grade_could_give_are_refused_in_one_row_or_across_tables
     with pytest.raises(DemurError, match=r"row 2: .* cannot all be true"):
         enter("referable_dr", "1")
     ward.site.ledger.close()
+
+
+@pytest.mark.parametrize(("grade", "dr", "referable"), [(0, 0, 0), (1, 1, 0), (3, 1, 1), (None, None, None)])
+def test_an_imported_grade_answers_what_follows_from_it(grade, dr, referable):
+    followers = [Target(name, grade_column="dr_grade", from_grade=n) for n, name in enumerate(("dr", "referable"), 1)]
+    targets = [Target("dr_grade", 5, 1), *followers, Target("amd")]
+    assert with_followers({"dr_grade": grade}, targets) == {"dr_grade": grade, "dr": dr, "referable": referable}

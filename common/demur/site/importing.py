@@ -133,8 +133,9 @@ def _placed(
     has_several = in_several_studies or len(sides) > 1 or len({answer.instance for _, answer in answers}) > 1
     if answers and row.side and not sides & {row.side, ""}:
         raise _Fault("the study has no image of that side; check the side, or read it on the worklist")
-    for target in (target for target in targets if target.name in row.values):
-        label = row.values[target.name]
+    labels = with_followers(row.values, targets)
+    for target in (target for target in targets if target.name in labels):
+        label = labels[target.name]
         holds_for_both = target.ill_from is not None and label == 0 and not row.side and not in_several_studies
         if has_several and not holds_for_both and (not row.side or "" in sides):
             shown = "its accession number has several studies" if in_several_studies else "its study shows two sides"
@@ -144,6 +145,13 @@ def _placed(
         for report, answer in answers:
             if answer.target == target.name and (not row.side or answer.side in (row.side, "")):
                 yield report, answer, label
+
+
+def with_followers(labels: Mapping[str, int | None], targets: Sequence[Target]) -> dict[str, int | None]:
+    """With the answers that follow from a grade, as on the page. Without them, a read would not audit the outcome."""
+    grades = [(target, labels[target.grade_column]) for target in targets if target.grade_column in labels]
+    following = {each.name: None if grade is None else int(grade >= each.from_grade) for each, grade in grades}
+    return following | dict(labels)
 
 
 def _refuse_contradiction(report: Report, labels: Mapping[Question, int | None], targets: Sequence[Target]) -> None:
