@@ -12,6 +12,7 @@ from PIL import Image
 
 import demur
 from clinic import BORN, BUNDLES, NAME, program, save_sample, save_study_image, without_network
+from demur.synthetic.bones import draw_bone
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
@@ -195,3 +196,16 @@ def test_a_missing_extra_is_named(module, command, way_out, monkeypatch, capsys)
     monkeypatch.setitem(sys.modules, module, None)
     assert run_cli(*command) == 2
     assert way_out in capsys.readouterr().err
+
+
+def test_no_report_holds_another_patients_answer_though_both_have_one_study_uid(tmp_path):
+    for who in "AB":
+        save_study_image(tmp_path / f"{who}.dcm", draw_bone([], np.random.default_rng(0))[0], PatientID=who)
+    (tmp_path / "labels.csv").write_text("image,study\nA.dcm,a\nB.dcm,b\n")
+    predict(demur.load(STORED / "bone_exported_3"), [tmp_path / "labels.csv"], tmp_path / "out", dicom=True)
+    filed = {
+        report.PatientID: [each.ReferencedSOPInstanceUID for each in series.ReferencedSOPSequence]
+        for report in objects(tmp_path / "out", "STUDY")
+        for series in report.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence
+    }
+    assert filed == {who: [pydicom.dcmread(tmp_path / f"{who}.dcm").SOPInstanceUID] for who in "AB"}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydicom import Dataset
 
+from demur.imaging.dicom_header import text
 from demur.inference.reader import Reader, Results
 from demur.pacs.objects import Author, DicomObject, ResultObjects
 from demur.pacs.sources import NotAnImage, body_part, read_header
@@ -30,9 +31,9 @@ class Filed:
 
 @dataclass(frozen=True)
 class Written:
-    """By Study Instance UID, each report's study and the name of its file; and what was filed for each image."""
+    """Each study's UID, its record and the name of its report's file; and what was filed for each image."""
 
-    studies: dict[str, tuple[StudyResult, str]] = field(default_factory=dict)
+    studies: list[tuple[str, StudyResult, str]] = field(default_factory=list)
     images: dict[str, Filed] = field(default_factory=dict)
 
 
@@ -41,22 +42,24 @@ def write_objects(
 ) -> Written:
     """Write the objects of each image that is DICOM and belongs to a study. The others are left out.
 
+    Where one study UID has two Patient IDs, each gets a report of its own.
+
     Args:
         overlays: gives an image's overlay as a PNG.
         passed_over: images that have a place in their study's report, but no object of their own.
     """
-    by_uid: dict[str, dict[str, Dataset]] = {}
+    by_study: dict[tuple[str, str], dict[str, Dataset]] = {}
     for name, path in {case.image: case.path for case in results.cases}.items():
         with suppress(NotAnImage):
             header = read_header(path)
-            by_uid.setdefault(str(header.StudyInstanceUID), {})[name] = header
+            by_study.setdefault((str(header.StudyInstanceUID), text(header, "PatientID")), {})[name] = header
 
     written, author = Written(), Author.of(reader.bundle)
-    for uid, headers in track(list(by_uid.items()), "Writing DICOM"):
+    for (uid, _), headers in track(list(by_study.items()), "Writing DICOM"):
         study = _filed_together([results.find(name)[0] for name in headers])
         sources = sources_of(study.images, headers)
         report = ResultObjects(author, study).study_report(next(iter(headers.values())), sources)
-        written.studies[uid] = study, _save(report, "STUDY", folder)
+        written.studies.append((uid, study, _save(report, "STUDY", folder)))
         for number, name in enumerate((name for name in headers if name not in passed_over), start=1):
             own_study, image = results.find(name)
             objects, source = ResultObjects(author, own_study), sources[name]

@@ -46,7 +46,7 @@ def write_folder_results(reader: Reader, reading: FolderResults, folder: Path) -
     selection, results = reading.selection, reading.results
     written = write_objects(reader, results, Overlays(reader.predictor, results), folder, selection.passed_over)
     images = [image_entry(*results.find(case.image)) | asdict(written.images[case.image]) for case in selection.cases]
-    studies = [_study_entry(uid, study, report) for uid, (study, report) in written.studies.items()]
+    studies = [_study_entry(*each) for each in written.studies]
     warnings = results.context.warnings if images else ["No image of this study suits the bundle."]
     model = {"name": reader.bundle.name, "version": reader.bundle.version}
     content = {
