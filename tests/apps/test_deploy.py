@@ -105,6 +105,20 @@ def test_the_app_gives_a_study_the_outcome_that_predict_gives_it(shipped, tmp_pa
     assert outcome["outcome"] in pydicom.dcmread(tmp_path / "app" / study["report"]).SeriesDescription
 
 
+@pytest.mark.parametrize("fault", ["cut before its rows", "no series"])
+def test_an_image_whose_header_is_damaged_still_counts_in_its_study(shipped, tmp_path, fault):
+    save_study_image(tmp_path / "in/left", knee(0, "L"), ImageLaterality="L")
+    right = save_study_image(
+        tmp_path / "in/right", knee(4, "R"), **{"SeriesInstanceUID": ""} if "series" in fault else {}
+    )
+    if "cut" in fault:
+        right.write_bytes(right.read_bytes().partition(b"\x28\0\2\0")[0])
+    reading = read_selection(shipped, tmp_path / "in", select(tmp_path / "in", Suitability.of(shipped.bundle)))
+    write_folder_results(shipped, reading, tmp_path / "app")
+    [study] = json.loads((tmp_path / "app/results.json").read_text())["studies"]
+    assert study["status"] == "referred" and study["reason"].startswith("one of its images could not be read")
+
+
 def test_another_image_under_a_used_uid_is_read_too(shipped, tmp_path):
     for name, grade in (("a", 0), ("b", 4)):
         save_study_image(tmp_path / "in" / name, knee(grade, "L"), ImageLaterality="L", SOPInstanceUID="2.25.3")

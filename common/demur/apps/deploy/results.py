@@ -1,12 +1,16 @@
 """What the Deploy app's operators do: read the selected images, and write the DICOM objects and `results.json`."""
 
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from demur.data.cases import Case
+from pydicom.uid import UID
+
+from demur.anatomy.suitability import Suitability
+from demur.data.cases import Case, with_header
+from demur.imaging.reading import read_header as what_is_left_of_header
 from demur.inference.overlay import Overlays
+from demur.inference.predictor import Refusal
 from demur.inference.reader import Reader, Results
 from demur.pacs.sources import NotAnImage, Selection, read_header, unsuitable_entry
 from demur.pacs.writing import write_objects
@@ -30,15 +34,21 @@ class FolderResults:
 
 
 def read_selection(reader: Reader, folder: Path, selection: Selection) -> FolderResults:
-    unsuitable = []
-    for name in selection.passed_over:
-        with suppress(NotAnImage):
-            entry = unsuitable_entry(
-                Case(name, folder / name), read_header(folder / name), reader.predictor.suitability
-            )
-            if entry and not entry.header.is_own_result:
-                unsuitable.append(entry)
-    return FolderResults(selection, reader.run([*selection.cases, *unsuitable]))
+    entries = [_unread(Case(name, folder / name), reader.predictor.suitability) for name in selection.passed_over]
+    unread = [entry for entry in entries if entry and not entry.header.is_own_result]
+    return FolderResults(selection, reader.run([*selection.cases, *unread]))
+
+
+def _unread(case: Case, suitability: Suitability) -> Refusal | None:
+    """What its study must know of a file that was passed over. An image with a damaged header keeps it from clear."""
+    try:
+        return unsuitable_entry(case, read_header(case.path), suitability)
+    except NotAnImage as error:
+        header = what_is_left_of_header(case.path)
+        if not header.study or "Image Storage" not in UID(header.text("SOPClassUID"), validation_mode=0).name:
+            return None
+        case = replace(with_header(case, header), side=header.side)
+        return Refusal(case, str(error), header, suits=not suitability.objection(header))
 
 
 def write_folder_results(reader: Reader, reading: FolderResults, folder: Path) -> None:
