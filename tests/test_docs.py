@@ -16,6 +16,7 @@ import pytest
 import requests
 import typer
 
+import demur
 from clinic import save_sample, served
 from demur.bundle.folder import SHIPPED
 from demur.cli import app
@@ -241,3 +242,12 @@ def test_the_page_on_training_has_every_setting(path):
     }
     elsewhere = {*JobSettings.model_fields, "preset", "like", "finetuning", "scores_of_methods"}
     assert settings - elsewhere - set(re.findall(r"`(\w+)`", page)) == set()
+
+
+def test_the_published_figures_are_those_of_the_shipped_calibrations():
+    results = runpy.run_path(str(ROOT / "scripts/models/results.py"))
+    measured = {name: each["calibration"] for name, each in read_json(results["FILE"]).items()}
+    assert measured == {path.name: demur.load(path.name).calibration.identifier for path in SHIPPED.glob("*_*")}
+    for page in results["PAGES"]:
+        text = page.read_text(encoding="utf-8")
+        assert results["filled_in"](text) == text and "Not measured.\n<!--" not in text, page

@@ -14,11 +14,11 @@ from demur.inference import Reader
 from demur.inference.reader import Results
 from demur.report.names import metric_name, metric_text
 from kept_outputs import results_of
-from results import ACCURACY, SAVED, Table, side_by_side
+from results import ACCURACY, SAVED, Table, side_by_side, ungradable
 
 SHOWN = (
     *("auroc", "auprc", "accuracy", "kappa", "sensitivity", "specificity", "ece", "accepted_share", "accepted_error"),
-    *("missed_share", "ungradable_share", "ap", "ap_ill_only", "froc"),
+    *("missed_share", "ap", "ap_ill_only", "froc"),
 )
 BY_PART = ("auroc", "accepted_share", "missed_share")
 SPECIFICITY = 0.9
@@ -44,13 +44,17 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
         "home": side_by_side(columns, SHOWN),
         "promises": [
             ("target", "promise", "observed", "verdict"),
-            *((check.target, check.promise, f"{check.observed:.1%}", check.verdict) for check in assessment.checks),
+            *(
+                (check.target or "whole studies", check.promise, f"{check.observed:.1%}", check.verdict)
+                for check in assessment.checks
+            ),
         ],
+        "gate": ungradable({"FracAtlas": home, "`bone_web`": web}),
         "parts": by_body_part(first),
         "web": [
             (f"`bone_web`, {len(web.images)} images", ""),
             (f"Found, at {SPECIFICITY:.0%} specificity on FracAtlas", f"{found:.1%}"),
-            *side_by_side({"": away}, ("accepted_share", "missed_share", "ungradable_share", "ap"))[1:],
+            *side_by_side({"": away}, ("accepted_share", "missed_share", "ap"))[1:],
         ],
         "boxes": [("box", "FracAtlas", "`bone_web`"), *zip(KINDS, right_boxes(home), right_boxes(web), strict=True)],
     }

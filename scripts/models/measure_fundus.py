@@ -51,7 +51,11 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
         "photos": side_by_side({each.labelled.target.name: each.metrics for each in odir.evidence}, AT_HOME),
         "promises": [
             ("target", "promise", "observed", "verdict"),
-            *((c.target, c.promise, f"{c.observed:.1%}", c.verdict) for c in odir.checks if "set_" not in c.metric),
+            *(
+                (c.target or "whole studies", c.promise, f"{c.observed:.1%}", c.verdict)
+                for c in odir.checks
+                if "set_" not in c.metric
+            ),
         ],
         "sites": elsewhere({site: each for site, each in sites.items() if site != "odir"}),
         "subgroups": by_subgroup(odir),
@@ -104,8 +108,9 @@ def elsewhere(sites: dict[str, Assessment]) -> Table:
 def by_subgroup(odir: Assessment) -> Table:
     by_group: dict[str, list[object]] = {}
     for each in odir.evidence:
-        for group in (group for group in subgroups(each.labelled) if group.column in ("sex", "age")):
-            by_group.setdefault(f"{group.column} {group.level}", []).append(group.metrics["auroc"])
+        for group in subgroups(each.labelled):
+            if group.column in ("sex", "age") and group.level != "unknown":
+                by_group.setdefault(f"{group.column} {group.level}", []).append(group.metrics["auroc"])
     names = [each.labelled.target.name for each in odir.evidence]
     return [("AUROC", *names), *((group, *areas) for group, areas in by_group.items())]
 

@@ -27,11 +27,11 @@ from demur.inference.predictor import RawOutput
 from demur.inference.reader import Results
 from demur.report.names import of
 from kept_outputs import results_of, run_once
-from results import ACCURACY, SAVED, Table, side_by_side
+from results import ACCURACY, SAVED, Table, side_by_side, ungradable
 
 SHOWN = (
     *("qwk", "accuracy", "macro_f1", "auroc", "sensitivity", "specificity", "ece", "set_coverage", "set_size"),
-    *("accepted_share", "accepted_error", "missed_share", "unfamiliar_share", "ungradable_share"),
+    *("accepted_share", "accepted_error", "missed_share", "unfamiliar_share"),
 )
 PIXELS = 224  # the width of OAI's crops, to which other knees' widths are scaled
 _MIRRORED = 200
@@ -87,6 +87,7 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
             ),
         ],
         "sides": [("side", "kappa"), *((group.level, group.metrics["qwk"]) for group in subgroups(oai))],
+        "gate": ungradable(results),
         "finder": finder(reader, data),
         "widths": against_outlines(reader, data) + with_the_mirror_image(reader, tested[:_MIRRORED]),
         "widths_by_grade": widths_by_grade(results),

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from demur.evaluation.intervals import Estimate
-from demur.report.names import markdown, metric_name, metric_text
+from demur.inference.reader import Results
+from demur.report.names import markdown, metric_name, metric_text, of
 from demur.system.files import read_json, write_json, write_text
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("bundles/*/docs/README.md"))]
 Table = Sequence[Sequence[object]]
 """Its first row is the header."""
 
+_ORDER = ("knee_kl", "fundus_screening", "bone_abnormality", "bone_findings")
 _BLOCK = re.compile(r"(<!-- results: (\S+)/(\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -32,7 +34,7 @@ def record(bundle: str, calibration: str, tables: Mapping[str, Table]) -> None:
 
 
 def filled_in(text: str) -> str:
-    results = read_json(FILE)
+    results = dict(sorted(read_json(FILE).items(), key=lambda item: _ORDER.index(item[0])))
 
     def block(found: re.Match[str]) -> str:
         opening, bundle, name, closing = found.groups()
@@ -53,6 +55,14 @@ def side_by_side(columns: Mapping[str, Mapping[str, Estimate]], keys: Sequence[s
         if any(key in each for each in columns.values())
     ]
     return [["", *columns], *rows]
+
+
+def ungradable(sites: Mapping[str, Results]) -> Table:
+    """What the quality gate costs: the share of each site's images with a region that it turned away."""
+    counts = {
+        name: [not all(each.gradable for each in image.regions) for image in own.images] for name, own in sites.items()
+    }
+    return [("images", "ungradable"), *((name, of(sum(own), len(own))) for name, own in counts.items())]
 
 
 ACCURACY = ("target", "held-out images", "result", "at a hospital that it was not trained on")

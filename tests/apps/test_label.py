@@ -248,7 +248,7 @@ def test_images_that_the_bundle_was_trained_on_never_calibrate_and_a_round_that_
         info = requests.get(f"{address}/info/").json()
     assert why.endswith("of the blind share, since the bundle was trained on some of these images")
     assert info["train_stats"]["knee_kl"]["lack"] == why
-    assert info["demur"]["model"] == "knee_kl 0.2.0"
+    assert info["demur"]["model"] == "knee_kl 0.3.0"
 
 
 def test_a_damaged_label_file_stops_the_start_and_is_named(studies, tmp_path, capsys):

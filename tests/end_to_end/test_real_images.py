@@ -1,4 +1,4 @@
-"""The shipped bundle on real radiographs. The model card's figures come from scripts/models/measure_knee.py."""
+"""The shipped bundle on real radiographs. The model card's figures come from scripts/models/measure.py."""
 
 import numpy as np
 import pandas as pd
