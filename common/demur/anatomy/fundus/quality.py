@@ -21,7 +21,7 @@ _LEAST_ASPECT = 0.68
 _LEAST_CONTRAST = 0.018
 _LEAST_CLARITY = 0.41
 _MOST_NOISE = 0.2
-_MOST_BLOCKINESS = 2.8
+_MOST_BLOCKINESS = 2.15  # the most among training photographs; beyond it, compression wipes out small lesions
 _BLOCKS_VANISH_AT = 900  # in a field of more pixels, JPEG's blocks are smaller than a lesion
 
 _COARSE = 4  # lighting is judged on pixels that are this many times as wide
