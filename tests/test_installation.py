@@ -36,7 +36,8 @@ def test_the_advice_for_an_extra_names_its_packages_with_their_upper_bounds(whee
     for requirement in map(Requirement, distribution.requires):
         if requirement.marker and requirement.marker.evaluate({"extra": extra}):
             upper_bound = "".join(str(limit) for limit in requirement.specifier if limit.operator == "<")
-            declared.add(requirement.name + upper_bound)
+            own_extras = "".join(f"[{name}]" for name in requirement.extras)
+            declared.add(requirement.name + own_extras + upper_bound)
     assert set(extras.EXTRAS[extra].values()) == declared
 
 

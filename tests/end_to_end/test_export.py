@@ -36,6 +36,7 @@ def test_the_shipped_knee_bundle_finds_and_grades_knees_without_torch(tmp_path):
     assert sorted(path.name for path in (moved / "models").iterdir()) == [
         "calibration.json",
         "finder.onnx",
+        "joint_space.onnx",
         "manifest.json",
         "model.onnx",
         "prosthesis.npz",

@@ -62,7 +62,7 @@ def test_a_stopped_prediction_goes_on_and_ends_as_an_unbroken_one(images, tmp_pa
 
     assert decoded_by(monkeypatch, *command, tmp_path / "out") == [f'={n}, "a".png' for n in range(3, 8)]
     listed = [sorted(p.relative_to(tmp_path / out) for p in (tmp_path / out).rglob("*")) for out in ("whole", "out")]
-    assert listed[0] == listed[1] and len(listed[0]) == 5 + 1 + 8
+    assert listed[0] == listed[1] and len(listed[0]) == 6 + 1 + 8  # the tables, the folder, its overlays
     for name in ("predictions.csv", "boxes.csv", "true_boxes.csv"):
         whole, resumed = (pd.read_csv(tmp_path / out / name, dtype={"patient": str}) for out in ("whole", "out"))
         assert len(whole) >= 8

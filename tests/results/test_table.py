@@ -39,7 +39,7 @@ def test_every_faulty_row_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("label,score\n1,1\n", "no header row"), ("label,p1,p2\n1,0,1\n", "none left out")]
+    ("text", "cause"), [("label,output\n1,1\n", "no header row"), ("label,p1,p2\n1,0,1\n", "none left out")]
 )
 def test_a_table_without_its_probabilities_is_an_error(tmp_path, text, cause):
     with pytest.raises(DemurError, match=cause):

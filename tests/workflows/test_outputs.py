@@ -65,6 +65,7 @@ def test_a_command_that_fails_leaves_no_folder(tmp_path):
 
 @pytest.mark.parametrize("name", RESULT_FILES)
 def test_a_file_of_the_user_is_not_overwritten(name, data, capsys):
+    (data / name).parent.mkdir(exist_ok=True)
     (data / name).write_text(USERS_BOXES if name.endswith(".csv") else "{}")
     before = contents(data)
     assert run_cli("predict", BUNDLE, data, "--out", data, "--overwrite") == 2

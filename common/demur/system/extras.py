@@ -21,7 +21,6 @@ _SITE = {
     "httpx": "httpx",
     "itsdangerous": "itsdangerous",
     "prometheus_client": "prometheus-client",
-    "pydantic": "pydantic",
     "pynetdicom": "pynetdicom<4",
     "sqlalchemy": "sqlalchemy",
     **({"tomli": "tomli"} if sys.version_info < (3, 11) else {}),
