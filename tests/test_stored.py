@@ -68,6 +68,7 @@ def test_a_stored_bundle_gives_the_results_that_its_release_gave(name, tmp_path)
 @pytest.mark.parametrize(
     ("name", "draw"), [("knee_1", write_drawn_knees), ("fundus_2", write_drawn_retinas), ("bone_2", write_drawn_bones)]
 )
+@pytest.mark.slow
 def test_the_train_json_of_a_stored_bundle_still_fine_tunes_it(name, draw, tmp_path):
     data = ("--data", draw(tmp_path / "data", 30, 5), "--finetune-from", STORED / name)
     shorter = ["--set=steps=2"] * (name == "bone_2")
@@ -100,6 +101,7 @@ def test_stored_thresholds_give_a_table_the_results_that_their_release_gave(name
 
 @pytest.mark.usefixtures("unrendered")
 @pytest.mark.parametrize("name", ["fundus_ensemble_4", "views_1"])
+@pytest.mark.slow
 def test_stored_results_still_make_a_report_with_their_decision(name, tmp_path):
     stored = STORED / name / "results"
     assert run_cli("report", stored / "predictions.csv", "--out", tmp_path) == 0
@@ -153,6 +155,7 @@ def test_a_stored_round_gives_the_results_that_its_release_gave(tmp_path):
     assert_same_results(tmp_path, stored / "results")
 
 
+@pytest.mark.slow
 def test_the_deploy_app_writes_all_that_the_stored_results_json_has(tmp_path):
     places = ("--input", STORED / "deploy_1/study", "--output", tmp_path / "out", "--model", STORED / "bone_3")
     ended = run_app("-m", "demur.apps.deploy", *places, home=tmp_path, PYTHONPATH=ROOT / "common")

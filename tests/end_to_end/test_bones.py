@@ -14,6 +14,8 @@ from demur.system.files import read_json
 from demur.uncertainty import Promises
 from samples import run_cli, save_png
 
+pytestmark = pytest.mark.slow
+
 UNSCORED = ("--set", "score_test=false")
 
 

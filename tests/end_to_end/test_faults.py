@@ -23,6 +23,8 @@ import os, signal, sys
 from demur.cli import main
 from demur.handlers import GradientHandler
 
+pytestmark = pytest.mark.slow
+
 step, fsync = GradientHandler.__call__, os.fsync
 
 def step_or_die(self, engine):

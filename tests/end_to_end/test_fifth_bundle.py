@@ -9,6 +9,8 @@ import demur
 from demur.system.files import read_json
 from samples import ROOT, chest, run_cli, save_png
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "chest_xray"
 KINDS = ["normal", "pneumonia", "effusion"]
 

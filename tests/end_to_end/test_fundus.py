@@ -12,6 +12,8 @@ from demur.synthetic.retinas import DISEASES
 from demur.system.files import read_json, write_json
 from samples import knee, run_cli, save_dicom, save_png
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("--preset", "demo", "--epochs", 8, "--set", "image_size=[64,64]", "--set", "score_test=false")
 
 

@@ -27,6 +27,8 @@ JOBS = """
 import json, os, sys
 from demur.cli import main
 
+pytestmark = pytest.mark.slow
+
 def note(what, detail):
     os.write(1, f"{what} {os.environ['RANK']} {detail}{chr(10)}".encode())  # in one piece, as both share the pipe
 

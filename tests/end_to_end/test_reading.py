@@ -77,6 +77,7 @@ def test_results_are_not_overwritten_unasked(trained, tmp_path):
     assert (run_cli(*command), run_cli(*command), run_cli(*command, "--overwrite")) == (0, 2, 0)
 
 
+@pytest.mark.slow
 def test_the_shipped_model_answers_every_lossless_form_and_a_negative_alike(shipped, tmp_path):
     lossless_forms(knee(), tmp_path)
     save_png(tmp_path / "negative.png", 255 - knee())

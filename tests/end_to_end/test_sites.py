@@ -7,6 +7,8 @@ from demur.data import write_drawn_retinas
 from demur.system.files import read_json
 from samples import TINY_EYES, run_cli
 
+pytestmark = pytest.mark.slow
+
 SMALL = [f"--set={key}={value}" for key, value in (TINY_EYES | {"epochs": 1}).items()]
 
 

@@ -76,6 +76,7 @@ def test_another_models_table_is_calibrated_applied_and_reported(tmp_path, capsy
     assert summary["calibration"] == pd.read_csv(tmp_path / "out" / "predictions.csv").calibration[0]
 
 
+@pytest.mark.slow
 def test_compare_pairs_rows_by_image_whatever_their_order(tmp_path):
     good = simulated_table()
     poor = good.assign(p0=good.p1, p1=good.p0).iloc[::-1]

@@ -14,6 +14,8 @@ from demur.bundle.folder import SHIPPED
 from demur.system.files import LOCK_FILE, read_json
 from samples import STORED, TINY, film, knee, run_cli, save_png
 
+pytestmark = pytest.mark.slow
+
 FAST = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", 1)
 
 

@@ -69,6 +69,7 @@ def test_a_handful_of_patients_is_refused_with_their_number():
         fit(eyes(np.random.default_rng(0), 6), DISEASES)
 
 
+@pytest.mark.slow
 def test_one_threshold_for_a_study_keeps_its_bounds_and_clears_far_more_than_all_its_rows_would():
     rng, draws, rates, cleared, all_accepted = np.random.default_rng(0), 15, [], [], []
     population = eyes(rng, 3000)
@@ -128,6 +129,7 @@ def test_cross_fitting_certifies_a_rare_answer_whose_patients_have_several_image
     assert ill.threshold is not None
 
 
+@pytest.mark.slow
 def test_cross_fitted_thresholds_keep_their_bounds_about_as_often_as_exact_ones():
     rng, draws, exceeded, accepted = np.random.default_rng(0), 12, np.zeros(3), []
     later = other_site(rng, DISEASES[0], "logits", 4000)

@@ -92,6 +92,7 @@ def rate(events):
     ],
     ids=["plain", "correlated", "ties", "absent class", "ten rows"],
 )
+@pytest.mark.slow
 def test_grades_keep_both_promises_without_waste(options, patients, most_coverage, least_accepted):
     coverage, broken, accepted = [], 0, []
     for labels, answers in simulate(grades, KL, patients, **options):
@@ -110,6 +111,7 @@ def test_grades_keep_both_promises_without_waste(options, patients, most_coverag
     [({}, 400), ({"copies": 3}, 400), ({"prevalence": 0.05}, 1500)],
     ids=["plain", "correlated", "rare"],
 )
+@pytest.mark.slow
 def test_screening_keeps_every_bound_and_covers_each_class(options, patients):
     rates, coverage, accepted = [], [], []
     for labels, answers in simulate(screening, ILL, patients, **options):
@@ -150,6 +152,7 @@ def test_an_evidential_head_keeps_both_promises_without_waste():
     assert (broken <= stats.binom.ppf(0.99, 15, 0.1)).all() and np.mean(accepted) > 0.6
 
 
+@pytest.mark.slow
 def test_the_plain_threshold_breaks_its_target_about_half_the_time():
     rng = np.random.default_rng(0)
     population, broken = grades(rng, 20_000), []
@@ -306,6 +309,7 @@ def test_a_calibration_of_format_1_opens_as_it_was():
 
 
 @pytest.mark.parametrize("score", ["variance", "set_size"])
+@pytest.mark.slow
 def test_a_score_of_samples_or_of_sets_keeps_the_bounds_too(score):
     def sampled(patients):
         sample = screening(rng, patients, separation=2.6)
