@@ -175,3 +175,16 @@ def test_images_are_refused_while_the_database_is_down_and_taken_when_it_is_back
             statuses.append(inbox.take(as_bytes(image("a")), "TEST")[0])
     ward.receive()
     assert statuses == [0xA700, 0x0000] and len(ward.outbox()) == 1
+
+
+@pytest.mark.parametrize("late", ["another picture", "a damaged file"])
+def test_what_comes_under_the_uid_of_a_deleted_image_does_not_take_back_its_finding(ward, late):
+    ward.receive(image("a", ILL))
+    ward.read(ward.reports(), label=1)
+    grow_old(ward.site)
+    ward.spool.delete_expired()
+    second = as_bytes(image("a", HEALTHY))
+    for _ in range(2):
+        ward.receive(second if late == "another picture" else second[:-100])
+    [report] = ward.reports()
+    assert (report.outcome, [answer.label for answer in report.answers]) == ("finding", [1, None])

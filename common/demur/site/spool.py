@@ -294,19 +294,24 @@ class Spool:
         """Which of the files under its UID it is to be. None if it has nothing to add to those.
 
         The same picture replaces itself, since its header may have been corrected, and a whole file replaces a damaged
-        one. Another picture replaces nothing: the first may be the one with the finding.
+        one. Another picture replaces nothing: the first may be the one with the finding. Nor is an image replaced
+        that was answered and has been deleted since, as nothing tells whether this is the same picture.
         """
         paths = {each.variant: image_path(self.site, arrival.study, each.uid, each.variant) for each in own}
         for instance in (each for each in own if each.sha256 == arrival.sha256):
             return None if paths[instance.variant].is_file() else instance.variant
         if not own or not arrival.is_image:
             return 0
+        answers = select(Answer.image).join(Report).where(Report.study_id == own[0].study_id, Report.current)
+        with self.site.ledger.reading() as session:
+            answered = {self.site.root / name for name in session.scalars(answers.where(Answer.status != REFUSED))}
         picture = _picture(arrival.content)
         for instance in own:
             stored, in_its_series = _picture(paths[instance.variant]), instance.series_uid == arrival.series
             if stored is not None and picture is None and in_its_series:
                 return None
-            if instance.withdrawn or (in_its_series if stored is None else _is_same_picture(stored, picture)):
+            is_damaged = stored is None and paths[instance.variant] not in answered
+            if instance.withdrawn or (is_damaged and in_its_series) or _is_same_picture(stored, picture):
                 return instance.variant
         return max(paths) + 1
 
