@@ -12,9 +12,10 @@ from demur.results.any_model import read_results
 from demur.results.context import Context
 from demur.site.commissioning import labelled_outputs
 from demur.site.importing import import_reads, with_followers
-from demur.site.worklist import question_of, save_read
+from demur.site.worklist import BLIND, question_of, save_read
 from demur.system.errors import DemurError
 from demur.targets import Target
+from demur.uncertainty.sample import UNGRADABLE
 from samples import STORED, run_cli
 from ward import HEALTHY, ILL, Ward, image, new_site
 
@@ -155,3 +156,24 @@ def test_an_imported_grade_answers_what_follows_from_it(grade, dr, referable):
     followers = [Target(name, grade_column="dr_grade", from_grade=n) for n, name in enumerate(("dr", "referable"), 1)]
     targets = [Target("dr_grade", 5, 1), *followers, Target("amd")]
     assert with_followers({"dr_grade": grade}, targets) == {"dr_grade": grade, "dr": dr, "referable": referable}
+
+
+@pytest.mark.parametrize(("first", "label"), [("1", 1), ("ungradable", UNGRADABLE)])
+def test_a_study_awaits_its_blind_read_until_each_side_has_a_row(imported, ward, first, label):
+    left = f"accession,side,fracture,reader\nA3,L,{first},Dr Ames\n"
+    assert "Imported 1 read" in imported(left, "--blind")[1]
+    assert "Already in the ledger: 1" in imported(left, "--blind")[1]
+    [report] = ward.reports("A3")
+    assert (report.to_read, report.shown_as, report.audited) == (True, BLIND, False)  # which holds its delivery
+    imported("accession,side,fracture,reader\nA3,R,0,Dr Boyd\n", "--blind")
+    [report] = ward.reports("A3")
+    assert (report.to_read, report.shown_as, report.audited, report.audit_label) == (False, "finding", True, label)
+    assert labels(ward)[2:] == [label, 0]
+
+
+def test_a_study_is_no_audit_if_its_first_side_was_read_with_the_answer_in_view(imported, ward):
+    imported("accession,side,fracture,reader\nA3,L,1,Dr Ames\n", "--not-blind")
+    assert ward.reports("A3")[0].to_read
+    imported("accession,side,fracture,reader\nA3,R,0,Dr Boyd\n", "--blind")
+    [report] = ward.reports("A3")
+    assert (report.to_read, report.audited, labels(ward)[2:]) == (False, False, [None, None])

@@ -21,7 +21,7 @@ from demur.site.folder import Site, calibration_of, latest_change
 from demur.site.products import now_as_made, probabilities_of
 from demur.site.schema import Answer, ProductAnswer, Report, Study
 from demur.site.settings import Product, ProductTarget
-from demur.site.worklist import Question, asked, question_of, record_read
+from demur.site.worklist import Question, asked, covers_every_side, question_of, reads_of, record_read, standing_labels
 from demur.system.errors import DemurError
 from demur.targets import Target, contradiction
 
@@ -110,8 +110,8 @@ def import_reads(site: Site, bundle: str, path: Path, reader: str, blind: bool, 
                 except (_Fault, DemurError) as fault:
                     faults[row.number] = str(fault)
             for report, (row, labels) in reads.items() if not faults else ():
-                stored = {question_of(answer): answer.label for answer in report.answers}
-                if report.to_read or any(stored[question] != label for question, label in labels.items()):
+                stored = standing_labels(report, reads_of(session, report.study_id, bundle))
+                if labels.items() - stored.items() or (report.to_read and covers_every_side(report, stored)):
                     who, calibration = row.cells.get("reader") or reader, calibration_of(site.root, report.change)
                     record_read(session, report, calibration, labels, checked_name(who), blind, "import")
                     imported.new += 1

@@ -82,7 +82,8 @@ def _continue(session: Session, earlier: Report, draft: Draft, calibration: Cali
     report.audited = earlier.audited and any(answer.audit_label is not None for answer in report.answers)
     report.audit_label = study_label(report, calibration) if report.audited else None
     is_blind = earlier.shown_as == BLIND or (report.audited and has_new_question)
-    stays = earlier.to_read and (is_blind or earlier.outcome != "ungradable")  # a result that was late may settle it
+    # A result that was late may settle an ungradable study, unless a reader has begun on it.
+    stays = earlier.to_read and (is_blind or bool(reads) or earlier.outcome != "ungradable")
     report.to_read = stays or (has_news if reads else draft.needs_reader)
     place(report, hidden=is_blind)
 

@@ -86,18 +86,29 @@ def record_read(
     blind: bool,
     source: str,
 ) -> None:
-    """Only the first read of an image that was drawn can be its audit, since the answer is in view from then on."""
-    is_audit = blind and report.shown_as == BLIND
+    """Only the first read of an image that was drawn can be its audit, since the answer is in view from then on.
+
+    A table may give one side at a time. The study keeps its place, and its answer stays hidden, until the last.
+    """
+    reads = reads_of(session, report.study_id, report.bundle)
+    was_in_view = not report.audited and any(not read.blind and read.source != SECOND_OPINION for read in reads)
+    is_audit = blind and report.shown_as == BLIND and not was_in_view
     for answer in report.answers:
         answer.label = labels.get(question_of(answer), answer.label)
         if is_audit and answer.audit_label is None:
             not_judged = question_of(answer) in labels and answer.label is None
             answer.audit_label = UNGRADABLE if not_judged else answer.label
-    if is_audit:
-        report.audited, report.audit_label = True, study_label(report, calibration)
-    report.to_read = False
-    place(report, hidden=False)
+    if covers_every_side(report, [*standing_labels(report, reads), *labels]):
+        if is_audit:
+            report.audited, report.audit_label = True, study_label(report, calibration)
+        report.to_read = False
+        place(report, hidden=False)
     _keep(session, report, labels, reader, blind, source)
+
+
+def covers_every_side(report: Report, answered: Collection[Question]) -> bool:
+    """Whether each knee, eye or limb that a reader is asked about has an answer."""
+    return {(answer.image, answer.instance) for answer in asked(report)} <= {question[:2] for question in answered}
 
 
 def _keep(
