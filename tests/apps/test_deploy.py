@@ -16,10 +16,12 @@ from clinic import BORN, BUNDLES, DEPLOY_PYTHON, need, run_app, save_sample, sav
 from demur.anatomy.suitability import Suitability
 from demur.apps.deploy.results import read_selection, write_folder_results
 from demur.bundle.folder import Bundle
+from demur.data.sources import load_inputs, load_labelled
 from demur.pacs.sources import select
 from demur.system.console import NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
+from ward import note
 
 # Starting takes far longer than a study does, so one process runs the app three times.
 THREE_RUNS = """
@@ -191,3 +193,27 @@ def test_the_app_of_an_exported_bundle_requires_onnx_runtime(tmp_path):
 
     app = write_app(Bundle(STORED / "bone_exported_3"), tmp_path / "app")
     assert f"onnxruntime=={version('onnxruntime')}" in (app / "requirements.txt").read_text().split()
+
+
+def test_an_image_that_a_note_rejects_is_left_out_of_a_folder_on_every_route(shipped, tmp_path):
+    folder = tmp_path / "in"
+    kept = save_study_image(folder / "kept", knee(0, "L"), ImageLaterality="L")
+    wrong = save_study_image(folder / "wrong", knee(4, "R"), ImageLaterality="R")
+    lateral = save_study_image(folder / "lateral", knee(4, "R"), ImageLaterality="R", ViewPosition="LL")
+    (folder / "notes").mkdir()
+    note(*map(pydicom.dcmread, (wrong, lateral))).save_as(folder / "notes/rejection")
+
+    assert predict(shipped, [folder], tmp_path / "predicted").image.tolist() == [kept.as_posix()]
+    assert [case.path for case in load_inputs([kept, wrong, folder / "notes/rejection"], shipped.targets)] == [kept]
+    reading = read_selection(shipped, folder, select(folder, Suitability.of(shipped.bundle)))
+    assert [image.name for image in reading.results.images] == ["kept"]
+    assert reading.selection.passed_over["wrong"] == "a rejection note takes it back"
+
+    note(pydicom.dcmread(kept), title="113000").save_as(folder / "notes/of interest")
+    corrected = pydicom.dcmread(wrong)
+    corrected.PatientID = "P8"
+    corrected.save_as(folder / "corrected")
+    (folder / "labels.csv").write_text("image,kl\nkept,0\nwrong,4\ncorrected,4\n")
+    for data in (folder, folder / "labels.csv"):
+        for cases in (load_labelled(data, shipped.targets), load_inputs([data], shipped.targets)):
+            assert [case.image for case in cases] == ["kept", "corrected"]

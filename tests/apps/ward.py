@@ -18,6 +18,7 @@ from sqlalchemy import select, update
 from clinic import NAME, program
 from demur.bundle.folder import Bundle
 from demur.data.cases import Case
+from demur.imaging.rejections import REJECTIONS
 from demur.inference.calibrating import calibrate
 from demur.inference.loading import load_predictor
 from demur.site.audits import review
@@ -25,7 +26,7 @@ from demur.site.demo import Scene
 from demur.site.folder import create_site
 from demur.site.reporter import Reporter
 from demur.site.schema import Delivery, Report
-from demur.site.spool import REJECTIONS, Spool
+from demur.site.spool import Spool
 from demur.site.status import status_of
 from demur.site.worklist import asked, question_of, reads_of, save_read
 from demur.uncertainty import Plan, Promises

@@ -8,9 +8,9 @@ import pytest
 from pydicom.sr.codedict import codes
 from pypdf import PdfReader
 
+from demur.imaging.rejections import REJECTIONS
 from demur.site.commissioning import commission
 from demur.site.schema import Change
-from demur.site.spool import REJECTIONS
 from samples import run_cli
 from ward import HEALTHY, ILL, Ward, assert_valid, image, new_site, note, values
 

@@ -23,6 +23,7 @@ from demur.imaging import find_images
 from demur.imaging.memory import InMemory, in_memory
 from demur.imaging.own_files import is_own_figure, is_own_file, is_own_picture
 from demur.imaging.reading import read_header
+from demur.imaging.rejections import REJECTED, left_out_by_notes
 from demur.system.console import count, say, warn
 from demur.system.errors import DemurError
 from demur.targets import Target
@@ -41,7 +42,7 @@ def load_labelled(data: str | os.PathLike[str], targets: Sequence[Target]) -> li
     """The cases of a label table, a folder that holds one, or a layout that needs none."""
     data = _existing(data)
     table = _table_at(data)
-    cases = _labelled_table(table, targets) if table else _laid_out(data, targets)
+    cases = _not_rejected(_labelled_table(table, targets) if table else _laid_out(data, targets), [data])
     if not any(case.labels for case in cases):
         names = " or ".join(f'"{target.name}"' for target in targets)
         needs = f"a column {names} with at least one value" if table else f"labels or boxes of {names}"
@@ -62,9 +63,19 @@ def load_inputs(inputs: Sequence[str | os.PathLike[str] | InMemory], targets: Se
             cases.append(replace(named_case(Path(source.name), source.name), in_memory=source))
         elif source not in own_results:
             cases += _cases_at(source, targets)
-    if not cases:
+    if not (cases := _not_rejected(cases, paths)):
         raise DemurError(f"there are no images in {', '.join(map(str, paths))}")
     return with_named_patients(_named_apart(cases), [path if path.is_dir() else path.parent for path in paths])
+
+
+def _not_rejected(cases: list[Case], given: Sequence[Path]) -> list[Case]:
+    """Without rejection notes, and the images that they take back. A folder's label table need not list its notes."""
+    folders = [path.parent if path.stem.lower() == "labels" and path.is_file() else path for path in given]
+    beside = (path for folder in folders if folder.is_dir() for path in folder.rglob("*"))
+    left_out = left_out_by_notes([case.path for case in cases if not case.in_memory], beside)
+    if rejected := [path for path, reason in left_out.items() if reason == REJECTED]:
+        warn(f"left out {count(len(rejected), 'image')} that a rejection note takes back; the first is {min(rejected)}")
+    return [case for case in cases if case.in_memory or case.path not in left_out]
 
 
 def _cases_at(path: Path, targets: Sequence[Target]) -> list[Case]:

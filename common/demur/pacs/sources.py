@@ -16,6 +16,7 @@ from pydicom.sr.coding import Code
 from demur.anatomy.suitability import BODY_PARTS, Suitability
 from demur.data.cases import Case, with_header
 from demur.imaging.dicom_header import discreetly, header_of, issuer_of, items, text, words
+from demur.imaging.rejections import left_out_by_notes
 from demur.inference.predictor import Refusal
 from demur.pacs.content_items import elements, joined
 from demur.system.console import printable
@@ -192,8 +193,13 @@ def select(folder: Path, suitability: Suitability) -> Selection:
     """
     selection = Selection()
     first: dict[str, Path] = {}
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    left_out = left_out_by_notes(files)
+    for path in files:
         name = printable(path.relative_to(folder).as_posix())
+        if path in left_out:
+            selection.passed_over[name] = left_out[path]
+            continue
         try:
             header = read_header(path)
         except NotAnImage as error:

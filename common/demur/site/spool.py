@@ -15,16 +15,17 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset, dcmread
 from pydicom.filereader import read_dataset, read_preamble
-from pydicom.uid import UID, DeflatedExplicitVRLittleEndian, KeyObjectSelectionDocumentStorage
+from pydicom.uid import UID, DeflatedExplicitVRLittleEndian
 from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from demur.anatomy.suitability import Suitability
 from demur.bundle.folder import Bundle
 from demur.imaging import Header, UnreadableImage, read_image
-from demur.imaging.dicom_header import discreetly, header_of, issuer_of, items, text
+from demur.imaging.dicom_header import discreetly, header_of, issuer_of, text
 from demur.imaging.memory import InMemory
 from demur.imaging.picture import MANUFACTURER
+from demur.imaging.rejections import rejected_by
 from demur.pacs.sources import NotAnImage, has_other_number, pack_filing, read_header, unpack_filing
 from demur.site.folder import Site
 from demur.site.ledger import forget_in_copy
@@ -36,13 +37,6 @@ from demur.uncertainty.decision import REFUSED
 
 MEGABYTE = 1_000_000
 DAY = 86_400
-REJECTIONS = {
-    "113001": "Rejected for Quality Reasons",
-    "113037": "Rejected for Patient Safety Reasons",
-    "113038": "Incorrect Modality Worklist Entry",
-    "113039": "Data Retention Policy Expired",
-}
-"""The titles, in DICOM's own scheme, that make a key object selection a rejection note (IHE IOCM)."""
 
 _UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
 _LONGEST_UID = 256  # DICOM allows 64 characters, and a database's index some more
@@ -89,25 +83,6 @@ class _Arrival:
     @property
     def is_image(self) -> bool:
         return "Rows" in self.header or "Image Storage" in UID(self.sop_class).name
-
-    @property
-    def rejected(self) -> list[tuple[str, str]]:
-        """If it is a rejection note, the UIDs of the study and of each object that it takes back."""
-        if self.sop_class != KeyObjectSelectionDocumentStorage:
-            return []
-        if not any(text(title, "CodeValue") in REJECTIONS for title in items(self.header, "ConceptNameCodeSequence")):
-            return []
-        studies = {
-            text(each, "ReferencedSOPInstanceUID"): text(study, "StudyInstanceUID")
-            for study in items(self.header, "CurrentRequestedProcedureEvidenceSequence")
-            for series in items(study, "ReferencedSeriesSequence")
-            for each in items(series, "ReferencedSOPSequence")
-        }
-        listed = [
-            each for item in items(self.header, "ContentSequence") for each in items(item, "ReferencedSOPSequence")
-        ]
-        uids = dict.fromkeys([*studies, *(text(each, "ReferencedSOPInstanceUID") for each in listed)])
-        return [(studies.get(uid) or self.study, uid) for uid in uids if uid]
 
 
 def _inflates_beyond(content: bytes, limit: int) -> bool:
@@ -333,7 +308,7 @@ class Spool:
 
     def _enter(self, arrival: _Arrival, variant: int, caller: str, moved: Sequence[tuple[str, str]] = ()) -> list[Path]:
         now, answers = time.time(), answers_in_report(self.site.settings.products, arrival.header)
-        rejected = arrival.rejected
+        rejected = rejected_by(arrival.header)
         with self.site.ledger.writing() as session:
             study = self._study(session, arrival.study)
             is_new, instance = not study.instances, self._instance(study, arrival.uid, variant)

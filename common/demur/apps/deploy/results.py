@@ -9,6 +9,7 @@ from pydicom.uid import UID
 from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case, with_header
 from demur.imaging.reading import read_header as what_is_left_of_header
+from demur.imaging.rejections import REJECTED
 from demur.inference.overlay import Overlays
 from demur.inference.predictor import Refusal
 from demur.inference.reader import Reader, Results
@@ -34,7 +35,8 @@ class FolderResults:
 
 
 def read_selection(reader: Reader, folder: Path, selection: Selection) -> FolderResults:
-    entries = [_unread(Case(name, folder / name), reader.predictor.suitability) for name in selection.passed_over]
+    standing = [name for name, reason in selection.passed_over.items() if reason != REJECTED]
+    entries = [_unread(Case(name, folder / name), reader.predictor.suitability) for name in standing]
     unread = [entry for entry in entries if entry and not entry.header.is_own_result]
     return FolderResults(selection, reader.run([*selection.cases, *unread]))
 
