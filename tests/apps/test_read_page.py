@@ -14,6 +14,7 @@ from clinic import save_sample, save_study_image, served
 from demur.anatomy.evidence import Evidence, Measurement
 from demur.apps.web import offered_bundles, web_app
 from demur.pages.display import shown_studies
+from demur.results.record import StudyDecision
 from demur.synthetic.bones import draw_bone
 from demur.synthetic.retinas import draw_retina
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
@@ -311,3 +312,33 @@ def test_examples_are_one_tap_away_on_a_phone(address, phone):
     phone.locator(".entry", has_text="SYNTHETIC-L2").tap()
     expect(phone.locator("#study")).to_have_text("Patient SYNTHETIC-L2")
     assert fits_its_width(phone) and phone.locator("canvas").bounding_box()["width"] == 390
+
+
+@pytest.mark.slow
+def test_no_study_is_clear_while_a_file_of_the_batch_has_not_reached_the_server(address, page, limbs, monkeypatch):
+    monkeypatch.setattr("demur.results.record.decide_study", lambda *_: StudyDecision("clear", "accepted"))
+
+    def expect_outcome(outcome, verdict):
+        expect(page.locator(".entry .badge").first).to_contain_text(verdict, timeout=10_000)
+        with page.expect_download() as download:
+            page.click("#download [name=outcomes]")
+        assert set(pd.read_csv(download.value.path()).outcome) == {outcome}
+
+    start(page, address, files=limbs[:1])
+    settle(page)
+    expect_outcome("clear", "Nothing found")
+    page.set_input_files("#files", {"name": "large.png", "mimeType": "image/png", "buffer": bytes(5_100_000)})
+    expect_outcome("unsure", "Needs a reader")
+    expect(page.locator("#answers")).to_contain_text("1 file of the batch")
+    page.click("#queue [name=dismiss]")
+    expect_outcome("clear", "Nothing found")
+
+    for fail, said in ((lambda r: r.abort(), "could not be sent"), (lambda r: r.fulfill(status=502), "server failed")):
+        page.route(UPLOADS, lambda r, _, fail=fail: fail(r) if r.request.method == "POST" else r.fallback())
+        page.set_input_files("#files", limbs[1])
+        expect(page.locator("body")).to_contain_text(said)
+        expect_outcome("unsure", "Needs a reader")
+        page.unroute(UPLOADS)
+    page.get_by_role("button", name="Try again").click()
+    expect(page.locator(".entry")).to_have_count(2)
+    expect_outcome("clear", "Nothing found")

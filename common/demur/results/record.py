@@ -173,11 +173,11 @@ class StudyDecision(NamedTuple):
     status: str
     reason: str = ""
 
-    def if_void(self) -> "StudyDecision":
-        """A void study is never clear, and never accepted."""
+    def referred(self, reason: str) -> "StudyDecision":
+        """Neither clear nor accepted, as a void study never is."""
         if self.status != ACCEPTED:
             return self
-        return StudyDecision("unsure" if self.outcome == "clear" else self.outcome, REFERRED, NO_PROMISE)
+        return StudyDecision("unsure" if self.outcome == "clear" else self.outcome, REFERRED, reason)
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ class StudyResult:
         return cls(tuple(images), calibration, validity, decided, decided).under(validity)
 
     def under(self, validity: Validity) -> "StudyResult":
-        decision = self.by_thresholds.if_void() if validity.validated == VOID else self.by_thresholds
+        decision = self.by_thresholds.referred(NO_PROMISE) if validity.validated == VOID else self.by_thresholds
         return replace(self, validity=validity, decision=decision)
 
     @property

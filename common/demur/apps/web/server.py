@@ -132,24 +132,24 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
         return {"state": "read"}
 
     @routes.get("/{key}")
-    def studies(key: str) -> Response:
+    def studies(key: str, unread: int = 0) -> Response:
         if not len(batch := batches[key]):
             return JSONResponse({"model": "", "warnings": [], "grouping": "", "studies": []})
-        results, grouping = batch.results()
+        results, grouping = batch.results(unread=unread)
         about = {"model": results.context.model, "warnings": results.context.warnings, "grouping": grouping}
         return JSONResponse(about | {"studies": shown_studies(results.studies)})
 
     @routes.get("/{key}/{name}.csv")
-    def table(key: str, name: Literal["outcomes", "predictions", "measurements", "boxes"]) -> Response:
-        results = batches[key].results()[0]
+    def table(key: str, name: Literal["outcomes", "predictions", "measurements", "boxes"], unread: int = 0) -> Response:
+        results = batches[key].results(unread=unread)[0]
         return Response(csv_text(getattr(results, "table" if name == "predictions" else name)), media_type="text/csv")
 
     @routes.post("/{key}/page.pdf")
-    def page(key: str, files: list[UploadFile], names: Annotated[list[str], Form()]) -> Response:
+    def page(key: str, files: list[UploadFile], names: Annotated[list[str], Form()], unread: int = 0) -> Response:
         """Of the study whose files these are, by their `names` in the batch."""
         with as_cases(files) as cases:
             results = batches[key].results(
-                [replace(case, image=name) for case, name in zip(cases, names, strict=False)]
+                [replace(case, image=name) for case, name in zip(cases, names, strict=False)], unread
             )[0]
             sent = {case.image for case in results.cases}
             study = next((each for each in results.studies if {image.name for image in each.images} == sent), None)

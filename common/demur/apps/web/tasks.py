@@ -21,6 +21,7 @@ from demur.imaging.reading import read_header
 from demur.inference.loading import Loader
 from demur.inference.reader import Reader, Results
 from demur.results.record import ImageResult
+from demur.system.console import count
 from demur.system.errors import DemurError
 
 
@@ -128,8 +129,13 @@ class Batch:
                 raise DemurError(f"a batch holds at most {MOST_IN_A_BATCH:,} images; use `demur predict` for more")
             self._images.setdefault(image.name, image.without_maps())
 
-    def results(self, cases: Sequence[Case] = ()) -> tuple[Results, str]:
-        """Also the rule by which files' names gave their patients, if any did. `cases` are for drawing."""
+    def results(self, cases: Sequence[Case] = (), unread: int = 0) -> tuple[Results, str]:
+        """Also the rule by which files' names gave their patients, if any did.
+
+        Args:
+            cases: for drawing.
+            unread: how many files the page has that have not come. Each may be of any study, so none is accepted.
+        """
         with self._lock:
             images = list(self._images.values())
         if not images:
@@ -139,7 +145,12 @@ class Batch:
         patients = patients_in(paths, common_folder([path.parent for path in paths])) if paths else []
         patient_of = dict(zip(names, patients, strict=True))
         images = [replace(image, patient=patient_of.get(image.name, image.patient)) for image in images]
-        return self.reader.conclude(images, cases), rule_in_words(patients, names)
+        results = self.reader.conclude(images, cases)
+        if unread:
+            reason = f"{count(unread, 'file')} of the batch, which may be of this study, must still be read"
+            studies = [replace(each, decision=each.decision.referred(reason)) for each in results.studies]
+            results = replace(results, studies=studies)
+        return results, rule_in_words(patients, names)
 
     def __len__(self) -> int:
         return len(self._images)

@@ -49,6 +49,12 @@ export class Batch {
     return [...this.items.values()].filter(({ state }) => states.includes(state));
   }
 
+  /** Where to ask for results. A file that the server lacks may be of any study, so it is told how many there are. */
+  resultsAt(path = "") {
+    const unread = this.having("waiting", "reading", "failed").length;
+    return `/batches/${this.key}${path}${unread ? `?unread=${unread}` : ""}`;
+  }
+
   /**
    * Add files. Another file of a name that is taken gets a number. Only its content tells that it is the same one:
    * two patients' IM0001 often have one size and one time.
@@ -164,16 +170,19 @@ export class Batch {
     this.key ||= (await requestJson(`/batches?${task}`, { method: "POST", signal })).batch;
     this.remember();
     let due = 0;
-    do {
+    // The list comes first, so that no study is still shown as clear if the first upload fails.
+    for (;;) {
+      const asked = this.resultsAt();
+      if (performance.now() > due || !this.having("waiting").length) {
+        const start = performance.now();
+        this.answers = await requestJson(asked, { signal });
+        due = start + 6 * (performance.now() - start); // so that listing a long batch takes little time from reading it
+      }
       const waiting = this.having("waiting");
       const item = waiting.find(({ name }) => TABLE.test(name)) ?? waiting[0];
       if (item) await this.#read(item, signal);
-      if (performance.now() > due || !this.having("waiting").length) {
-        const start = performance.now();
-        this.answers = await requestJson(`/batches/${this.key}`, { signal });
-        due = start + 6 * (performance.now() - start); // so that listing a long batch takes little time from reading it
-      }
-    } while (this.having("waiting").length);
+      else if (asked === this.resultsAt()) return;
+    }
   }
 
   /** @param {Item} item @param {AbortSignal} signal */

@@ -41,6 +41,7 @@ export function queueOf(batch) {
     .map(({ name, fault }) => paragraph("error quiet", `${name} was not read: ${fault}.`));
   const more = failed.length > 3 && paragraph("error quiet", `${count(failed.length - 3, "more file")} were not read.`);
   const dismiss =
-    failed.length && button({ className: "small", name: "dismiss", onclick: () => batch.cancel(failed) }, "Dismiss");
+    failed.length &&
+    button({ className: "small", name: "dismiss", onclick: () => batch.cancel(failed) }, "Remove from the batch");
   return [...(pending.length ? progress : []), ...faults, more, dismiss];
 }

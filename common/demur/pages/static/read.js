@@ -193,7 +193,7 @@ function show() {
   fill(byId("queue"), ...queueOf(batch));
   fill(byId("filters"), ...filters(studies));
   const links = ["outcomes", "predictions", "measurements", "boxes"].map((name) => {
-    const href = `/batches/${batch.key}/${name}.csv`;
+    const href = batch.resultsAt(`/${name}.csv`);
     /** @param {Event} event */
     const onclick = (event) => {
       event.preventDefault();
@@ -226,7 +226,7 @@ const printStudy = () =>
       body.append("files", batch.file(image));
       body.append("names", image);
     }
-    await download("study.pdf", `/batches/${batch.key}/page.pdf`, { method: "POST", body });
+    await download("study.pdf", batch.resultsAt("/page.pdf"), { method: "POST", body });
   });
 
 /** @type {import("./keys.js").Binding[]} */
