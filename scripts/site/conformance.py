@@ -7,13 +7,13 @@ from pathlib import Path
 from pydicom.datadict import dictionary_description
 from pydicom.uid import UID
 
+from demur.imaging.rejections import REJECTIONS
 from demur.pacs import KINDS
 from demur.pacs.objects import IMPLEMENTATION_UID, SERIES_NUMBERS
 from demur.pacs.sources import ALWAYS_COPIED, COPIED_IF_PRESENT
 from demur.report.names import markdown
 from demur.site import dicomweb, node, sender
 from demur.site.settings import Node, Results
-from demur.site.spool import REJECTIONS
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "conformance.md"
 _SERIES_OF_KINDS = {"report": "study", "overlay": "overlay", "pdf": "page", "rejection": "rejection"}

@@ -63,6 +63,7 @@ def ran(shipped, tmp_path_factory):
     return SimpleNamespace(folder=tmp_path, status=ended.returncode, log=ended.stdout + ended.stderr)
 
 
+@pytest.mark.slow
 def test_every_file_of_a_study_is_read_or_accounted_for(ran):
     study, out = ran.folder / "study", ran.folder / "out"
     assert "Read 2 images, refused 1 and passed over 9 files" in ran.log
@@ -158,6 +159,7 @@ def test_each_bundle_picks_its_own_kind_of_image(bundle, suitable, tmp_path):
     assert {case.image for case in select(tmp_path, Suitability.of(Bundle.find(bundle))).cases} == suitable
 
 
+@pytest.mark.slow
 def test_the_packager_accepts_the_folder_up_to_the_call_to_docker(tmp_path):
     need(DEPLOY_PYTHON.is_file(), "the MONAI Deploy App SDK", "make deploy")
     app, demur = tmp_path / "app", Path(sys.executable).with_name("demur")

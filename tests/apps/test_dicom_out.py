@@ -61,7 +61,8 @@ def test_the_report_says_what_the_table_says(written):
 
     boxes = pd.read_csv(out / "boxes.csv")
     sure = boxes[boxes.label.isin(table.target) & (boxes.score >= 0.6)][["x1", "y1", "x2", "y2"]]
-    outlines = [np.take(item.GraphicData, [0, 1, 4, 5]) for item in items(report) if item.ValueType == "SCOORD"]
+    drawn = [item.GraphicData for item in items(report) if item.ValueType == "SCOORD"]
+    outlines = [np.take(points, [0, 1, 4, 5]) for points in drawn if len(points) > 4]  # a width has only its two ends
     assert all(any(np.allclose(box, outline, atol=0.01) for outline in outlines) for box in sure.to_numpy())
 
 

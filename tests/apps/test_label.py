@@ -30,7 +30,7 @@ def studies(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site") / "studies"
     for number in range(20):
         save_png(folder / f"{number:02}.png", knee(number / 5, seed=number))
-    save_study_image(folder / "00.DCM", knee(), PatientID="P1")
+    save_study_image(folder / "00.DCM", knee(), PatientID="P1", StudyInstanceUID="2.25.11")
     save_sample("knee_kl", folder / "films" / "both")
     (folder / "broken.png").write_bytes(b"")
     (folder / "link.png").symlink_to(save_png(folder.parent / "outside.png", knee()))

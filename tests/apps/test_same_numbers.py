@@ -62,6 +62,7 @@ def test_monai_label(case, tmp_path):
     assert_same(of_answers(answer["answers"]), expected)
 
 
+@pytest.mark.slow
 def test_the_packaged_deploy_app_alone_and_with_no_network(case, tmp_path):
     need(DEPLOY_PYTHON.is_file(), "the MONAI Deploy App SDK", "make deploy")
     from demur.apps.deploy.packaging import write_app

@@ -34,6 +34,7 @@ def upload(server, *files, **options):
     return requests.post(f"{server.address}/read/knee_kl", files=[("files", file) for file in files], **options)
 
 
+@pytest.mark.slow
 def test_a_script_gets_answers_tables_and_eight_overlays(server, picture, tmp_path):
     film = save_sample("knee_kl", tmp_path / "film.dcm")
     names = ["=1+1.png", "same.png", "same.png", *(f"{number}.png" for number in range(5))]
@@ -154,6 +155,7 @@ def test_a_busy_port_is_one_line(server, capsys):
     assert "is in use or not allowed; choose another with --port" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_line_imports_no_app_until_it_runs():
     code = "import sys, demur.cli; print(*{'torch', 'numpy', 'fastapi', 'pydicom'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

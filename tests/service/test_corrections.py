@@ -151,6 +151,7 @@ def test_a_read_from_a_table_does_not_follow_an_image_to_the_other_side(ward, tm
     assert (report.audited, report.to_read, report.answers[0].side, report.answers[0].label) == (False, True, "R", None)
 
 
+@pytest.mark.slow
 def test_a_read_of_an_image_that_was_withdrawn_after_a_look_does_not_certify(live):
     with live.site.ledger.writing() as session:  # as it was before commissioning
         session.delete(session.get(Change, 2))

@@ -81,6 +81,7 @@ def test_commissioning_is_recorded_and_needs_no_images(commissioned, live, capsy
     assert entry.calibration in capsys.readouterr().err and live.status.state == "shadow"
 
 
+@pytest.mark.slow
 def test_a_model_that_is_no_better_than_chance_here_stays_in_shadow(live):
     with live.site.ledger.writing() as session:
         session.delete(session.get(Change, 2))
@@ -208,6 +209,7 @@ def test_commissioning_mirrors_as_adapting_does(live):
     assert calibration.mirrored == all(output.mirror is not None for output in outputs) == (not symmetric)
 
 
+@pytest.mark.slow
 def test_commissioning_while_live_takes_only_the_reads_that_the_lowest_chance_would_have_drawn(live):
     live.receive_usual("usual", 20)
     live.receive_usual("new", 20, Manufacturer="Zenith")

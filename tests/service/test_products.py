@@ -72,6 +72,7 @@ def scores(report):
     return [(answer.side, answer.row["p1"] and round(100 * answer.row["p1"])) for answer in report.answers]
 
 
+@pytest.mark.slow
 def test_a_result_may_come_before_its_images_after_them_twice_or_never(acme, monkeypatch):
     first = result("before", group(90), group(5, finding=Code("87642003", "SCT", "Dislocation")))
     acme.receive(first, image("after"), image("never"), result("never", group(1), manufacturer="Another"))

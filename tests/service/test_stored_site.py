@@ -89,6 +89,7 @@ def test_a_stored_site_that_was_live_and_had_an_alarm_gives_its_status_and_its_t
         pd.testing.assert_frame_equal(new[list(old)], old, obj=path.name)
 
 
+@pytest.mark.slow
 def test_a_stored_site_goes_on_with_its_worklist_and_with_new_studies(tmp_path):
     ward = Ward(Site.open(shutil.copytree(STORED / "site_alarmed_1/site", tmp_path / "site")))
     with ward.site.ledger.reading() as session:

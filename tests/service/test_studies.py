@@ -126,6 +126,7 @@ def test_own_results_and_later_documents_change_nothing(band, tmp_path):
     assert (status_of(ward.site).studies, len(ward.outbox())) == (1, 2)
 
 
+@pytest.mark.slow
 def test_each_study_goes_to_the_bundles_that_it_suits(band, tmp_path):
     ward = Ward(new_site(tmp_path / "site", [band, write_bundle(tmp_path / "limbs", ["HAND", "FOOT"])]))
     ward.receive(*(image(part, BodyPartExamined=part) for part in ("HAND", "FOOT", "CHEST")))

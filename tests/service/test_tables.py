@@ -52,6 +52,7 @@ def test_a_read_that_saw_the_answer_never_calibrates(imported, ward):
     assert (labels(ward, "label")[0], labels(ward)[0], ward.status.blind_reads) == (1, None, 0)
 
 
+@pytest.mark.slow
 def test_a_correction_must_be_asked_for_and_leaves_the_audit_as_it_was(imported, ward):
     imported("accession,fracture,reader\nA1,1,Dr Ames\n", "--blind")
     status, said = imported("accession,fracture,reader\nA1,0,Dr Boyd\n", "--blind")

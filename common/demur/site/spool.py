@@ -25,7 +25,7 @@ from demur.imaging import Header, UnreadableImage, read_image
 from demur.imaging.dicom_header import discreetly, header_of, issuer_of, text
 from demur.imaging.memory import InMemory
 from demur.imaging.picture import MANUFACTURER
-from demur.imaging.rejections import REJECTIONS, rejected_by  # noqa: F401, as the conformance statement lists them
+from demur.imaging.rejections import rejected_by
 from demur.pacs.sources import NotAnImage, has_other_number, pack_filing, read_header, unpack_filing
 from demur.site.folder import Site
 from demur.site.ledger import forget_in_copy
