@@ -194,12 +194,14 @@ def run(words, monkeypatch, capsys):
         assert words[0] == "export", f"nothing runs: {text}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=name_of)
 def test_the_commands_of_a_page_work_in_their_order(page, at_desk, monkeypatch, capsys):
     for words in commands_of(page):
         run(words, monkeypatch, capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_the_python_of_a_page_runs(page, at_desk):
     if "highdicom" in page.read_text(encoding="utf-8"):

@@ -17,13 +17,13 @@ from demur.handlers import CheckpointHandler
 from demur.system.files import read_json
 from samples import TINY, run_cli
 
+pytestmark = pytest.mark.slow
+
 SMALL = (*TINY, "--set", "drawn_patients=60", "--set", "score_test=false", "--epochs", "3")
 KILL_AT = """
 import os, signal, sys
 from demur.cli import main
 from demur.handlers import GradientHandler
-
-pytestmark = pytest.mark.slow
 
 step, fsync = GradientHandler.__call__, os.fsync
 

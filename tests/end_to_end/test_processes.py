@@ -17,6 +17,8 @@ from demur.data import write_drawn_bones, write_drawn_knees, write_drawn_retinas
 from demur.system.files import read_json
 from samples import STORED, TINY_BONES, TINY_EYES, run_cli
 
+pytestmark = pytest.mark.slow
+
 # Nothing here is random, rounded to bfloat16 or normalised by the batch, so two processes take the steps of one.
 STEADY_KNEES = {
     **{"preset": "demo", "backbone": "test_convnext", "stage": 2, "image_size": [32, 64], "epochs": 2},
@@ -26,8 +28,6 @@ STEADY_KNEES = {
 JOBS = """
 import json, os, sys
 from demur.cli import main
-
-pytestmark = pytest.mark.slow
 
 def note(what, detail):
     os.write(1, f"{what} {os.environ['RANK']} {detail}{chr(10)}".encode())  # in one piece, as both share the pipe
