@@ -322,7 +322,9 @@ def test_the_keyboard_alone_labels_a_limb_and_no_key_loses_an_answer(page, limbs
     assert chosen(page) == []  # a fracture does not outlast its only box
     press(page, "d", "w", "w", "Shift+ArrowRight", "n")
     expect(page.locator("dialog")).to_contain_text("have not been saved")
-    press(page, "Enter", "1", "0", "?", "Enter")  # the dialog's first choice is to stay
+    press(page, "Enter")  # the dialog's first choice is to stay
+    expect(page.locator("dialog")).to_have_count(0)
+    press(page, "1", "0", "?", "Enter")
 
     label = stored(tmp_path)[image]
     assert (label.annotator, label.sides[0].labels) == ("Dr O\u2019Brien", {"fracture": 1, "implant": 0})

@@ -42,7 +42,7 @@ export function bindKeys(bindings) {
 /** @param {KeyboardEvent} event */
 function belongsToControl({ target, key }) {
   if (!(target instanceof HTMLElement)) return false;
-  if (target.closest("dialog")) return true;
+  if (target.closest("dialog[open]")) return true;
   if (target.matches("[type=range]")) return key.startsWith("Arrow");
   if (target.matches("button, a, summary, [type=checkbox]")) return key === "Enter" || key === " ";
   if (target.matches("input, select, textarea") && key === "Escape") target.blur();
