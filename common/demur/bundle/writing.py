@@ -211,6 +211,7 @@ def write_trained_card(
         *(["| target | metric | value (95% interval) |", "|---|---|---|", *results] if test else ["Not scored."]),
         "\n## Training\n",
         f"The weights are those of epoch {training['best_epoch']} of {training['epochs']}.",
+        f"Training took {training['cpu_hours']:g} CPU hours.",
         f"The card of the shipped `{bundle.name}` describes the method, and where it departs from its paper.\n",
         "| setting | value |\n|---|---|",
         *(f"| `{key}` | {value} |" for key, value in settings.items()),

@@ -26,6 +26,7 @@ class Epoch:
     number: int
     ended: float
     metrics: dict[str, float]
+    cpu_seconds: float = 0.0
 
 
 class CheckpointHandler:
@@ -60,6 +61,7 @@ class CheckpointHandler:
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
         self._losses: list[float] = []
+        self._cpu_time = 0.0
         self._stopping: EarlyStopping | None = None
         self._plateau: ReduceLROnPlateau | None = None
         if halve_after:
@@ -78,6 +80,7 @@ class CheckpointHandler:
         if self.stop_after:
             self._stopping = EarlyStopping(self.stop_after, lambda _: self._merit(self.history[-1]), trainer)
             self._stopping.logger.setLevel(logging.WARNING)
+        trainer.add_event_handler(Events.STARTED, self._cpu_seconds)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._losses.clear)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._count)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save)
@@ -104,6 +107,11 @@ class CheckpointHandler:
         value = epoch.metrics[f"val_{self.evaluator.state.key_metric_name}"]
         return -math.inf if math.isnan(value) else value
 
+    def _cpu_seconds(self) -> float:
+        """Those of this process since the last call."""
+        before, self._cpu_time = self._cpu_time, time.process_time()
+        return self._cpu_time - before
+
     def _count(self, trainer: SupervisedTrainer) -> None:
         self._losses.append(trainer.state.output["loss"].item())
 
@@ -117,7 +125,7 @@ class CheckpointHandler:
     def _save(self, trainer: SupervisedTrainer) -> None:
         metrics = {f"val_{name}": float(value) for name, value in self.evaluator.state.metrics.items()}
         metrics |= {"train_loss": fmean(self._losses), "learning_rate": trainer.optimizer.param_groups[-1]["lr"]}
-        self._record(epoch := Epoch(trainer.state.epoch, time.time(), metrics), trainer)
+        self._record(epoch := Epoch(trainer.state.epoch, time.time(), metrics, self._cpu_seconds()), trainer)
         if self.best is epoch:
             weights = self.evaluator.network.state_dict()
             self.best_weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in weights.items()}

@@ -223,6 +223,7 @@ class TrainingRun:
             "preset": self.settings.preset,
             "epochs": len(checkpoints.history),
             "best_epoch": checkpoints.best.number,
+            "cpu_hours": round(sum(epoch.cpu_seconds for epoch in checkpoints.history) / 3600, 2),
             "images": {split: len(self.data.split(split)) for split in SPLITS},
             "data_fingerprint": self.state["data"],
             "code": code_version(),
