@@ -80,14 +80,17 @@ class TrainingData:
         return key_of(self.cache.digests[case.path], self.cache.summaries[case.path].signature)
 
     def dataset(self, split: str) -> FrameDataset:
-        """The labelled regions of a split, without those that prediction would not answer for."""
+        """The labelled regions of a split, without those that prediction would not answer for.
+
+        Poor images do teach, since a network that has seen none fails on those that just pass the quality gate.
+        """
         suitable, left_out = [], []
         for case in self.split(split):
             if objection := self.suitability and self.suitability.objection(self.cache.summaries[case.path].header):
                 left_out.append(f"{case.place}: {objection}")
             else:
                 suitable.append(case)
-        dataset = FrameDataset(suitable, self.targets, self.cache)
+        dataset = FrameDataset(suitable, self.targets, self.cache, poor=split == "train")
         left_out += dataset.doubted
         self.unsuitable[split] = len(left_out)
         if not dataset.items:

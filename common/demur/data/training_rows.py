@@ -23,9 +23,12 @@ class FrameDataset:
     frame without its margin and with the target's number last, padded with -1 there; and "located" (T,), which says
     whether those boxes are all that the image has of each target. If the cases come from several sites, it has the
     number of its "site".
+
+    Args:
+        poor: keep the regions that the quality gate finds too poor to read. Whoever labelled them could read them.
     """
 
-    def __init__(self, cases: Sequence[Case], targets: Sequence[Target], cache: FrameCache) -> None:
+    def __init__(self, cases: Sequence[Case], targets: Sequence[Target], cache: FrameCache, poor: bool = False) -> None:
         self.targets = targets
         self.cache = cache
         self.items: list[tuple[Case, int]] = []
@@ -35,7 +38,7 @@ class FrameDataset:
             for instance, (case, region) in enumerate(
                 match_cases(rows, cache.regions[path], cache.summaries[path].header.side)
             ):
-                if region.doubt:
+                if region.doubt and not (poor and not region.gradable and not region.empty):
                     self.doubted.append(f"{case.place}: {region.doubt}")
                 elif case.labels:
                     self.items.append((case, instance))
