@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Engine
 
 from demur.engines import Augmentation, CropSchedule, PrepareFrames
 
@@ -80,3 +81,33 @@ def test_batches_are_half_ill_and_data_without_boxes_is_never_cropped():
     labels = (np.arange(100) < 10)[:, None].astype(int)
     schedule = CropSchedule(Cases(labels=labels, mostly_boxed=False), 10, 100, 24, 32, 3)
     assert labels[np.concatenate(list(schedule))].mean() == pytest.approx(0.5, abs=0.05) and not schedule.crop_epochs
+
+
+class Spots(Cases):
+    """Half are ill. All have a bright square at (100, 90), which is no finding."""
+
+    def __getitem__(self, row):
+        item = {key: values[row] for key, values in spots(len(self), 128, 128, every=2).items()}
+        item["image"][:, 88:92, 98:102] = 2
+        return item
+
+
+class SeesBoth(torch.nn.Module):
+    """Draws a sure box on the ellipse of an ill image, and a doubtful one on every square."""
+
+    def forward(self, images):
+        candidates = torch.tensor([[18.0, 32, 34, 40, 0.9], [96, 86, 104, 94, 0.3]]).repeat(len(images), 1, 1, 1)
+        candidates[:, 0, 0, 4] *= images[:, 0, 36, 26]
+        return {"candidates": candidates}
+
+
+def test_decoys_are_crops_of_where_the_network_was_wrong():
+    rows = Spots(labels=(np.arange(10) % 2 == 0)[:, None], mostly_boxed=True, cache=SimpleNamespace(margin=0))
+    schedule, engine = CropSchedule(rows, 4, 1, 8, 32, 2, decoys=0.5), Engine(lambda *_: None)
+    engine.network, engine.state.device = SeesBoth(), "cpu"
+    schedule.attach(engine)
+    for epochs, decoys in ((1, 0), (2, 4)):
+        engine.run([0], epochs)
+        images, truth = PrepareFrames(0, STILL, schedule)(spots(8, 128, 128))
+        assert (images.amax((1, 2, 3)) > 0.99)[:decoys].all() and (truth["label"][:decoys] == 0).all()
+        assert ((images > 0.99).sum((1, 2, 3)) == 16).tolist() == [True] * decoys + [False] * (8 - decoys)

@@ -7,9 +7,9 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import PrepareBatch, SupervisedTrainer
 from monai.utils import convert_to_tensor
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import BatchSampler, RandomSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, Sampler, WeightedRandomSampler, default_collate
 
 from demur.data.training_rows import FrameDataset
 from demur.engines.augmentation import Augmentation
@@ -21,6 +21,7 @@ from demur.targets import UNKNOWN
 
 _ON_A_FINDING = 0.8
 _CELL = 8
+_SEARCHED = 600  # images, for decoys, before each epoch
 
 
 class CropSchedule:
@@ -32,14 +33,29 @@ class CropSchedule:
     Args:
         batch_size, crops: the whole images, or the crops, in a batch.
         steps: batches in an epoch, drawn so that half the images are ill. With 0, every image comes once.
-        crop_size, crop_epochs: the side of a crop, and how many epochs use crops. After those the backbone is
-            frozen, which makes whole images affordable. Crops teach nothing about an ill image without
-            boxes, so a data set with many of those is never cropped.
+        crop_size, crop_epochs: the side of a crop, and how many epochs use crops. Crops teach nothing about an ill
+            image without boxes, so a data set with many of those is never cropped.
+        freeze_through: the last of the backbone's layers that stop training after those epochs, which makes whole
+            images affordable; see `Backbone.freeze`.
+        decoys: the share of the crops that show where the network saw a finding and there is none, such as a growth
+            plate. Random crops seldom hold those. They are searched for before each epoch but the first.
     """
 
     def __init__(
-        self, dataset: FrameDataset, batch_size: int, steps: int, crops: int, crop_size: int, crop_epochs: int
+        self,
+        dataset: FrameDataset,
+        batch_size: int,
+        steps: int,
+        crops: int,
+        crop_size: int,
+        crop_epochs: int,
+        freeze_through: str = "all",
+        decoys: float = 0.0,
     ) -> None:
+        self.dataset = dataset
+        self.freeze_through = freeze_through
+        self.decoys = round(decoys * crops)
+        self._false_findings = torch.empty(0, 4)
         self.ill = torch.as_tensor(dataset.labels > 0).any(1)
         self.batch_size = min(batch_size, len(dataset))
         self.steps = steps
@@ -71,19 +87,30 @@ class CropSchedule:
     def _begin(self, engine: SupervisedTrainer) -> None:
         self.cropping = engine.state.epoch <= self.crop_epochs
         if self.crop_epochs and not self.cropping:
-            engine.network.get_submodule("backbone").freeze("all")  # type: ignore[operator]
+            engine.network.get_submodule("backbone").freeze(self.freeze_through)  # type: ignore[operator]
+        if self.cropping and self.decoys and engine.state.epoch > 1:
+            self._false_findings = false_findings(engine.network, self.dataset, engine.state.device)
 
     def __call__(self, frames: Tensor, truth: Truth, margin: int) -> tuple[Tensor, Truth]:
-        """A crop of each frame, with the same margin: mostly near one of its boxes, or else on some detail."""
+        """A crop of each frame, with the same margin: near one of its boxes, on some detail, or on a decoy."""
         if not self.cropping:
             return frames, truth
+        decoys = self._draw_decoys()
+        if len(decoys):
+            theirs = default_collate([self.dataset[row] for row in decoys[:, 0].long().tolist()])
+            frames[: len(decoys)] = theirs.pop("image")
+            for key, values in theirs.items():
+                truth[key][: len(decoys)] = values
+        truth = {key: value for key, value in truth.items() if key != "site_offset"}  # which is that of whole images
         boxes, side = truth["boxes"], min(self.crop_size + 2 * margin, *frames.shape[-2:])
         real = boxes[..., 4] >= 0
         box = boxes[torch.arange(len(boxes)), torch.multinomial(real + 1e-9, 1)[:, 0]]
         jitter = ((box[:, 2:4] - box[:, :2]) / 2).clamp(min=0.3 * self.crop_size)
         near = (box[:, :2] + box[:, 2:4]) / 2 + margin + jitter * (2 * torch.rand_like(jitter) - 1)
         aimed = real.any(1, keepdim=True) & (torch.rand_like(jitter[:, :1]) < _ON_A_FINDING)
-        corners = (torch.where(aimed, near, _detailed_places(frames)) - side / 2).round().clamp(min=0)
+        centres = torch.where(aimed, near, _detailed_places(frames))
+        centres[: len(decoys)] = decoys[:, 1:3] + margin + 0.2 * self.crop_size * (2 * torch.rand(len(decoys), 2) - 1)
+        corners = (centres - side / 2).round().clamp(min=0)
         corners = corners.minimum(corners.new_tensor(frames.shape[:1:-1]) - side)
         places = corners.long().tolist()
         crops = torch.stack(
@@ -91,6 +118,28 @@ class CropSchedule:
         )
         shifted = boxes - functional.pad(corners.repeat(1, 2), (0, 1))[:, None]
         return crops, truth | {"boxes": shifted, "label": truth["label"].masked_fill(~truth["located"], UNKNOWN)}
+
+    def _draw_decoys(self) -> Tensor:
+        """Some of the false findings, each the likelier for the square of its score."""
+        found = self._false_findings
+        return found[torch.multinomial(found[:, 3].square(), self.decoys, replacement=True)] if len(found) else found
+
+
+@torch.no_grad()
+def false_findings(network: nn.Module, dataset: FrameDataset, device: Any) -> Tensor:
+    """(N, 4): the row, x, y and score of the boxes that the network draws on some images, outside every true box."""
+    found = []
+    network.eval()
+    for rows in torch.randperm(len(dataset))[:_SEARCHED].split(8):
+        batch = default_collate([dataset[row] for row in rows.tolist()])
+        images, _ = PrepareFrames(dataset.cache.margin)(batch, device)
+        boxes, scores = network(images)["candidates"].float().cpu().split([4, 1], -1)
+        centres, true = (boxes[..., :2] + boxes[..., 2:]) / 2, batch["boxes"][:, None, None]
+        within = ((centres[..., None, :] >= true[..., :2]) & (centres[..., None, :] <= true[..., 2:4])).all(-1)
+        own = true[..., 4] == torch.arange(boxes.shape[1])[:, None, None]
+        false = ~(within & own).any(-1) & batch["located"][..., None] & (scores[..., 0] > 0.05)
+        found.append(torch.cat([rows.view(-1, 1, 1, 1).expand_as(scores), centres, scores], -1)[false])
+    return torch.cat(found)
 
 
 def _detailed_places(frames: Tensor) -> Tensor:
