@@ -15,30 +15,34 @@ from demur.data.cases import Case
 from demur.data.seen import find_unmirrored_copies
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, draw_splits, group_cases, worst_labels
+from demur.targets import targets_of
 
-FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd")
+FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd", "fives")
 _NEIGHBOURS = 12  # FracAtlas's splits keep this many consecutive files together, since they may be one patient's
 
 
+def oai_knees(data: Path) -> list[Case]:
+    """OAI's official split, with calibration patients drawn from its training part."""
+    cases = load_labelled(data / "knee_oai", Bundle.find("knee_kl").targets)
+    return at_site("oai", audit(cases, [], {"val": 0.1, "calibration": 0.12, "test": 0.15}, seed=0).cases)
+
+
 def knees(data: Path) -> list[Case]:
-    """OAI's official split, with calibration patients drawn from its training part; and the Indian knees.
+    """OAI's knees, and the Indian ones.
 
     Those have no patient numbers, so unmirrored copies of one picture are kept together. A mirrored copy can fall in
     another split. Training leaves it out, and measure_knee.py scores no knee of which the model has seen a copy.
     """
-    targets = Bundle.find("knee_kl").targets
-    shares = {"val": 0.1, "calibration": 0.12, "test": 0.15}
-    oai = audit(load_labelled(data / "knee_oai", targets), [], shares, seed=0).cases
-    indian = load_labelled(data / "knee_india", targets)
+    indian = load_labelled(data / "knee_india", Bundle.find("knee_kl").targets)
     signatures = np.stack([summarise_image(case.path).signature for case in indian])
     groups = group_cases(indian, find_unmirrored_copies(signatures))
     drawn = draw_splits(indian, groups, {"val": 0.06, "calibration": 0.14, "test": 0.25}, seed=0)
-    return at_site("oai", oai) + at_site("india", drawn)
+    return oai_knees(data) + at_site("india", drawn)
 
 
 def fundus_photos(data: Path) -> list[Case]:
     """ODIR gives the validation and calibration patients: it alone labels every target, at a screening prevalence."""
-    targets, cases = Bundle.find("fundus_screening").targets, []
+    targets, cases = targets_of(Bundle.find("fundus_screening").read_config("train")["targets"]), []
     for site in FUNDUS_SITES:
         own = load_labelled(data / f"fundus_{site}", targets)
         if site == "odir":

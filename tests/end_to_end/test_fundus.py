@@ -28,7 +28,9 @@ def rows_of(run, split):
 
 
 def train_again(run, out, *settings, columns=DISEASES):
-    table = pd.read_csv(run / "splits.csv", dtype=str).drop(columns=list({*DISEASES, "referable_dr"} - set(columns)))
+    table = pd.read_csv(run / "splits.csv", dtype=str).drop(
+        columns=list({*DISEASES, "referable_dr", "dr_grade"} - set(columns))
+    )
     table.to_csv(out / "labels.csv", index=False)
     options = [part for setting in settings for part in ("--set", setting)]
     return run_cli("train", "fundus_screening", "--data", out, "--out", out / "run", *SMALL, *options)
@@ -75,7 +77,8 @@ def test_a_site_that_labels_one_disease_is_calibrated_for_it_and_refers_the_othe
     )
     assert "glaucoma: too few cases had a label for it, so every answer is referred" in capsys.readouterr().out
     table = demur.load(tmp_path / "here").read(*local.image[:30])
-    others = table[table.target != "dr"]
+    others = table[~table.target.isin(["dr", "dr_grade"])]
+    assert set(table[table.target == "dr_grade"].status) == {"referred"}
     assert set(others.status) == {"referred"} and set(others["set"]) == {"{0, 1}"} and "accepted" in set(table.status)
 
 
@@ -121,3 +124,13 @@ def test_an_export_with_torch_of_a_bundle_on_dinov2_holds_that_backbone(tmp_path
     assert run_cli("export", bundle.root, "--out", tmp_path / "copy", "--with-torch") == 0
     assert (tmp_path / "copy/models/model.pt").read_bytes() == bundle.weights.read_bytes()
     assert (tmp_path / "copy/models" / dinov2.IN_BUNDLE).read_bytes() == b"the backbone"
+
+
+def test_the_grade_is_learnt_and_stays_in_a_bundle_that_is_fine_tuned_on_yes_or_no(run, tmp_path):
+    settings = (f"finetune_from={run}", "epochs=1")
+    assert train_again(run, tmp_path, *settings, columns=["dr"]) == 0
+    rows = rows_of(run, "test")
+    table = demur.load(tmp_path / "run").read(*rows.image)
+    grade, dr = (table[table.target == name] for name in ("dr_grade", "dr"))
+    assert set(table.target) == {"dr", "dr_grade"} and roc_auc_score(rows.dr_grade >= 2, 1 - grade.p0) > 0.8
+    np.testing.assert_allclose(dr.p1, 1 - grade.p0, atol=1e-3)

@@ -100,3 +100,12 @@ def test_early_epochs_see_smaller_images_and_later_ones_freeze_the_first_layers(
     engine.network = backbone
     engine.run([BATCH], max_epochs=2)
     assert seen == [((8, 16), True), ((16, 32), False)]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_saving_again_loses_fine_detail_and_keeps_the_picture(channels):
+    torch.manual_seed(0)
+    picture = torch.linspace(0.2, 0.8, 48).expand(12, channels, 32, 48)
+    noisy = picture + 0.01 * torch.randn_like(picture)
+    images, _ = replace(STILL, resave=1)(noisy)
+    assert (images - picture).abs().max() < 0.06 and (images - picture).std() < 0.8 * (noisy - picture).std()

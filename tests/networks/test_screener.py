@@ -6,6 +6,8 @@ from scipy import special, stats
 
 from demur.engines import Augmentation
 from demur.networks import FrozenEncoder, Screener, dinov2
+from demur.networks.intensity import Normalise, blur
+from demur.synthetic.retinas import draw_retina
 from demur.system.errors import DemurError
 from demur.targets import Target
 from demur.uncertainty.predictions import spread_scores
@@ -109,3 +111,14 @@ def test_dinov2_is_refused_if_its_hash_differs_and_names_the_way_out_if_it_canno
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(DemurError, match="demur export BUNDLE --out FOLDER --with-torch"):
         dinov2.find_file(None)
+
+
+def test_even_normalisation_takes_out_most_of_what_sharpening_changes():
+    photo = torch.tensor(draw_retina({"dr": 1}, "L", np.random.default_rng(0), 192) / 255).float().movedim(2, 0)[None]
+    sharpened = 2 * photo - blur(photo, 1)
+
+    def change(kind):
+        before, after = (Normalise(kind)(each)[..., 48:144, 48:144] for each in (photo, sharpened))
+        return (after - before).std() / before.std()
+
+    assert change("retinal_even") < 0.7 * change("retinal")

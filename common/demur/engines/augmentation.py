@@ -11,6 +11,7 @@ from torch.nn import functional
 from demur.engines.boxes import Truth, in_view, mix, moved
 from demur.networks.intensity import blur
 from demur.networks.tracing import untraced
+from demur.synthetic.degradations import compress
 
 
 class Draws:
@@ -80,6 +81,18 @@ def other_camera(images: Tensor, draws: Draws) -> Tensor:
     return images * ((slope + vignette).exp() * (down.abs() < draws.uniform(0.75, 1.25)))
 
 
+def saved_again(images: Tensor, draws: Draws) -> Tensor:
+    """Each as a JPEG file of a quality from 45 to 95, and one in three of them at a lower resolution."""
+    copies = []
+    for image, (quality, scale) in zip(images.float().cpu(), torch.rand(len(images), 2).tolist(), strict=True):
+        size = [round(length * min(0.55 + 1.35 * scale, 1)) for length in image.shape[-2:]]
+        small = functional.interpolate(image[None], size, mode="bicubic", antialias=True)[0]
+        file = compress(small.movedim(0, 2).squeeze(2).numpy(), 45 + 50 * quality)
+        read = torch.from_numpy(file).view(*size, -1).movedim(2, 0)[None]
+        copies.append(functional.interpolate(read, image.shape[-2:], mode="bicubic", antialias=True))
+    return torch.cat(copies).to(images)
+
+
 def _out_of_focus(images: Tensor, draws: Draws) -> Tensor:
     return blur(images, images.shape[-1] * (0.0015 + 0.0035 * draws.one_for_all()))
 
@@ -119,6 +132,7 @@ class Augmentation:
         processing: the chance of imitating another vendor's processing, which sharpens or softens detail by its size.
         camera: the chance of imitating another fundus camera's lighting and sensor.
         degrade: the chance of each of four mild faults: poor focus, poor exposure, haze and noise.
+        resave: the chance of being saved as a JPEG file, perhaps a smaller one. It is for training alone.
     """
 
     mirror: float = 0.5
@@ -141,10 +155,12 @@ class Augmentation:
     processing: float = 0.0
     camera: float = 0.0
     degrade: float = 0.0
+    resave: float = 0.0
 
     @property
     def settings(self) -> dict[str, float]:
-        return asdict(self)
+        """What makes the views of test-time augmentation."""
+        return {name: amount for name, amount in asdict(self).items() if name != "resave"}
 
     def __call__(
         self, frames: Tensor, margin: int = 0, truth: Truth | None = None, generator: torch.Generator | None = None
@@ -160,6 +176,8 @@ class Augmentation:
         sigma = images.shape[-1] / 224 * (0.4 + 0.7 * draws.one_for_all())
         images = draws.sometimes(self.blur, images, lambda some, _: blur(some, sigma))
         images = images + draws.chance(self.noise) * draws.either_way(0.02) * draws.normal_like(images)
+        if self.resave and generator is None:
+            images = draws.sometimes(self.resave, images, saved_again)
         images = self._erase(images, truth, draws)
         if "label" in truth and (self.mixup or self.cutmix):
             return mix(images, truth, self.mixup, self.cutmix)

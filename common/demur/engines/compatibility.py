@@ -92,12 +92,13 @@ def _check_network(outputs: Outputs, targets: Sequence[Target]) -> None:
             f"the targets ({', '.join(target.name for target in targets)}). ClinNet learns one graded target; use "
             "HybridNet or Screener for several, or a bundle for each"
         )
+    widest = max(targets, key=lambda target: target.classes)
+    if outputs.head == "logits" and values != widest.classes:
+        raise DemurError(
+            f"the network gives {values} logits, but {widest.name} has {widest.classes} classes; let network_def "
+            "take them from the targets"
+        )
     for target in targets:
-        if outputs.head == "logits" and values != target.classes:
-            raise DemurError(
-                f"the network gives {values} logits, but {target.name} has {target.classes} classes; let network_def "
-                "take them from the targets"
-            )
         if outputs.head == "nig" and target.ill_from is None:
             raise DemurError(
                 f"the evidential head needs ordered grades, but {target.name} has no ill_from to say that it has "
@@ -145,7 +146,8 @@ def _check_score(promises: object, outputs: Outputs, target: Target) -> None:
     if not isinstance(promises, Promises):
         return
     scaling = SCALINGS[outputs.head].unchanged(target.classes)
-    known = [*Predictions.of(outputs.answer[:, 0], scaling, target, promises).scores, SET_SIZE]
+    answer = outputs.answer[:, 0, ..., : target.classes if outputs.head == "logits" else None]
+    known = [*Predictions.of(answer, scaling, target, promises).scores, SET_SIZE]
     if promises.score not in (*known, "auto"):
         raise DemurError(
             f'score is "{promises.score}", but this model and method have only {", ".join(known)} and auto'

@@ -1,5 +1,6 @@
 """Any timm model as a source of feature maps."""
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from demur.system.errors import DemurError
 
 _RESOLUTION = re.compile(r"1/(\d+)")
+
+# timm warns that the classifier's weights go unused, which is as intended.
+logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
 
 
 class Backbone(nn.Module):

@@ -6,7 +6,16 @@ from torch.nn import functional
 
 from demur.system.errors import DemurError
 
-_CHANNELS = {"imagenet": 3, "unit": 3, "retinal": 3, "relative": 3, "standard": 1, "local": 1, "detail": 1}
+_CHANNELS = {
+    "imagenet": 3,
+    "unit": 3,
+    "retinal": 3,
+    "retinal_even": 3,
+    "relative": 3,
+    "standard": 1,
+    "local": 1,
+    "detail": 1,
+}
 
 
 def blur(images: Tensor, sigma: float | Tensor) -> Tensor:
@@ -47,16 +56,33 @@ def retinal_detail(images: Tensor) -> Tensor:
     return 6 * functional.softsign(detail / 5) + colour * (field / level)
 
 
+def evenly_sharp_retinal_detail(images: Tensor) -> Tensor:
+    """`retinal_detail` of the photo at half its size, plus the finest detail of its brightness at one fixed strength.
+
+    Sharpening, resampling and JPEG, which halves the resolution of colour, mostly change that finest detail. So a
+    camera's own file and a soft copy of it come out much alike.
+    """
+    size, half = images.shape[-2:], functional.avg_pool2d(images, 2)
+    brightness = half.mean(1, keepdim=True)
+    dark = (2 - brightness / (brightness.mean((2, 3), keepdim=True) + 1e-3) / 0.15).clamp(0, 1)
+    field = functional.interpolate(1 - functional.max_pool2d(dark, 5, 1, 2), size, mode="bilinear")  # without its rim
+    fine = (images.mean(1, keepdim=True) - functional.interpolate(brightness, size, mode="bilinear")) * field
+    strength = fine.abs().sum((2, 3), keepdim=True) / (field.sum((2, 3), keepdim=True) + 1) + 0.0003
+    coarse = functional.interpolate(retinal_detail(half), size, mode="bilinear")
+    return coarse + 4 * functional.softsign(fine / (10 * strength))
+
+
 class Normalise(nn.Module):
     """Images in [0, 1], (B, C, H, W), as a backbone wants them.
 
     Args:
         kind: "imagenet" (three channels, ImageNet's mean and deviation) or "unit" (three, as they are). For fundus
-            photographs, "retinal"; see `retinal_detail`. For grey images, "standard" (each by its own mean and
-            deviation); "local": detail relative to the contrast around it, which shows bone margins equally well in
-            the over- and under-exposed parts of a film, plus a faint copy of the standardised image; or "detail":
-            the same from nearby pixels alone, so that a crop comes out as its part of the whole does. "relative" has
-            that property for colour: each pixel as a share of its surroundings.
+            photographs, "retinal" or "retinal_even"; see `retinal_detail` and `evenly_sharp_retinal_detail`. For grey
+            images, "standard" (each by its own mean and deviation); "local": detail relative to the contrast around
+            it, which shows bone margins equally well in the over- and under-exposed parts of a film, plus a faint
+            copy of the standardised image; or "detail": the same from nearby pixels alone, so that a crop comes out
+            as its part of the whole does. "relative" has that property for colour: each pixel as a share of its
+            surroundings.
     """
 
     def __init__(self, kind: str) -> None:
@@ -74,6 +100,8 @@ class Normalise(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             if self.kind == "retinal":
                 return retinal_detail(images.float())
+            if self.kind == "retinal_even":
+                return evenly_sharp_retinal_detail(images.float())
             if self.kind == "relative":
                 around = blur(images.float(), 7).clamp(min=0)  # augmentation can leave the border below zero
                 return 6 * functional.softsign(2 * (images - around) / (around + 0.06)) + 2 * (images - 0.35)

@@ -85,6 +85,7 @@ def screening_encoder(
     augmentation: Augment | None = None,
     models: str | None = None,
     own_statistics: bool = False,
+    normalisation: str = "retinal",
 ) -> FrozenEncoder | TrainedEncoder:
     """The encoder that `train_backbone` asks for, each of which takes the arguments that concern it."""
     if not train_backbone:
@@ -92,7 +93,13 @@ def screening_encoder(
     if file:
         raise DemurError("backbone_file is for a frozen backbone; leave it out, or set train_backbone to false")
     return TrainedEncoder(
-        backbone, image_size, stage, pretrained=pretrained, augmentation=augmentation, own_statistics=own_statistics
+        backbone,
+        image_size,
+        stage,
+        normalisation,
+        pretrained=pretrained,
+        augmentation=augmentation,
+        own_statistics=own_statistics,
     )
 
 

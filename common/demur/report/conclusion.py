@@ -66,7 +66,10 @@ def recommendation(assessment: Assessment) -> str:
 
 
 def uses(assessment: Assessment) -> list[Use]:
-    return [Use(target.name, target.disease, *_use_for(target, assessment)) for target in assessment.targets]
+    """One for each disease. A grade has none if a target that follows it speaks of the same."""
+    spoken_for = {(target.grade_column, target.disease) for target in assessment.targets}
+    targets = [target for target in assessment.targets if (target.name, target.disease) not in spoken_for]
+    return [Use(target.name, target.disease, *_use_for(target, assessment)) for target in targets]
 
 
 def _use_for(target: Target, assessment: Assessment) -> tuple[str, str]:

@@ -46,8 +46,9 @@ def write_drawn_retinas(folder: str | Path, patients: int = 600, seed: int = 0) 
         for side in "RL":
             # The healthy and the ill overlap, so that there is something to be unsure about.
             severity = {name: 0.1 + 0.7 * label + rng.normal(0, 0.17) for name, label in ill.items()}
-            referable = int(ill["dr"] and severity["dr"] > 0.7)
-            row = {**ill, "referable_dr": referable, "patient": patient, "side": side, "sex": sex}
+            grade = ill["dr"] * (1 + sum(severity["dr"] > line for line in (0.7, 0.85, 1.0)))
+            labels = {**ill, "referable_dr": int(grade >= 2), "dr_grade": grade}
+            row = {**labels, "patient": patient, "side": side, "sex": sex}
             yield SyntheticImage(f"{patient}{side}.png", draw_retina(severity, side, rng), row)
 
     return write_synthetic(folder, patients, seed, images_of)

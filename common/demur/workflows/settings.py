@@ -130,13 +130,19 @@ def _absolute(data: str | list[str] | None) -> str | list[str] | None:
 
 
 def _keep_learnable_targets(running: RunningConfig) -> None:
-    """The run's bundle offers only the targets that its data has two classes of."""
+    """The run's bundle offers only the targets that its data has two classes of.
+
+    A fine-tuned bundle keeps its grade if the data labels what follows from it, since its heads are the grade's.
+    """
     source, entries = running.config["dataset_dir"], running.config["targets"]
     targets = targets_of(entries)
     data = DataSets.load(source, targets)
     learnable = [target for target in targets if data.has_two_classes(target)]
     if not learnable:
         raise DemurError(f"{data} has only one class of each target, so there is nothing to learn; add the other")
+    if parent := running.config["finetune_from"]:
+        grades = {target.grade_column for target in learnable} & {each.name for each in Bundle.find(parent).targets}
+        learnable = [target for target in targets if target in learnable or target.name in grades]
     if left := [target.name for target in targets if target not in learnable]:
         say(f"The data has no examples to learn {' or '.join(left)} from, so this bundle will not offer that")
     kept = [entry for entry, target in zip(entries, targets, strict=True) if target in learnable]
