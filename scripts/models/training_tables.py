@@ -17,7 +17,8 @@ from demur.data.sources import load_labelled
 from demur.data.splits import deal, draw_splits, group_cases, worst_labels
 from demur.targets import targets_of
 
-FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd", "fives")
+FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd")
+_NEVER_SCORED = ("fives",)  # colour alone tells its ill eyes from its healthy ones
 _NEIGHBOURS = 12  # FracAtlas's splits keep this many consecutive files together, since they may be one patient's
 
 
@@ -43,7 +44,7 @@ def knees(data: Path) -> list[Case]:
 def fundus_photos(data: Path) -> list[Case]:
     """ODIR gives the validation and calibration patients: it alone labels every target, at a screening prevalence."""
     targets, cases = targets_of(Bundle.find("fundus_screening").read_config("train")["targets"]), []
-    for site in FUNDUS_SITES:
+    for site in (*FUNDUS_SITES, *_NEVER_SCORED):
         own = load_labelled(data / f"fundus_{site}", targets)
         if site == "odir":
             own = draw_splits(own, group_cases(own), {"val": 0.06, "calibration": 0.26, "test": 0.15}, seed=0)
