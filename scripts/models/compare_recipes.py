@@ -6,7 +6,6 @@ trained bundle is only scored. Repeat the command to go on. recipe_tables.py the
 """
 
 import argparse
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -62,9 +61,8 @@ def train_and_read(away: str) -> None:
     running = running_config()
     data, trainer, checkpoints = (running.build(key) for key in ("data", "train::trainer", "checkpoints"))
     checkpoints.path.parent.mkdir(parents=True, exist_ok=True)
-    started = time.process_time()
     trainer.run()
-    seconds, out = time.process_time() - started, Path(running.config["output_dir"])
+    seconds, out = sum(epoch.cpu_seconds for epoch in checkpoints.history), Path(running.config["output_dir"])
     read(checkpoints.evaluator.network, data.targets, data.cache, data.cases, Path(away), out)
     write_json(out / "trial.json", {"seconds": seconds})
 

@@ -5,6 +5,7 @@ WORK is that of compare_recipes.py. Each trial gets a few figures at home and aw
 
 import argparse
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from demur.evaluation.metrics import Ranking, quadratic_kappa
 from demur.inference.answers import suppress
 from demur.report.names import table
 from demur.system.files import read_json
-from demur.targets import UNKNOWN
+from demur.targets import UNKNOWN, Target
+from demur.uncertainty import Promises
 from demur.uncertainty.predictions import SCALINGS
 from recipes import TRIALS
 
@@ -29,9 +31,8 @@ def knee(home: Outputs, away: Outputs) -> Figures:
     """As in a bundle, the outputs are scaled at home, and the grade is their median."""
     head = "nig" if "nig" in home else "logits"
     scaling = SCALINGS[head].fit(home[head][:, 0].astype(float), home["label"][:, 0], 5)
-    at_home, elsewhere = (
-        5 * each["label"][:, 0] + (scaling(each[head][:, 0]).cumsum(1) < 0.5).sum(1) for each in (home, away)
-    )
+    grade = partial(Promises(decision="median").predict, Target("kl", 5, ill_from=2))
+    at_home, elsewhere = (5 * each["label"][:, 0] + grade(scaling(each[head][:, 0])) for each in (home, away))
 
     def figures(here: np.ndarray, there: np.ndarray) -> dict[str, float]:
         oai, india = (np.bincount(*each, 25).reshape(5, 5) for each in ((at_home, here), (elsewhere, there)))

@@ -38,7 +38,8 @@ class FrameDataset:
             for instance, (case, region) in enumerate(
                 match_cases(rows, cache.regions[path], cache.summaries[path].header.side)
             ):
-                if region.doubt and not (poor and not region.gradable and not region.empty):
+                is_poor = not region.gradable and not region.empty
+                if region.doubt and not (poor and is_poor):
                     self.doubted.append(f"{case.place}: {region.doubt}")
                 elif case.labels:
                     self.items.append((case, instance))

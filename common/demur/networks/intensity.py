@@ -37,15 +37,19 @@ def standardise(images: Tensor) -> Tensor:
     return (images - mean) / (deviation + 1e-4)
 
 
+def _field_of_view(brightness: Tensor) -> tuple[Tensor, Tensor]:
+    """For fundus photographs (B, 1, H, W): a soft mask of the field of view, and each one's mean brightness."""
+    level = brightness.mean((2, 3), keepdim=True) + 1e-3
+    return (brightness / level / 0.15 - 1).clamp(0, 1), level
+
+
 def retinal_detail(images: Tensor) -> Tensor:
     """Fundus photographs (B, 3, H, W) without their camera's lighting, and zero outside the field of view.
 
     That is each photo less its local mean, in units of that difference's mean size, plus the photo less its mean
     colour. The means are taken on a coarse grid, and over the field alone, or its rim would outshine every lesion.
     """
-    brightness = images.mean(1, keepdim=True)
-    level = brightness.mean((2, 3), keepdim=True) + 1e-3
-    field = (brightness / level / 0.15 - 1).clamp(0, 1)
+    field, level = _field_of_view(images.mean(1, keepdim=True))
     area = field.sum((2, 3), keepdim=True) + 1
     coarse = functional.avg_pool2d(torch.cat([images * field, field], 1), 4)
     coarse = blur(coarse, coarse.shape[-1] / 48)
@@ -64,7 +68,7 @@ def evenly_sharp_retinal_detail(images: Tensor) -> Tensor:
     """
     size, half = images.shape[-2:], functional.avg_pool2d(images, 2)
     brightness = half.mean(1, keepdim=True)
-    dark = (2 - brightness / (brightness.mean((2, 3), keepdim=True) + 1e-3) / 0.15).clamp(0, 1)
+    dark = 1 - _field_of_view(brightness)[0]
     field = functional.interpolate(1 - functional.max_pool2d(dark, 5, 1, 2), size, mode="bilinear")  # without its rim
     fine = (images.mean(1, keepdim=True) - functional.interpolate(brightness, size, mode="bilinear")) * field
     strength = fine.abs().sum((2, 3), keepdim=True) / (field.sum((2, 3), keepdim=True) + 1) + 0.0003
