@@ -7,6 +7,7 @@ trained bundle is only scored. Repeat the command to go on. recipe_tables.py the
 
 import argparse
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from recipes import TRIALS
 
 SETS = {
     "knee_kl": (training_tables.oai_knees, "knee_india"),
-    "fundus_screening": (training_tables.fundus_photos, "fundus_eyepacs"),
+    "fundus_screening": (partial(training_tables.fundus_photos, calibrating=["odir"]), "fundus_eyepacs"),
     "bone_findings": (training_tables.bone_radiographs, "bone_web"),
     "bone_abnormality": (training_tables.bone_radiographs, "bone_web"),
 }

@@ -4,6 +4,7 @@ Each function takes the folder that holds the public sets, as docs/public_data.m
 always those that a set comes with; `knee_india` has none, so they are drawn here.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,13 +42,14 @@ def knees(data: Path) -> list[Case]:
     return oai_knees(data) + at_site("india", drawn)
 
 
-def fundus_photos(data: Path) -> list[Case]:
-    """ODIR gives the validation and calibration patients: it alone labels every target, at a screening prevalence."""
+def fundus_photos(data: Path, calibrating: Sequence[str] = FUNDUS_SITES) -> list[Case]:
+    """ODIR gives most of the held-out patients: it alone labels every target, at a screening prevalence."""
     targets, cases = targets_of(Bundle.find("fundus_screening").read_config("train")["targets"]), []
     for site in (*FUNDUS_SITES, *_NEVER_SCORED):
         own = load_labelled(data / f"fundus_{site}", targets)
-        if site == "odir":
-            own = draw_splits(own, group_cases(own), {"val": 0.06, "calibration": 0.26, "test": 0.15}, seed=0)
+        if site in calibrating:
+            val, calibration = (0.06, 0.26) if site == "odir" else (0.0, 0.12)
+            own = draw_splits(own, group_cases(own), {"val": val, "calibration": calibration, "test": 0.15}, seed=0)
         cases += at_site(site, own)
     return cases
 

@@ -213,3 +213,23 @@ def test_a_calibration_is_tied_to_its_provenance():
 
 def test_a_stored_calibration_keeps_its_identifier():
     assert load_calibration(STORED / "knee_1/models/calibration.json").identifier == "ce3fb2f598"
+
+
+@pytest.mark.parametrize("hard_share", [0.15, 0.6])
+def test_one_sites_easy_cases_do_not_pay_for_anothers_errors(hard_share):
+    def two_sites(patients, seed):
+        rng = np.random.default_rng(seed)
+        labels, hard = rng.integers(2, size=patients), rng.random(patients) < hard_share
+        logit = rng.normal(np.where(hard, 2, 4) * (2 * labels - 1), np.where(hard, 2.5, 1))
+        raw = np.stack([np.zeros(patients), logit], 1)
+        return Sample([raw], labels[:, None], np.arange(patients), sites=np.where(hard, "hard", "easy"))
+
+    def wrong_at_the_hard_site(sample):
+        later = two_sites(20_000, 1)
+        (answers,) = decide(fit(sample, DISEASES[:1]), later.raw)
+        accepted = (answers.status == "accepted") & (later.sites == "hard")
+        assert accepted.sum() > 300
+        return np.mean(((later.raw[0][:, 1] > 0) != later.labels[:, 0])[accepted])
+
+    sample = two_sites(6000, 0)
+    assert wrong_at_the_hard_site(sample) < 0.115 < 0.135 < wrong_at_the_hard_site(replace(sample, sites=None))

@@ -97,6 +97,7 @@ def sample_of(outputs: Sequence[RawOutput], targets: Sequence[Target], mirrored:
         descriptors=descriptors,
         body_parts=np.array(body_parts) if any(body_parts) else None,
         devices=np.array([output.case.extras.get("device") or output.header.device for output in outputs]),
+        sites=np.array([case.extras.get("site", "") for case in cases]),
         unit=unit_of([bool(case.patient) for case in cases if case.split != "train"]),
     )
 

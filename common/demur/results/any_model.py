@@ -238,6 +238,7 @@ def table_sample(table: pd.DataFrame, targets: Sequence[Target]) -> Sample:
         studies=study_numbers(regions),
         eligible=_doubts(regions) == "",
         unit=unit_of(named.tolist()),
+        sites=regions.site.to_numpy(str) if "site" in regions else None,
     )
 
 

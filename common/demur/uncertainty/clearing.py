@@ -22,7 +22,7 @@ class StudyRows:
     Args:
         p_ill, labels: (N, T).
         blocked: (N,), true for a region that keeps its study from being clear: it has a finding, or a doubt.
-        studies, groups: (N,).
+        studies, groups, sites: (N,).
         alone: (N,), for a region that would be its study's one question: 1 if that answer is accepted, and 0 if not.
             NaN where there are several targets to clear.
     """
@@ -32,6 +32,7 @@ class StudyRows:
     blocked: np.ndarray
     studies: np.ndarray
     groups: np.ndarray
+    sites: np.ndarray
     alone: np.ndarray
 
     def __getitem__(self, rows: np.ndarray) -> "StudyRows":
@@ -48,6 +49,7 @@ class _Studies:
     ill: np.ndarray
     ungradable: np.ndarray
     groups: np.ndarray
+    sites: np.ndarray
 
     def by_score(self) -> np.ndarray:
         """The least threshold that would clear each."""
@@ -90,8 +92,9 @@ def fit_clear_rule(
     def bounds(layout: _Studies, expected_ill: np.ndarray) -> list[Bound]:
         found = []
         for way in ways:
-            expected = Cases(way(layout), expected_ill)
-            wrong, missed = Cases(way(tested), tested.ill | tested.ungradable), Cases(way(tested), tested.ill)
+            expected = Cases(way(layout), expected_ill, layout.sites)
+            missed = Cases(way(tested), tested.ill, tested.sites)
+            wrong = replace(missed, bad=tested.ill | tested.ungradable)
             found.append(Bound(promises.max_error, expected, wrong[patients]))
             found.append(Bound(promises.max_missed, expected, missed[ill_patients], of_accepted=False))
         return found
@@ -131,4 +134,5 @@ def _known_studies(rows: StudyRows, targets: Sequence[Target], covered: np.ndarr
         ill=np.array([ill[own].any() for own in usable], bool),
         ungradable=np.array([(rows.labels[own][:, covered] == UNGRADABLE).any() for own in usable], bool),
         groups=np.array([rows.groups[own[0]] for own in usable]),
+        sites=np.array([rows.sites[own[0]] for own in usable]),
     )

@@ -77,7 +77,7 @@ def fit(
             covered = np.where(_has_features(sample), covered, ~np.isin(sample.body_parts, body_parts.without_evidence))
         eligible = eligible & covered
     rows = [
-        TargetSample(sample.head, np.asarray(raw, float), labels, sample.groups, eligible)
+        TargetSample(sample.head, np.asarray(raw, float), labels, sample.groups, eligible, sample.sites)
         for raw, labels in zip(sample.raw, sample.labels.T, strict=True)
     ]
     adaptation, rows = _adapt(sample, targets, rows, tuning & eligible, seed) if plan.adapt else (None, rows)
@@ -262,4 +262,5 @@ def _study_rows(
         if each.target.in_clear and asks_one_question([each.target for each in fitted]):
             alone[own.answered] = accepted_by(each.rules, predictions.prediction, predictions.scores[each.score])
     studies = sample.groups if sample.studies is None else sample.studies
-    return StudyRows(p_ill, sample.labels, blocked, studies, sample.groups, alone)
+    sites = np.full(len(studies), "") if sample.sites is None else sample.sites
+    return StudyRows(p_ill, sample.labels, blocked, studies, sample.groups, sites, alone)

@@ -23,13 +23,15 @@ class Cases:
     Args:
         score: a case is accepted if this is at most the threshold. It is infinite for one that never is.
         bad: whether accepting the case would count against the bound, or the probability of that.
+        sites: the name of each one's hospital, if that is known.
     """
 
     score: np.ndarray
     bad: np.ndarray
+    sites: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> "Cases":
-        return Cases(self.score[rows], self.bad[rows])
+        return Cases(self.score[rows], self.bad[rows], None if self.sites is None else self.sites[rows])
 
     def accepted(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each threshold, the bad cases that it accepts, and all that it accepts."""
@@ -64,6 +66,15 @@ class Bound:
         """The exact binomial tail: the chance of so few bad cases if the rate were at the limit."""
         return scipy.stats.binom.cdf(*self._counts(self.calibration, thresholds), self.limit)
 
+    def is_kept(self, thresholds: np.ndarray) -> np.ndarray:
+        """Whether the calibration cases have no more bad ones than the limit's share of them, rounded up."""
+        bad, cases = self._counts(self.calibration, thresholds)
+        return bad <= np.ceil(self.limit * cases - 1e-9)
+
+    def at(self, site: str) -> "Bound":
+        tuning, calibration = (cases[cases.sites == site] for cases in (self.tuning, self.calibration))
+        return Bound(self.limit, tuning if len(tuning.bad) else self.tuning, calibration, self.of_accepted)
+
     def chance_of_passing(self, thresholds: np.ndarray, delta: float, growth: float = 1) -> np.ndarray:
         """Of each threshold's test, if `growth` times as many calibration cases were like the tuning cases."""
         factor = growth * self._size(self.calibration) / max(self._size(self.tuning), 1e-9)
@@ -82,8 +93,27 @@ class Bound:
 def certify(bounds: Sequence[Bound], delta: float) -> float | None:
     """The widest threshold that keeps every bound with probability ``1 - delta``, or None.
 
-    Thresholds are tested in a fixed sequence, which stops at the first that fails. One that began with a few accepted
-    cases would fail at once, so it begins where the tuning cases promise a likely pass, and widens from there.
+    One site's easy cases must not pay for another's errors. So a site with most of the cases must also pass by itself.
+    The others may be too small for that, and the threshold is narrowed until each keeps the limits on its own cases.
+    """
+    cases = bounds[0].calibration
+    sites, sizes = np.unique([] if cases.sites is None else cases.sites, return_counts=True)
+    if len(sites) < 2:
+        return _learn_then_test(bounds, delta)
+    of_the_main_site = [bound.at(site) for site in sites[2 * sizes > sizes.sum()] for bound in bounds]
+    if (widest := _learn_then_test([*bounds, *of_the_main_site], delta)) is None:
+        return None
+    thresholds = np.append(np.unique(cases.score[cases.score < widest]), widest)
+    kept = np.all([bound.at(site).is_kept(thresholds) for site in sites for bound in bounds], axis=0)
+    kept &= np.all([bound.p_values(thresholds) <= delta for bound in (*bounds, *of_the_main_site)], axis=0)
+    return float(thresholds[kept][-1]) if kept.any() else None
+
+
+def _learn_then_test(bounds: Sequence[Bound], delta: float) -> float | None:
+    """Thresholds are tested in a fixed sequence, which stops at the first that fails.
+
+    One that began with a few accepted cases would fail at once, so it begins where the tuning cases promise a likely
+    pass, and widens from there.
     """
     candidates = bounds[0].tuning.candidates()
     if not len(candidates):

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -47,7 +47,7 @@ class Sample:
         features: (N, D), for telling out-of-distribution input and for adapting. NaN for none.
         descriptors: (N, C), further inputs for adapting.
         body_parts: (N,), each row's name for it, or "". A part with too few ill patients is then never accepted.
-        devices: (N,), the name of what took each image, or "".
+        devices, sites: (N,), the name of what took each image, and of its hospital, or "".
     """
 
     raw: Sequence[np.ndarray]
@@ -62,6 +62,7 @@ class Sample:
     body_parts: np.ndarray | None = None
     devices: np.ndarray | None = None
     unit: Unit = "patient"
+    sites: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,17 @@ class TargetSample:
     labels: np.ndarray
     groups: np.ndarray
     eligible: np.ndarray
+    sites: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "TargetSample":
-        return TargetSample(self.head, self.raw[rows], self.labels[rows], self.groups[rows], self.eligible[rows])
+        return replace(self, **{name: values[rows] for name, values in self.arrays.items()})
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: values for name, values in vars(self).items() if isinstance(values, np.ndarray)}
 
     @property
     def answered(self) -> np.ndarray:

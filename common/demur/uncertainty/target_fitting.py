@@ -49,7 +49,7 @@ class Split:
     def cases(self, rule: AcceptanceRule, bad: np.ndarray) -> Cases:
         """The rows as a bound sees them: those that `rule` could never accept have an infinite score."""
         possible = self.sample.eligible & rule.covers(self.predictions.prediction)
-        return Cases(np.where(possible, self.uncertainty, np.inf), bad)
+        return Cases(np.where(possible, self.uncertainty, np.inf), bad, self.sample.sites)
 
 
 def fit_target(
@@ -182,8 +182,7 @@ def _with_shortfalls(
 
 
 def _joined(first: TargetSample, second: TargetSample) -> TargetSample:
-    fields = ("raw", "labels", "groups", "eligible")
-    return TargetSample(first.head, *(np.concatenate([getattr(first, f), getattr(second, f)]) for f in fields))
+    return replace(first, **{name: np.concatenate([own, second.arrays[name]]) for name, own in first.arrays.items()})
 
 
 def open_rules(target: Target, absent: Sequence[int] = ()) -> list[AcceptanceRule]:
