@@ -38,6 +38,7 @@ first(
     normalisation="retinal_even",
     vendor_processing=0.2,
     resave=0.0,
+    drawn_lesions=0.0,
     learning_rate=0.001,
     epochs=3,
     small_epochs=2,
@@ -47,6 +48,7 @@ first(
 after("f1", "f2", "`retinal` normalisation", normalisation="retinal")
 after("f1", "f3", "EfficientNet-B0", backbone=EFFICIENTNET, epochs=2, small_epochs=1)
 after("f1", "f4", "ResNet-18", backbone=RESNET, stage="1/16", epochs=2, small_epochs=1)
+after("f1", "f5", "lesions drawn onto a quarter of the healthy eyes", drawn_lesions=0.25)
 
 first(
     "k1",
@@ -67,6 +69,10 @@ first(
 after("k1", "k2", "ResNet-18", backbone=RESNET, stage="1/16", epochs=3)
 after("k1", "k3", "EfficientNet-B0", backbone=EFFICIENTNET, epochs=4)
 after("k1", "k4", "ConvNeXt-Atto", backbone=ATTO, stage="1/16", learning_rate=0.0007, epochs=5)
+after("k1", "k5", "no asymmetry encoder", asymmetry=False)
+after("k1", "k6", "the memory bank", memory=True)
+after("k1", "k7", "the evidential head", evidential=True)
+after("k1", "k8", "the memory bank and the evidential head", memory=True, evidential=True)
 
 BONE_AUGMENT = {"rotate": 15.0, "scale": 0.22, "flip": 0.5, "turn": 0.5, "gamma": 0.35, "blur": 0.1, "erase": 0.0}
 first(

@@ -3,6 +3,7 @@
 from demur.engines.augmentation import Augmentation
 from demur.engines.batches import CropSchedule, PrepareFrames, ResizeSchedule
 from demur.engines.data_module import DataModule
+from demur.engines.lesions import DrawnLesions
 from demur.engines.optimisation import (
     CpuAutocast,
     WarmCosine,
@@ -18,6 +19,7 @@ __all__ = [
     "CpuAutocast",
     "CropSchedule",
     "DataModule",
+    "DrawnLesions",
     "PrepareFrames",
     "ResizeSchedule",
     "WarmCosine",
