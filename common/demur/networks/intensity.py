@@ -22,7 +22,7 @@ def blur(images: Tensor, sigma: float | Tensor) -> Tensor:
     """Gaussian blur of (..., H, W) as two matrix products, which for a wide kernel is far faster than convolving."""
 
     def kernel(length: int) -> Tensor:
-        position = torch.arange(length, device=images.device, dtype=images.dtype)
+        position = images.new_ones(length).cumsum(0)  # from `arange`, a graph would store the whole matrix
         distance = (position[:, None] - position) / sigma
         # Far tails would be denormal numbers, on which a CPU crawls.
         weights = torch.exp(-0.5 * distance.square().clamp(max=40))
