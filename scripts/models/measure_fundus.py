@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from demur.data.cases import Case
 from demur.data.formats.outlines import read_outline_table
 from demur.data.sources import load_labelled
 from demur.evaluation.assessment import Assessment, assess
-from demur.evaluation.intervals import Estimate, bootstrap
+from demur.evaluation.intervals import Estimate, bootstrap, interval, resample
+from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import Ranking
 from demur.evaluation.subgroups import subgroups
 from demur.imaging import read_image
@@ -24,6 +26,7 @@ from demur.inference import Reader
 from demur.inference.predictor import RawOutput
 from demur.inference.reader import Results
 from demur.report.names import metric_text, of
+from demur.synthetic import degradations
 from kept_outputs import results_of, run_once
 from results import ACCURACY, SAVED, Table, side_by_side
 from training_tables import FUNDUS_SITES
@@ -31,6 +34,12 @@ from training_tables import FUNDUS_SITES
 NEVER_TRAINED_ON = ("mexico", "drishti", "eyepacs")
 NAMES = {"mexico": "Mexico", "drishti": "Drishti", "eyepacs": "EyePACS", "idrid": "IDRiD"}
 AT_HOME = ("auroc", "auprc", "ece", "accepted_share", "accepted_error", "missed_share", "set_coverage_1")
+REPROCESSING = {
+    "sharpened": (degradations.sharpen, 0.25),
+    "softened": (degradations.blur, 0.15),
+    "enlarged to 784 pixels": (degradations.downscale, 784),
+    "saved again as JPEG of quality 70": (degradations.compress, 70),
+}
 _HEALTHY_EYES = 150
 
 
@@ -58,6 +67,7 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
             ),
         ],
         "sites": elsewhere({site: each for site, each in sites.items() if site != "odir"}),
+        "reprocessed": reprocessed(reader, results["odir"]),
         "subgroups": by_subgroup(odir),
         "gate": [
             ("site", "too poor to read", "no disc in view"),
@@ -113,6 +123,22 @@ def by_subgroup(odir: Assessment) -> Table:
                 by_group.setdefault(f"{group.column} {group.level}", []).append(group.metrics["auroc"])
     names = [each.labelled.target.name for each in odir.evidence]
     return [("AUROC", *names), *((group, *areas) for group, areas in by_group.items())]
+
+
+def reprocessed(reader: Reader, odir: Results) -> Table:
+    """The change in each AUROC, on the same photographs, when their files are processed again."""
+    targets = [target for target in reader.targets if target.binary]
+
+    def areas(results: Results) -> list[np.ndarray]:
+        rows = [LabelledRows.of(results.table, target, reader.calibration.promises) for target in targets]
+        return [resample(Ranking(each.p_ill, each.ill).areas, each.patients)["auroc"] for each in rows]
+
+    rows, before = [("change in the AUROC", *(target.name for target in targets))], areas(odir)
+    for name, (degradation, strength) in REPROCESSING.items():
+        alter = partial(degradations.degrade, degradation=degradation, strength=strength)
+        after = areas(reader.run(odir.cases, name, alter))
+        rows.append((name, *(f"{interval(new - old):+.3f}" for new, old in zip(after, before, strict=True))))
+    return rows
 
 
 def referred(site: str, results: Results) -> tuple[str, str, str]:

@@ -33,6 +33,11 @@ def blur(pixels: np.ndarray, percent: float) -> np.ndarray:
     return ndimage.gaussian_filter(pixels, percent / 100 * pixels.shape[1], axes=(0, 1))
 
 
+def sharpen(pixels: np.ndarray, percent: float) -> np.ndarray:
+    """An unsharp mask that doubles the detail which `blur` would take away."""
+    return 2 * pixels - blur(pixels, percent)
+
+
 def motion_blur(pixels: np.ndarray, percent: float) -> np.ndarray:
     """A smear of this length, in a random direction."""
     length, angle = percent / 100 * pixels.shape[1], _generator(pixels).uniform(0, np.pi)
