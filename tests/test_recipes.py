@@ -6,8 +6,9 @@ import pytest
 from monai.bundle import ConfigParser
 
 from demur.bundle.folder import Bundle
-from demur.config.settings import resolve
+from demur.config.settings import Parent, resolve
 from demur.system.files import read_json
+from samples import STORED
 
 BONE = {
     **{"image_size": [256, 256], "normalisation": "unit", "patch": 4, "epochs": 100, "batch_size": 32},
@@ -67,3 +68,10 @@ def test_the_fundus_recipe_validates_on_a_quarter_of_the_rows_that_do_not_calibr
 def test_on_a_gpu_auto_takes_a_larger_form_of_the_shipped_recipe(name):
     config = settled(name, "auto")
     assert (config["preset"], config["backbone"]) == ("gpu", "resnet50.a1_in1k") and config["epochs"] <= 40
+
+
+def test_fine_tuning_keeps_the_normalisation_of_a_fundus_bundle_that_never_named_it():
+    parent = Parent("end_to_end", Bundle(STORED / "fundus_ensemble_4").read_config("inference"))
+    file = read_json(Bundle.find("fundus_screening").config("train")) | {"normalisation": "retinal_even"}
+    assert resolve(file, {"dataset_dir": "DATA"}, parent).config["normalisation"] == "retinal"
+    assert resolve(file, {"dataset_dir": "DATA"}).config["preset"] == "end_to_end"

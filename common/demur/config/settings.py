@@ -260,7 +260,7 @@ def _choose_preset(config: Config, parent: Parent | None, gpu: bool) -> tuple[st
     elif gpu:
         name, reason = "gpu" if "gpu" in presets else "paper", ", since there is a GPU"
     else:
-        name, reason = "compact", ", since there is no GPU"
+        name, reason = "end_to_end" if "end_to_end" in presets else "compact", ", since there is no GPU"
     return (name, reason) if name in presets else (next(iter(presets)), ", the first that this bundle has")
 
 

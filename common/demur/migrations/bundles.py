@@ -24,6 +24,8 @@ def upgraded(name: str, config: Mapping[str, Any]) -> Config:
     config = _each_component(dict(config), _with_prosthesis_network)
     if name == "train" and "this_run" in config:
         return _training(config)
+    if name == "inference" and "train_backbone" in config:  # which fine-tuning must not take from a newer preset
+        config.setdefault("normalisation", "retinal")
     if name == "inference" and "predictor" in config:
         return _inference(config)
     return dict(config)
