@@ -72,7 +72,7 @@ class Bound:
         return bad <= np.ceil(self.limit * cases - 1e-9)
 
     def at(self, site: str) -> "Bound":
-        tuning, calibration = (cases[cases.sites == site] for cases in (self.tuning, self.calibration))
+        tuning, calibration = (cases[np.asarray(cases.sites) == site] for cases in (self.tuning, self.calibration))
         return Bound(self.limit, tuning if len(tuning.bad) else self.tuning, calibration, self.of_accepted)
 
     def chance_of_passing(self, thresholds: np.ndarray, delta: float, growth: float = 1) -> np.ndarray:

@@ -83,7 +83,7 @@ class TargetSample:
         return replace(self, **{name: values[rows] for name, values in self.arrays.items()})
 
     @property
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         return {name: values for name, values in vars(self).items() if isinstance(values, np.ndarray)}
 
     @property

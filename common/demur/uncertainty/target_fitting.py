@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -182,7 +183,8 @@ def _with_shortfalls(
 
 
 def _joined(first: TargetSample, second: TargetSample) -> TargetSample:
-    return replace(first, **{name: np.concatenate([own, second.arrays[name]]) for name, own in first.arrays.items()})
+    joined: dict[str, Any] = {name: np.concatenate([own, second.arrays[name]]) for name, own in first.arrays.items()}
+    return replace(first, **joined)
 
 
 def open_rules(target: Target, absent: Sequence[int] = ()) -> list[AcceptanceRule]:
