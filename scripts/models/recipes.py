@@ -97,4 +97,5 @@ first(
     steps=220,
 )
 after("b1", "b2", "ConvNeXt-Atto", backbone=ATTO, learning_rate=0.0006, steps=300)
+after("b1", "b3", "EfficientNet-B0", backbone=EFFICIENTNET, learning_rate=0.002, steps=280)
 after("b1", "b4", "decoys as a quarter of the crops", decoys=0.25, steps=190)
