@@ -177,11 +177,11 @@ def _has_metal(frame: np.ndarray, joint: Joint, columns: np.ndarray) -> bool:
     rows = np.arange(len(frame))[:, None]
     near = (rows > joint.femur[columns] - _REACH) & (rows < joint.tibia[columns] + _REACH)
     start, end = joint.span
-    bone = np.quantile(frame[::2, start:end:2], 0.75)
+    bone = np.quantile(frame[:, start:end], 0.75)
     if not (bright := frame > max(0.95, bone + 0.25))[:, columns][near].any():
         return False
     white = ndimage.binary_opening(bright, np.ones((5, 5)))[:, columns][near]
-    return bool(white.size and white.mean() > 0.05)
+    return bool(white.mean() > 0.05)
 
 
 def _surface(joint: Joint, columns: np.ndarray) -> np.ndarray:
