@@ -100,12 +100,12 @@ def certify(bounds: Sequence[Bound], delta: float) -> float | None:
     sites, sizes = np.unique([] if cases.sites is None else cases.sites, return_counts=True)
     if len(sites) < 2:
         return _learn_then_test(bounds, delta)
-    of_the_main_site = [bound.at(site) for site in sites[2 * sizes > sizes.sum()] for bound in bounds]
-    if (widest := _learn_then_test([*bounds, *of_the_main_site], delta)) is None:
+    tested = [*bounds, *(bound.at(site) for site in sites[2 * sizes > sizes.sum()] for bound in bounds)]
+    if (widest := _learn_then_test(tested, delta)) is None:
         return None
     thresholds = np.append(np.unique(cases.score[cases.score < widest]), widest)
     kept = np.all([bound.at(site).is_kept(thresholds) for site in sites for bound in bounds], axis=0)
-    kept &= np.all([bound.p_values(thresholds) <= delta for bound in (*bounds, *of_the_main_site)], axis=0)
+    kept &= np.all([bound.p_values(thresholds) <= delta for bound in tested], axis=0)
     return float(thresholds[kept][-1]) if kept.any() else None
 
 
