@@ -1,7 +1,7 @@
 """Draw the signs of diabetic retinopathy onto healthy eyes, and dust onto any.
 
-A label says only that a few pixels of a photograph matter, and not which. A few hundred ill eyes are then told apart
-sooner by their cameras than by their lesions. An eye that is shown both with and without spots leaves no such way out.
+A label says only that a few pixels of a photograph matter, and not which. An eye that is shown both with and without
+spots is meant to point them out. No preset does this: see benchmarks/recipes.md for what it costs a short run.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Spots:
     Args:
         count, blobs: the spots in a photograph, and the blobs in a spot.
         size, spread: the standard deviations of a blob, and of the blobs' places, in pixels.
-        depth: the logarithm of the gain of green, at the strongest. It follows IDRiD's outlined lesions.
+        depth: the logarithm of the gain of green, at the strongest. It is somewhat stronger than in IDRiD.
         colour: the same for red, green and blue, as multiples of that.
     """
 
