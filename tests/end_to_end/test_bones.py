@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import demur
+from demur.bundle.folder import Bundle
 from demur.evaluation.detection import Located
 from demur.evaluation.labelled import LabelledRows
 from demur.imaging.geometry import overlaps
@@ -52,6 +55,15 @@ def test_boxes_are_in_the_pixels_of_the_original_and_are_drawn_on_the_overlay(ru
     (overlay,) = (tmp_path / "overlays").iterdir()
     yellow = (np.asarray(Image.open(overlay)) == (240, 228, 66)).all(2)
     assert yellow.sum() > 200
+
+
+def test_two_teachers_at_a_higher_resolution_teach_the_boxes_of_a_student_that_learns_none_itself(run, tmp_path):
+    second = Bundle(run).copy_to(tmp_path / "second").root
+    settings = (f"distil_from={json.dumps([str(run), str(second)])}", "box_weight=0", "image_size=[80,80]", "steps=50")
+    options = ("--preset", "demo", "--epochs", 3, "--set", 'outlined=["implant"]', *(f"--set={s}" for s in settings))
+    assert run_cli("train", "bone_findings", "--data", run / "splits.csv", "--out", tmp_path / "run", *options) == 0
+    metrics = read_json(tmp_path / "run/test/metrics.json")
+    assert np.mean([metrics[finding]["ap"]["value"] for finding in FINDINGS]) > 0.4
 
 
 def test_a_negative_is_referred(run, tmp_path):

@@ -12,6 +12,7 @@ import numpy as np
 
 from demur.bundle.folder import Bundle, RunFolder
 from demur.config.entries import BUNDLE_PATH, PER_CALL, PER_FILE, Config, model_keys, references
+from demur.config.settings import listed
 from demur.network_outputs import NetworkOutputs
 from demur.system.console import NOTICE, SYNTHETIC_NOTICE
 from demur.system.errors import DemurError
@@ -127,7 +128,7 @@ def _write_data_license(config: Config, source: Bundle, run: RunFolder) -> None:
     """A place for the terms of the run's data, above those of every bundle that the run takes weights from."""
     if run.data_license.exists():  # the user may have filled it in
         return
-    origins = [Bundle.find(name) for name in (config["finetune_from"], config["distil_from"]) if name]
+    origins = [Bundle.find(name) for name in (config["finetune_from"], *listed(config["distil_from"])) if name]
     if any(path != source.weights for path in source.models.glob("*.pt")):  # such as the knee finder, which is copied
         origins.append(source)
     own = _OWN_DATA if config["dataset_dir"] else _DRAWN_DATA

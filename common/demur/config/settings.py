@@ -36,6 +36,10 @@ def _as_paths(value: Any) -> str | list[str] | None:
     return paths if len(paths) > 1 else next(iter(paths), None)
 
 
+def listed(paths: str | list[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []
+
+
 Flag = Annotated[bool, BeforeValidator(_as_flag)]
 OptionalPath = Annotated[str | None, BeforeValidator(_as_paths)]
 
@@ -76,7 +80,8 @@ class Settings(JobSettings):
     epochs: int = Field(default=10, gt=0)
     batch_size: int = Field(default=16, gt=0)
     learning_rate: float = Field(default=0.001, gt=0)
-    distil_from: OptionalPath = None
+    distil_from: Annotated[str | list[str] | None, BeforeValidator(_as_paths)] = None
+    """A bundle that teaches the network, or a list of them."""
     distil_weight: float = Field(default=1.0, ge=0)
 
     mirror: Flag = False
@@ -90,6 +95,10 @@ class Settings(JobSettings):
     look: int = Field(default=0, ge=0)
     """Where a growing sample is calibrated on again and again, the number of this time, as in `Plan`."""
     score_test: Flag = True
+
+    @property
+    def teachers(self) -> list[str]:
+        return listed(self.distil_from)
 
     @field_validator("split_shares")
     @classmethod

@@ -1,6 +1,7 @@
 """Let a trained bundle, such as an ensemble, teach the network that is being trained."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from monai.engines import IterationEvents, SupervisedTrainer
@@ -11,15 +12,19 @@ from demur.bundle.folder import Bundle
 from demur.data.cache import FeatureCache
 from demur.data.training_data import TrainingData
 from demur.inference.loading import load_predictor
+from demur.losses.boxes import dense_distillation_loss
 from demur.losses.classes import distillation_loss
 from demur.network_outputs import NetworkOutputs
+from demur.networks.averaging import Averaged
+from demur.networks.heads import DenseHead
 from demur.system.errors import DemurError
 
 
 class Distillation:
     """Adds `distillation_loss` to each training step. The teacher sees the very frames that the student does.
 
-    It teaches every target that both have, also on rows where that target's label is unknown.
+    It teaches every target that both have, also on rows where that target's label is unknown. If both have a dense box
+    head, it adds `dense_distillation_loss` too.
     """
 
     def __init__(self, teacher: Bundle, data: TrainingData, weight: float, device: str) -> None:
@@ -31,6 +36,11 @@ class Distillation:
         predictor = load_predictor(teacher.trainable(), device, on_torch=True)
         assert predictor.network is not None
         self.network, self.weight = predictor.network, weight
+        for part in self.network.modules():
+            if isinstance(part, Averaged):
+                part.mirror = False  # augmentation shows both views in turn
+            elif isinstance(part, DenseHead):
+                part.train()  # so that it gives every cell, and not only its best boxes
 
         theirs, ours = ([(t.name, t.classes) for t in targets] for targets in (predictor.targets, data.targets))
         shared = [target for target in ours if target in theirs]
@@ -56,8 +66,15 @@ class Distillation:
     def __call__(self, trainer: SupervisedTrainer) -> None:
         step = trainer.state.output
         with torch.no_grad():
-            taught = _answers(self.network(self._resized(step["image"])), self.teachers_targets)
-        loss = distillation_loss(_answers(step["pred"], self.students_targets), taught)
+            taught = self.network(self._resized(step["image"]))
+        learnt = step["pred"]
+        loss = distillation_loss(_answers(learnt, self.students_targets), _answers(taught, self.teachers_targets))
+        if "heat" in learnt and "heat" in taught:
+            if _outlined(self.network, self.teachers_targets) != _outlined(trainer.network, self.students_targets):
+                raise DemurError("a teacher's cells mean other things than this run's; give both the same outlined")
+            ours, theirs = _cells(learnt, self.students_targets), _cells(taught, self.teachers_targets)
+            heat, boxes = (_on_grid(each, ours[0].shape[2:]) for each in (theirs[0][..., None], theirs[1]))
+            loss = loss + dense_distillation_loss(*ours, heat[..., 0], boxes / self.scale)
         step["loss"] = step["loss"] + self.weight * loss
 
     def _resized(self, frames: Tensor) -> Tensor:
@@ -65,12 +82,27 @@ class Distillation:
         size = tuple(round(side * self.scale) for side in frames.shape[-2:]) if self.takes_crops else self.size
         if size == frames.shape[-2:]:
             return frames
-        return nn.functional.interpolate(frames.float(), size, mode="bilinear", antialias=True)
+        return nn.functional.interpolate(frames.float(), size, mode="bicubic", antialias=True)
 
 
 def _answers(named: dict[str, Tensor], targets: list[int]) -> NetworkOutputs[Tensor]:
     outputs = NetworkOutputs.of(named)
     return NetworkOutputs(outputs.head, outputs.answer[:, targets])
+
+
+def _cells(named: dict[str, Tensor], targets: list[int]) -> tuple[Tensor, Tensor]:
+    return named["heat"][:, targets], named["cell_boxes"][:, targets]
+
+
+def _on_grid(cells: Tensor, grid: Sequence[int]) -> Tensor:
+    """Values (B, T, h, w, C) of a teacher's cells, at those of the student."""
+    planes = nn.functional.interpolate(cells.flatten(0, 1).movedim(3, 1), tuple(grid), mode="bilinear")
+    return planes.movedim(1, 3).unflatten(0, cells.shape[:2])
+
+
+def _outlined(network: nn.Module, targets: list[int]) -> list[bool]:
+    head = next(part for part in network.modules() if isinstance(part, DenseHead))
+    return [any(head.outlined) and head.outlined[target] for target in targets]
 
 
 def _same_view(one: Framing, other: Framing) -> bool:

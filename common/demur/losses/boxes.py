@@ -5,6 +5,7 @@ The truth has "boxes" (B, M, 5), each x1, y1, x2, y2 and the target's number, wh
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from monai.data.box_utils import box_giou, box_pair_giou
@@ -45,6 +46,18 @@ def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor,
         true = boxes[inner.nonzero()[:, 0], whose[inner], :4]
         loss = loss + 5 * ((weight * wanted)[inner] * (1 - box_pair_giou(cell_boxes[inner], true))).sum()
     return loss / positives
+
+
+def dense_distillation_loss(heat: Tensor, cell_boxes: Tensor, taught_heat: Tensor, taught_boxes: Tensor) -> Tensor:
+    """`dense_loss` with a teacher's cells as the truth. Nearly all cells are cold, so each counts as it is warm."""
+    wanted = taught_heat.sigmoid()
+    near = wanted > 0.1
+    weight = torch.where(near, (4 / (wanted * near).sum((2, 3), keepdim=True)).sqrt().clamp(max=1), 1.0)
+    entropy = partial(functional.binary_cross_entropy_with_logits, target=wanted, reduction="none")
+    loss = 4 * (weight * wanted.maximum(heat.detach().sigmoid()) * (entropy(heat) - entropy(taught_heat))).sum()
+    if near.any():
+        loss = loss + 5 * ((weight * wanted)[near] * (1 - box_pair_giou(cell_boxes[near], taught_boxes[near]))).sum()
+    return loss / (weight * wanted * near).sum().clamp(min=4)
 
 
 def outline_loss(heat: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) -> Tensor:

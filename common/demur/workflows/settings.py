@@ -7,7 +7,7 @@ from monai.utils import set_determinism
 from demur.bundle.folder import Bundle, RunFolder
 from demur.config.entries import Config
 from demur.config.running import RunningConfig, only_loading, running_config
-from demur.config.settings import Parent, Settings, resolve, resolve_resumed, with_overrides
+from demur.config.settings import Parent, Settings, listed, resolve, resolve_resumed, with_overrides
 from demur.data.data_sets import DataSets
 from demur.engines.compatibility import require_compatible_parts
 from demur.networks.weights import choose_device
@@ -70,7 +70,7 @@ def _describe_trained_network(running: RunningConfig, bundle: Bundle, file: Conf
 
 @first_only
 def _new_run(asked: Config, overrides: Config, bundle: Bundle) -> Config:
-    with OutputFolder(asked["output_dir"], bundle.name, inputs=_paths(asked["dataset_dir"])) as output:
+    with OutputFolder(asked["output_dir"], bundle.name, inputs=listed(asked["dataset_dir"])) as output:
         require_no_run(output, bundle)
     parent = _parent(asked["finetune_from"]) if asked["finetune_from"] else None
     gpu = asked["preset"] == "auto" and choose_device(asked["device"]).type == "cuda"
@@ -116,14 +116,10 @@ def _parent(name: str) -> Parent:
     return Parent(bundle.metadata.get("training", {}).get("preset"), bundle.read_config("inference"))
 
 
-def _paths(data: str | list[str] | None) -> list[str]:
-    return [data] if isinstance(data, str) else data or []
-
-
 def _absolute(data: str | list[str] | None) -> str | list[str] | None:
     if not data:
         return None
-    for path in _paths(data):
+    for path in listed(data):
         if not Path(path).exists():
             raise DemurError(f"{path} does not exist; check the path to the data")
     return str(Path(data).resolve()) if isinstance(data, str) else [str(Path(path).resolve()) for path in data]

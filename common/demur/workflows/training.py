@@ -130,9 +130,9 @@ class TrainingRun:
             say(f"Resuming {self.folder.root} after epoch {done}")
 
         self._warn_of_too_few()
-        if settings.distil_from and done < limit:
-            teacher = Bundle.find(settings.distil_from)
-            Distillation(teacher, self.data, settings.distil_weight, settings.device).attach(trainer)
+        for teacher in settings.teachers if done < limit else ():
+            weight = settings.distil_weight / len(settings.teachers)
+            Distillation(Bundle.find(teacher), self.data, weight, settings.device).attach(trainer)
         distribute(trainer, checkpoints.evaluator)
         self._begin()
         self.tracker.log_settings(self.recipe, {"data.fingerprint": self.state["data"], "device": trainer.state.device})
@@ -191,11 +191,11 @@ class TrainingRun:
         self.output.write("training/state.json", write_json, self.state)
 
     def _first_state(self) -> dict[str, Any]:
-        """A bundle inherits what its parent and its teacher have already seen."""
+        """A bundle inherits what its parent and its teachers have already seen."""
         synthetic, trained_before = any_synthetic(self.data.cases), set[str]()
         cases, cache = self._as_calibrated(), self.data.cache
         images = [(cache.digests[case.path], cache.summaries[case.path].signature) for case in cases]
-        for name in filter(None, (self.settings.finetune_from, self.settings.distil_from)):
+        for name in filter(None, (self.settings.finetune_from, *self.settings.teachers)):
             origin = Bundle.find(name)
             trained = load_calibration(origin.calibration).seen["trained"]
             known = compress(cases, recognised(images, trained))
