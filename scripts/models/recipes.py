@@ -32,13 +32,14 @@ first(
     "f1",
     "fundus_screening",
     "MobileNetV3, `retinal_even` normalisation",
+    own_statistics=False,
+    drop_path=0.0,
     preset="end_to_end",
     backbone=MOBILENET,
     stage=-1,
     normalisation="retinal_even",
     vendor_processing=0.2,
     resave=0.0,
-    drawn_lesions=0.0,
     learning_rate=0.001,
     epochs=3,
     small_epochs=2,
@@ -48,12 +49,13 @@ first(
 after("f1", "f2", "`retinal` normalisation", normalisation="retinal")
 after("f1", "f3", "EfficientNet-B0", backbone=EFFICIENTNET, epochs=2, small_epochs=1)
 after("f1", "f4", "ResNet-18", backbone=RESNET, stage="1/16", epochs=2, small_epochs=1)
-after("f1", "f5", "lesions drawn onto a quarter of the healthy eyes", drawn_lesions=0.25)
 
 first(
     "k1",
     "knee_kl",
     "MobileNetV3",
+    own_statistics=False,
+    drop_path=0.0,
     preset="compact",
     backbone=MOBILENET,
     stage=-1,
@@ -73,12 +75,15 @@ after("k1", "k5", "no asymmetry encoder", asymmetry=False)
 after("k1", "k6", "the memory bank", memory=True)
 after("k1", "k7", "the evidential head", evidential=True)
 after("k1", "k8", "the memory bank and the evidential head", memory=True, evidential=True)
+after("k3", "k9", "standardised feature maps", own_statistics=True)
 
 BONE_AUGMENT = {"rotate": 15.0, "scale": 0.22, "flip": 0.5, "turn": 0.5, "gamma": 0.35, "blur": 0.1, "erase": 0.0}
 first(
     "b1",
     "bone_findings",
     "ResNet-18",
+    own_statistics=False,
+    drop_path=0.0,
     preset="compact",
     backbone=RESNET,
     stage="1/16",
@@ -97,5 +102,6 @@ first(
     steps=220,
 )
 after("b1", "b2", "ConvNeXt-Atto", backbone=ATTO, learning_rate=0.0006, steps=300)
-after("b1", "b3", "EfficientNet-B0", backbone=EFFICIENTNET, learning_rate=0.002, steps=280)
+after("b2", "b3", "standardised feature maps", own_statistics=True)
 after("b1", "b4", "decoys as a quarter of the crops", decoys=0.25, steps=190)
+after("b3", "b5", "EfficientNet-B3", backbone="tf_efficientnet_b3.ns_jft_in1k", learning_rate=0.002, steps=150)

@@ -6,18 +6,15 @@ import torch
 from ignite.engine import Engine
 from monai.transforms import RandShiftIntensity
 
-from demur.bundle.folder import Bundle
 from demur.engines import (
     Augmentation,
     CpuAutocast,
-    DrawnLesions,
     PrepareFrames,
     ResizeSchedule,
     WarmCosine,
     parameter_groups,
 )
 from demur.networks.backbone import Backbone
-from demur.targets import targets_of
 
 STILL = Augmentation(**{field.name: 0 for field in fields(Augmentation)} | {"zoom": 1})
 BATCH = {"image": 0.1 + 0.8 * torch.rand(3, 1, 24, 40), "side": torch.tensor([1.0, -1.0, 0.0])}
@@ -121,15 +118,11 @@ def test_saving_again_loses_fine_detail_and_keeps_the_picture(channels):
     assert (images - picture).abs().max() < 0.06 and (images - picture).std() < 0.8 * (noisy - picture).std()
 
 
-def test_lesions_are_drawn_only_on_eyes_without_retinopathy_and_raise_every_known_label_of_it():
-    targets = targets_of(Bundle.find("fundus_screening").read_config("train")["targets"])
-    assert [target.name for target in targets] == ["glaucoma", "dr", "amd", "referable_dr", "dr_grade"]
-    healthy, ungraded, ill, unknown = [0, 0, 1, 0, 0], [0, 0, 0, -1, -1], [0, 1, 0, 1, 3], [1, -1, -1, -1, -1]
-    frames, labels = torch.full((80, 3, 96, 96), 0.5), torch.tensor([healthy, ungraded, ill, unknown] * 20)
+def test_a_backbones_maps_are_standardised_and_freezing_it_all_keeps_their_statistics():
     torch.manual_seed(0)
-    drawn, truth = DrawnLesions(targets, 1.0)(frames, {"label": labels})
-    after = [{tuple(row) for row in truth["label"][kind::4].tolist()} for kind in range(4)]
-    assert after == [{(0, 1, 1, 0, 1), (0, 1, 1, 1, 2)}, {(0, 1, 0, -1, -1)}, {tuple(ill)}, {tuple(unknown)}]
-    redder = (drawn[:, 0] - drawn[:, 1]).flatten(1).amax(1).view(20, 4).median(0).values
-    assert redder[:2].min() > 1.5 * redder[2:].max()  # the others got only dust, which is nearly grey
-    assert frames.eq(0.5).all() and labels[0].tolist() == healthy
+    backbone, images = Backbone("test_convnext", 1, own_statistics=True), 50 * torch.randn(8, 1, 64, 64)
+    for feature in backbone(images):
+        assert feature.mean((0, 2, 3)).abs().max() < 1e-3 and feature.std((0, 2, 3)).median() > 0.9
+    backbone.freeze("all")
+    assert torch.equal(backbone.train()(images)[1], backbone(images)[1])
+    assert backbone.standardise[1].num_batches_tracked == 1

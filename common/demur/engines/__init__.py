@@ -3,7 +3,6 @@
 from demur.engines.augmentation import Augmentation
 from demur.engines.batches import CropSchedule, PrepareFrames, ResizeSchedule
 from demur.engines.data_module import DataModule
-from demur.engines.lesions import DrawnLesions
 from demur.engines.optimisation import (
     CpuAutocast,
     WarmCosine,
@@ -19,7 +18,6 @@ __all__ = [
     "CpuAutocast",
     "CropSchedule",
     "DataModule",
-    "DrawnLesions",
     "PrepareFrames",
     "ResizeSchedule",
     "WarmCosine",

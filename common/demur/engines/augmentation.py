@@ -1,17 +1,19 @@
 """Random changes to a whole batch at once, on the device that it is on. Images are (B, C, H, W), in [0, 1]."""
 
+import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from demur.engines.boxes import Truth, in_view, mix, moved
 from demur.networks.intensity import blur
 from demur.networks.tracing import untraced
-from demur.synthetic.degradations import compress
 
 
 class Draws:
@@ -45,10 +47,9 @@ class Draws:
 
     def sometimes(self, probability: float, images: Tensor, change: Callable[[Tensor, "Draws"], Tensor]) -> Tensor:
         """The batch, with `change` made to each image by that chance. In training, only those are computed."""
-        chosen = self.chance(probability)
         if self.generator is not None:
-            return torch.where(chosen, change(images, self), images)
-        rows = chosen.flatten().nonzero()[:, 0]
+            return torch.where(self.chance(probability), change(images, self), images)
+        rows = (torch.rand(self.batch) < probability).nonzero()[:, 0].to(self.device, non_blocking=True)
         return images.index_copy(0, rows, change(images[rows], Draws(rows))) if len(rows) else images
 
     def _draw(self, distribution: Callable[..., Tensor], shape: Sequence[int]) -> Tensor:
@@ -60,6 +61,7 @@ class Draws:
 
 # For each band of detail: the Gaussian that ends it, in pixels, and the least and most logarithm of its gain.
 _BANDS = ((1, -1.0, 1.1), (3, -0.6, 1.1), (9, -0.4, 0.9))
+_IN_ONE_FILE = 8
 
 
 def other_processing(images: Tensor, draws: Draws) -> Tensor:
@@ -82,15 +84,21 @@ def other_camera(images: Tensor, draws: Draws) -> Tensor:
 
 
 def saved_again(images: Tensor, draws: Draws) -> Tensor:
-    """Each as a JPEG file of a quality from 45 to 95, and one in three of them at a lower resolution."""
+    """As JPEG files of a quality from 45 to 95, and one time in three at a lower resolution.
+
+    Several images share a file, one below the other, since a GPU would wait for a file of each.
+    """
     copies = []
-    for image, (quality, scale) in zip(images.float().cpu(), torch.rand(len(images), 2).tolist(), strict=True):
-        size = [round(length * min(0.55 + 1.35 * scale, 1)) for length in image.shape[-2:]]
-        small = functional.interpolate(image[None], size, mode="bicubic", antialias=True)[0]
-        file = compress(small.movedim(0, 2).squeeze(2).numpy(), 45 + 50 * quality)
-        read = torch.from_numpy(file).view(*size, -1).movedim(2, 0)[None]
-        copies.append(functional.interpolate(read, image.shape[-2:], mode="bicubic", antialias=True))
-    return torch.cat(copies).to(images)
+    for some in images.split(_IN_ONE_FILE):
+        quality, scale = torch.rand(2).tolist()
+        size = [round(length * min(0.55 + 1.35 * scale, 1)) for length in images.shape[-2:]]
+        small = functional.interpolate(some, size, mode="bicubic", antialias=True).movedim(1, 3)
+        pixels = (255 * small.clamp(0, 1)).round().byte().contiguous().flatten(0, 1).squeeze(2)
+        file = io.BytesIO()
+        Image.fromarray(pixels.cpu().numpy()).save(file, "JPEG", quality=round(45 + 50 * quality))
+        read = torch.from_numpy(np.array(Image.open(file))).to(images.device).view(small.shape).movedim(3, 1) / 255
+        copies.append(functional.interpolate(read, images.shape[-2:], mode="bicubic", antialias=True))
+    return torch.cat(copies)
 
 
 def _out_of_focus(images: Tensor, draws: Draws) -> Tensor:

@@ -189,7 +189,6 @@ class PrepareFrames(PrepareBatch):
 
     Args:
         transform: applied to each image (C, H, W) last, such as a MONAI transform. It must leave any boxes in place.
-        findings: draws some onto the frames first, and changes their labels to match.
     """
 
     def __init__(
@@ -198,13 +197,11 @@ class PrepareFrames(PrepareBatch):
         augmentation: Augmentation | None = None,
         crops: CropSchedule | ResizeSchedule | None = None,
         transform: Callable[[Tensor], Tensor] | None = None,
-        findings: Callable[[Tensor, Truth], tuple[Tensor, Truth]] | None = None,
     ) -> None:
         self.margin = margin
         self.augmentation = augmentation
         self.crops = crops
         self.transform = transform
-        self.findings = findings
 
     def __call__(
         self,
@@ -217,8 +214,6 @@ class PrepareFrames(PrepareBatch):
         frames = truth.pop("image").float()
         if frames.ndim < 4:  # a frozen backbone's features
             return frames, truth
-        if self.findings is not None:
-            frames, truth = self.findings(frames, truth)
         if self.crops is not None:
             frames, truth = self.crops(frames, truth, self.margin)
         if self.augmentation is not None:

@@ -32,6 +32,8 @@ class Backbone(nn.Module):
         stage: the last stage to keep: a resolution, or timm's number for it; -1 keeps them all.
         pretrained: start from the published weights, which are downloaded on first use.
         own_statistics: the input is scaled as for ImageNet's mean and deviation; scale it for the model's own instead.
+            Standardise each channel of the maps too, whose deviation is 1 in a ResNet and 40 in a ConvNeXt.
+        drop_path: the chance that training skips the last residual block; earlier ones are skipped less often.
     """
 
     def __init__(
@@ -42,9 +44,11 @@ class Backbone(nn.Module):
         stage: int | str = -1,
         pretrained: bool = False,
         own_statistics: bool = False,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__()
         options: dict[str, Any] = {"features_only": True, "in_chans": channels}
+        options |= {"drop_path_rate": drop_path} if drop_path else {}  # which not every family takes
         with torch.device("meta"):
             self._stages: list[dict[str, Any]] = create_model(name, size, False, **options).feature_info.info
         last = self._stage_number(stage, name)
@@ -56,6 +60,9 @@ class Backbone(nn.Module):
         self._frozen: list[nn.Module] = []
         self._gives_nhwc = getattr(self.model, "output_fmt", "NCHW") == "NHWC"
         self._rescaling = _from_imagenet(self.model.pretrained_cfg, channels) if own_statistics else None
+        self.standardise = nn.ModuleList(
+            nn.BatchNorm2d(width, affine=False) if own_statistics else nn.Identity() for width in self.channels
+        )
         drop_later_blocks(self.model, self._stages[last])
 
     def _stage_number(self, stage: int | str, name: str) -> int:
@@ -96,7 +103,7 @@ class Backbone(nn.Module):
                 f"of {names}"
             )
         end = max(n for n, (name, _) in enumerate(layers) if last is None or f"{name}.".startswith(f"{last}."))
-        self._frozen = [layer for _, layer in layers[: end + 1]]
+        self._frozen = [layer for _, layer in layers[: end + 1]] + list(self.standardise) * (through == "all")
         for weight in (weight for layer in self._frozen for weight in layer.parameters(recurse=False)):
             weight.requires_grad, weight.grad = False, None
         self.train(self.training)
@@ -112,7 +119,8 @@ class Backbone(nn.Module):
             gain, offset = images.new_tensor(self._rescaling)[..., None, None]
             images = images * gain + offset
         maps = self.model(images)
-        return [feature.permute(0, 3, 1, 2) for feature in maps] if self._gives_nhwc else list(maps)
+        maps = [feature.permute(0, 3, 1, 2) for feature in maps] if self._gives_nhwc else maps
+        return [standardise(feature) for standardise, feature in zip(self.standardise, maps, strict=True)]
 
 
 def _from_imagenet(config: dict[str, Any], channels: int) -> list[list[float]] | None:

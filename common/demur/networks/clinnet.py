@@ -36,10 +36,13 @@ class ClinNet(Traceable):
         evidential: bool = True,
         dropout: float = 0.1,
         own_statistics: bool = False,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__((1, *(image_size or (224, 224))))
         self.normalise = Normalise(normalisation)
-        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics)
+        self.backbone = Backbone(
+            backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics, drop_path
+        )
         channels = self.backbone.channels[-1]
         self.encoder = AsymmetryEncoder(channels, dropout) if asymmetry else None
         self.memory = MemoryBank(classes, channels) if memory else None

@@ -90,6 +90,7 @@ class HybridNet(Traceable):
         depth: int = 6,
         outlined: Sequence[str] = (),
         own_statistics: bool = False,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__((1, *image_size))
         classes = max(target.classes for target in targets)
@@ -100,7 +101,9 @@ class HybridNet(Traceable):
         if box_head != "none" and not any(target.boxes for target in targets):
             raise DemurError(f"box_head is {box_head}, but no target has boxes; set it to none, or give a target boxes")
         self.normalise = Normalise(normalisation)
-        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics)
+        self.backbone = Backbone(
+            backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics, drop_path
+        )
         self.backbone.freeze(freeze_through)
         self.tap = nn.Identity()  # where Grad-CAM listens
         grid = [-(-pixels // self.backbone.strides[-1]) // patch for pixels in image_size]

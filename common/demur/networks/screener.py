@@ -23,7 +23,7 @@ class TrainedEncoder(nn.Module):
     others, arXiv:1802.04712). No layer depends on the size of the input, so training may start on smaller images.
 
     Args:
-        backbone, stage, pretrained, own_statistics: as for `Backbone`.
+        backbone, stage, pretrained, own_statistics, drop_path: as for `Backbone`.
         attention_maps: how many. Each is free to settle on the optic disc, the macula or a kind of lesion.
         augmentation: makes the views of test-time augmentation.
     """
@@ -38,11 +38,14 @@ class TrainedEncoder(nn.Module):
         pretrained: bool = False,
         augmentation: Augment | None = None,
         own_statistics: bool = False,
+        drop_path: float = 0.0,
     ) -> None:
         super().__init__()
         self.size, self.augmentation = tuple(image_size), augmentation
         self.normalise = Normalise(normalisation)
-        self.backbone = Backbone(backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics)
+        self.backbone = Backbone(
+            backbone, self.normalise.channels, image_size, stage, pretrained, own_statistics, drop_path
+        )
         channels = self.backbone.channels[-1]
         self.attend = nn.Sequential(nn.Conv2d(channels, 64, 1), nn.GELU(), nn.Conv2d(64, attention_maps, 1))
         self.norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(2 + attention_maps))
@@ -86,6 +89,7 @@ def screening_encoder(
     models: str | None = None,
     own_statistics: bool = False,
     normalisation: str = "retinal",
+    drop_path: float = 0.0,
 ) -> FrozenEncoder | TrainedEncoder:
     """The encoder that `train_backbone` asks for, each of which takes the arguments that concern it."""
     if not train_backbone:
@@ -100,6 +104,7 @@ def screening_encoder(
         pretrained=pretrained,
         augmentation=augmentation,
         own_statistics=own_statistics,
+        drop_path=drop_path,
     )
 
 
