@@ -72,5 +72,14 @@ def bone_radiographs(data: Path) -> list[Case]:
     return [replace(case, patient="") for case in (*held_out, *others)]
 
 
+def bone_radiographs_with_web(data: Path) -> list[Case]:
+    """A third of `bone_web` is held out. It has no normal images, so none of it can set a threshold."""
+    web = load_labelled(
+        data / "bone_web", [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
+    )
+    drawn = draw_splits(web, group_cases(web), {"val": 0.0, "calibration": 0.0, "test": 1 / 3}, seed=0)
+    return at_site("fracatlas", bone_radiographs(data)) + at_site("web", [replace(case, patient="") for case in drawn])
+
+
 def at_site(site: str, cases: list[Case]) -> list[Case]:
     return [replace(case, extras={**case.extras, "site": site}) for case in cases]
