@@ -24,6 +24,7 @@ STEADY_KNEES = {
     **{"preset": "demo", "backbone": "test_convnext", "stage": 2, "image_size": [32, 64], "epochs": 2},
     **{"batch_size": 7, "score_test": False, "network_def::dropout": 0, "loss::label_jitter": 0},
     **{"trainer::prepare_batch::augmentation": None, "optimizer::eps": 0.01, "bfloat16": False},
+    "own_statistics": False,
 }
 JOBS = """
 import json, os, sys
