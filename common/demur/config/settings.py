@@ -42,6 +42,7 @@ def listed(paths: str | list[str] | None) -> list[str]:
 
 Flag = Annotated[bool, BeforeValidator(_as_flag)]
 OptionalPath = Annotated[str | None, BeforeValidator(_as_paths)]
+OptionalPaths = Annotated[str | list[str] | None, BeforeValidator(_as_paths)]
 
 
 class JobSettings(BaseModel):
@@ -50,7 +51,7 @@ class JobSettings(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
     bundle_root: OptionalPath = None
-    dataset_dir: Annotated[str | list[str] | None, BeforeValidator(_as_paths)] = None
+    dataset_dir: OptionalPaths = None
     """The images. Training takes a list, for several sites."""
     output_dir: OptionalPath = None
     device: str = "auto"
@@ -80,7 +81,7 @@ class Settings(JobSettings):
     epochs: int = Field(default=10, gt=0)
     batch_size: int = Field(default=16, gt=0)
     learning_rate: float = Field(default=0.001, gt=0)
-    distil_from: Annotated[str | list[str] | None, BeforeValidator(_as_paths)] = None
+    distil_from: OptionalPaths = None
     """A bundle that teaches the network, or a list of them."""
     distil_weight: float = Field(default=1.0, ge=0)
 

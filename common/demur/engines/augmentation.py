@@ -1,19 +1,17 @@
 """Random changes to a whole batch at once, on the device that it is on. Images are (B, C, H, W), in [0, 1]."""
 
-import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from demur.engines.boxes import Truth, in_view, mix, moved
 from demur.networks.intensity import blur
 from demur.networks.tracing import untraced
+from demur.synthetic.degradations import compress
 
 
 class Draws:
@@ -93,10 +91,8 @@ def saved_again(images: Tensor, draws: Draws) -> Tensor:
         quality, scale = torch.rand(2).tolist()
         size = [round(length * min(0.55 + 1.35 * scale, 1)) for length in images.shape[-2:]]
         small = functional.interpolate(some, size, mode="bicubic", antialias=True).movedim(1, 3)
-        pixels = (255 * small.clamp(0, 1)).round().byte().contiguous().flatten(0, 1).squeeze(2)
-        file = io.BytesIO()
-        Image.fromarray(pixels.cpu().numpy()).save(file, "JPEG", quality=round(45 + 50 * quality))
-        read = torch.from_numpy(np.array(Image.open(file))).to(images.device).view(small.shape).movedim(3, 1) / 255
+        file = compress(small.flatten(0, 1).squeeze(2).cpu().numpy(), 45 + 50 * quality)
+        read = torch.from_numpy(file).to(images.device).view(small.shape).movedim(3, 1)
         copies.append(functional.interpolate(read, images.shape[-2:], mode="bicubic", antialias=True))
     return torch.cat(copies)
 

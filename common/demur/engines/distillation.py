@@ -61,6 +61,9 @@ class Distillation:
         self.takes_crops = any(target.boxes for target in predictor.targets)
 
     def attach(self, trainer: SupervisedTrainer) -> None:
+        theirs, ours = _outlined(self.network, self.teachers_targets), _outlined(trainer.network, self.students_targets)
+        if theirs and ours and theirs != ours:
+            raise DemurError("a teacher's cells mean other things than this run's; give both the same outlined")
         trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, self)
 
     def __call__(self, trainer: SupervisedTrainer) -> None:
@@ -70,8 +73,6 @@ class Distillation:
         learnt = step["pred"]
         loss = distillation_loss(_answers(learnt, self.students_targets), _answers(taught, self.teachers_targets))
         if "heat" in learnt and "heat" in taught:
-            if _outlined(self.network, self.teachers_targets) != _outlined(trainer.network, self.students_targets):
-                raise DemurError("a teacher's cells mean other things than this run's; give both the same outlined")
             ours, theirs = _cells(learnt, self.students_targets), _cells(taught, self.teachers_targets)
             heat, boxes = (_on_grid(each, ours[0].shape[2:]) for each in (theirs[0][..., None], theirs[1]))
             loss = loss + dense_distillation_loss(*ours, heat[..., 0], boxes / self.scale)
@@ -101,8 +102,9 @@ def _on_grid(cells: Tensor, grid: Sequence[int]) -> Tensor:
 
 
 def _outlined(network: nn.Module, targets: list[int]) -> list[bool]:
-    head = next(part for part in network.modules() if isinstance(part, DenseHead))
-    return [any(head.outlined) and head.outlined[target] for target in targets]
+    """Empty for a network with no dense head."""
+    head = next((part for part in network.modules() if isinstance(part, DenseHead)), None)
+    return [any(head.outlined) and head.outlined[target] for target in targets] if head else []
 
 
 def _same_view(one: Framing, other: Framing) -> bool:
