@@ -6,6 +6,7 @@ trained bundle is only scored. Repeat the command to go on. recipe_tables.py the
 """
 
 import argparse
+import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,7 @@ def home_table(bundle: str, data: Path, work: Path) -> Path:
 
 def run_trial(name: str, data: Path, work: Path) -> None:
     bundle, table = TRIALS[name].bundle, home_table(TRIALS[name].bundle, data, work)
+    shutil.rmtree(work / name, ignore_errors=True)  # a trial that was cut off starts again
     step = {"_target_": "compare_recipes.train_and_read", "away": str(data / SETS[bundle][1])}
     places = {"dataset_dir": str(table), "output_dir": str(work / name), "cache_dir": str(work / "cache")}
     run_config(Bundle.find(bundle), "train", {**TRIALS[name].settings, **places, "skip_faulty": True, "run": [step]})

@@ -124,10 +124,22 @@ def test_a_finished_run_without_its_checkpoint_is_not_trained_over(run_copy, cap
     assert "fine-tune from it" in capsys.readouterr().err
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, capsys):
+@pytest.mark.parametrize("name", ["docs/protocol.md", "models/other.pt", "LICENSE", "splits.csv"])
+def test_a_folder_with_the_users_files_is_not_taken_for_an_abandoned_run(name, tmp_path, capsys):
+    (tmp_path / "training").mkdir()
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("image,of the user's")
+    assert train(tmp_path, *SMALL) == 2
+    assert f"already holds {name}, which Demur did not write" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "image,of the user's"
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_its_folder_serves_again(tmp_path, capsys):
     assert train(tmp_path, *SMALL, "--set", "learning_rate=1e30") == 2
     assert "the loss became nan in epoch 1" in capsys.readouterr().err
     assert tracked(tmp_path)[1] == "FAILED" and not (tmp_path / "models" / "model.pt").exists()
+    assert train(tmp_path, *SMALL, "--epochs", 1) == 0
+    assert tracked(tmp_path)[1:] == ("FINISHED", [1])
 
 
 class Server:

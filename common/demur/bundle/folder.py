@@ -197,7 +197,8 @@ class RunFolder(Bundle):
     @property
     def is_abandoned(self) -> bool:
         """Whether a run began here and stopped within its first epoch, which leaves nothing worth keeping."""
-        return self.work.is_dir() and not (self.checkpoint.exists() or self.weights.exists() or self.test.exists())
+        began = self.state.is_file() and self.config("train").is_file()
+        return began and not (self.checkpoint.exists() or self.weights.exists() or self.test.exists())
 
     @property
     def is_used(self) -> bool:

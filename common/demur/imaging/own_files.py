@@ -26,6 +26,9 @@ _BEGINNINGS = {
     "metrics.csv": rb"target,metric,value,low,high,site,name,count,of",
     "methods.md": rb"# Methods\s+<!-- Written by Demur",
     "checklist.md": rb"# Reporting checklists\s+<!-- Written by Demur",
+    "state.json": rb'\{\s*"data": "\w+",\s*"drawn":',
+    "splits.csv": rb"image,",
+    "splits.boxes.csv": rb"image,label,x1,y1,x2,y2",
     "report.html": _PAGE,
     "report_to_share.html": _PAGE,
     "comparison.html": _PAGE,
@@ -37,6 +40,8 @@ _COMPANIONS = {
     "true_boxes.csv": "context.json",
     "metrics.json": "report.html",
     "comparison.json": "comparison.html",
+    "splits.csv": "training/state.json",
+    "splits.boxes.csv": "training/state.json",
 }
 _BYTES_READ = 100_000
 
@@ -48,7 +53,7 @@ def is_own_file(path: Path) -> bool:
     """Whether `path` is a table, page or JSON file of results that Demur wrote."""
     if path.name not in _BEGINNINGS or not path.is_file():
         return False
-    if path.name in _COMPANIONS and not is_own_file(path.with_name(_COMPANIONS[path.name])):
+    if path.name in _COMPANIONS and not is_own_file(path.parent / _COMPANIONS[path.name]):
         return False
     with path.open("rb") as file:
         return re.match(_BEGINNINGS[path.name], file.read(_BYTES_READ)) is not None

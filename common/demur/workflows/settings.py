@@ -83,10 +83,12 @@ def _new_run(asked: Config, overrides: Config, bundle: Bundle) -> Config:
 
 @first_only
 def require_no_run(output: OutputFolder, source: Bundle) -> None:
-    """Stop if a new run would replace a bundle, another run or a table of the user's."""
-    if RunFolder(output.path).is_used or output.path.resolve() == source.root:
+    """Stop if a new run would replace a bundle or another run, or take a file of the user's for its own."""
+    run = RunFolder(output.path)
+    if run.is_used or output.path.resolve() == source.root:
         raise DemurError(f"{output.path} already holds a run; add --resume to go on with it, or choose another folder")
-    output.expect(("splits.csv", "splits.boxes.csv"))
+    strays = [] if run.is_abandoned else [path.relative_to(run.root).as_posix() for path in run.contents()]
+    output.expect(("splits.csv", "splits.boxes.csv", *strays))
 
 
 @first_only
