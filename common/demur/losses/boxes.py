@@ -33,31 +33,37 @@ def dense_loss(heat: Tensor, cell_boxes: Tensor, centres: Tensor, boxes: Tensor,
     distances = ((centres - middle[:, :, None, None]) / spread[:, :, None, None]).square().sum(-1).clamp(max=40)
     owned = _owned(boxes, heat.shape[1])
     wanted, whose = ((-0.5 * distances).exp()[:, None] * owned[..., None, None]).max(2)
-    # Else the many cells of an implant would drown the few of a fracture.
     mass = (2 * torch.pi * spread.prod(-1) / cell**2).gather(1, whose.flatten(1)).view_as(wanted)
     near = (wanted > 0.1) & located[..., None, None]
-    weight = torch.where(near, (4 / mass).sqrt().clamp(max=1), 1.0) * located[..., None, None]
+    weight = _evened(near, mass) * located[..., None, None]
     positives = (weight * wanted * near).sum().clamp(min=4)
 
     entropy = functional.binary_cross_entropy_with_logits(heat, wanted, reduction="none")
-    loss = 4 * (weight * entropy * (heat.sigmoid() - wanted).square()).sum()
     inner = near & (wanted > 0.25)
-    if inner.any():
-        true = boxes[inner.nonzero()[:, 0], whose[inner], :4]
-        loss = loss + 5 * ((weight * wanted)[inner] * (1 - box_pair_giou(cell_boxes[inner], true))).sum()
-    return loss / positives
+    true = boxes[inner.nonzero()[:, 0], whose[inner], :4]
+    of_cells = weight * entropy * (heat.sigmoid() - wanted).square()
+    return _with_boxes(of_cells, (weight * wanted)[inner], cell_boxes[inner], true) / positives
 
 
 def dense_distillation_loss(heat: Tensor, cell_boxes: Tensor, taught_heat: Tensor, taught_boxes: Tensor) -> Tensor:
     """`dense_loss` with a teacher's cells as the truth. Nearly all cells are cold, so each counts as it is warm."""
     wanted = taught_heat.sigmoid()
     near = wanted > 0.1
-    weight = torch.where(near, (4 / (wanted * near).sum((2, 3), keepdim=True)).sqrt().clamp(max=1), 1.0)
+    weight = _evened(near, (wanted * near).sum((2, 3), keepdim=True))
     entropy = partial(functional.binary_cross_entropy_with_logits, target=wanted, reduction="none")
-    loss = 4 * (weight * wanted.maximum(heat.detach().sigmoid()) * (entropy(heat) - entropy(taught_heat))).sum()
-    if near.any():
-        loss = loss + 5 * ((weight * wanted)[near] * (1 - box_pair_giou(cell_boxes[near], taught_boxes[near]))).sum()
+    of_cells = weight * wanted.maximum(heat.detach().sigmoid()) * (entropy(heat) - entropy(taught_heat))
+    loss = _with_boxes(of_cells, (weight * wanted)[near], cell_boxes[near], taught_boxes[near])
     return loss / (weight * wanted * near).sum().clamp(min=4)
+
+
+def _evened(near: Tensor, mass: Tensor) -> Tensor:
+    """Each cell's weight, so that the many cells of an implant do not drown the few of a fracture."""
+    return torch.where(near, (4 / mass).sqrt().clamp(max=1), 1.0)
+
+
+def _with_boxes(of_cells: Tensor, weights: Tensor, found: Tensor, true: Tensor) -> Tensor:
+    """The loss of all the cells, and the GIoU loss of those that answer for a box (N, 4)."""
+    return 4 * of_cells.sum() + (5 * (weights * (1 - box_pair_giou(found, true))).sum() if len(true) else 0)
 
 
 def outline_loss(heat: Tensor, centres: Tensor, boxes: Tensor, located: Tensor) -> Tensor:
