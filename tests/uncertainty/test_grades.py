@@ -1,5 +1,7 @@
 """Targets that follow a grade cannot contradict it: in the network, after calibration, or in a label table."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from demur.data.formats.label_table import read_label_table
 from demur.networks.heads import ClassLayers, against_class_zero
 from demur.targets import Target
 from demur.uncertainty import Plan, Sample, decide, fit
+from demur.uncertainty.statement import statement
 
 TARGETS = [
     Target("glaucoma"),
@@ -42,6 +45,12 @@ def test_followers_are_sums_of_the_grades_and_their_labels_alone_can_calibrate_t
         assert (follower.prediction == (grade.prediction >= line)).all()
     assert dr.probabilities[:, 1].mean() == pytest.approx(labels[:, 1].mean(), abs=0.06)
     assert (dr.status == "accepted").any() and (grade.status == "accepted").any() != bool(unknown)
+
+
+def test_a_disease_that_a_grade_and_its_follower_share_is_named_once():
+    raw, labels, _ = eyes(600, 0)
+    targets = [replace(target, condition="retinopathy") if not target.in_clear else target for target in TARGETS]
+    assert "- It does not rule out retinopathy." in statement(fit(Sample(raw, labels, np.arange(600)), targets))
 
 
 def test_a_network_mixes_numbers_of_classes_and_sums_the_grades_for_their_followers():

@@ -103,7 +103,7 @@ def _about_studies(calibration: Calibration) -> list[str]:
     else:
         facts.append(f"A clear study shows no sign of {conditions_cleared(calibration)}.")
         if others := [target.disease for target in calibration.questions if target.name not in rule.covers]:
-            facts.append(f"It does not rule out {listed(others)}.")
+            facts.append(f"It does not rule out {listed(list(dict.fromkeys(others)))}.")
         facts += [
             f"{_confidence(promises)}, at most {percent(promises.max_missed)} of the ill {calibration.unit}s are "
             f"cleared, and at most {percent(promises.max_error)} of the cleared are ill.",
