@@ -65,16 +65,15 @@ def package_app(bundle: Bundle, out: str | os.PathLike[str] | None, options: Seq
 
 
 def write_app(bundle: Bundle, out: str | os.PathLike[str] | None) -> Path:
-    requirements = _requirements("demur[dicom]")
     Suitability.of(bundle)
     with OutputFolder.empty(out, f"{bundle.name}-app", "the app") as folder, folder.whole() as partial:
+        write_text(partial / "requirements.txt", _requirements("demur[dicom]"))
         # Loading it now shows a broken bundle here, and not at the hospital.
         export(bundle, partial / "models" / bundle.name, with_torch=True)
         source = Path(demur.__file__).parent
         shutil.copytree(source, partial / "demur", ignore=shutil.ignore_patterns("__pycache__", "shipped"))
         write_text(partial / "LICENSE", distribution("demur").read_text("licenses/LICENSE") or "Apache-2.0\n")
         write_text(partial / "__main__.py", _MAIN)
-        write_text(partial / "requirements.txt", requirements)
         write_text(partial / "app.yaml", yaml.safe_dump(_configuration(bundle), sort_keys=False))
         write_json(partial / "artifacts.json", _MANIFEST)
     return folder.path
