@@ -5,14 +5,16 @@ import sys
 from types import SimpleNamespace
 
 import pandas as pd
+import pydicom
 import pytest
 import requests
 
-from clinic import BORN, TOKEN, WITH_TOKEN, command_server, save_sample, served, wait_for
+from clinic import BORN, TOKEN, WITH_TOKEN, command_server, save_sample, save_study_image, served, wait_for
 from demur.pages.server import Guard, app_with_page, launch_token
 from demur.system.console import NOTICE
 from demur.system.errors import DemurError
 from samples import STORED, knee, run_cli, save_png
+from ward import note
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +59,21 @@ def test_a_batch_counts_a_repeated_file_once_and_is_gone_when_it_is_dropped(serv
     assert not [path for path in server.temporary.rglob("*") if path.is_file()]
     requests.delete(batch)
     assert requests.get(batch).status_code == 404
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["note last", "note first"])
+def test_a_rejection_note_takes_its_image_out_of_a_batch(server, tmp_path, order):
+    kept = save_study_image(tmp_path / "kept", knee(0, "L"), ImageLaterality="L")
+    wrong = save_study_image(tmp_path / "wrong", knee(4, "R"), ImageLaterality="R")
+    note(pydicom.dcmread(wrong)).save_as(tmp_path / "note")
+    files = [(path.name, path.read_bytes()) for path in (kept, wrong, tmp_path / "note")][::order]
+
+    batch = f"{server.address}/batches/" + requests.post(f"{server.address}/batches?task=knee_kl").json()["batch"]
+    for name, content in files:
+        assert requests.post(batch, {"name": name, "in_folder": True}, files={"file": content}).ok
+    for table in (requests.get(f"{batch}/predictions.csv").text, upload(server, *files).json()["table"]):
+        assert pd.read_csv(io.StringIO(table)).image.tolist() == ["kept"]
+    assert "Left out 1 image that a rejection note takes back." in requests.get(batch).json()["warnings"]
 
 
 def test_bad_uploads_get_a_message_and_the_server_carries_on(server, picture, tmp_path):

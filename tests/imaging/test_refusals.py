@@ -131,3 +131,9 @@ def test_a_folder_walk_lists_a_zip_of_images_until_it_is_unpacked(tmp_path):
     assert find_images(tmp_path) == ([tmp_path / "study.zip"], 1)
     unpacked = save_png(tmp_path / "study" / "series" / "1.2.840.5", PIXELS)
     assert find_images(tmp_path) == ([unpacked], 2)
+
+
+def test_an_empty_file_that_is_named_as_a_scanner_would_is_not_overlooked(tmp_path):
+    for name in ("IM0002", "1.2.840.7", "LOCKFILE", "notes.txt"):
+        (tmp_path / name).touch()
+    assert find_images(tmp_path) == ([tmp_path / "1.2.840.7", tmp_path / "IM0002"], 2)

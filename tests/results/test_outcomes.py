@@ -62,6 +62,17 @@ def test_a_study_that_lacks_the_answer_for_a_disease_is_not_clear_of_it():
     assert study.outcome == "unsure" and "no answer for tumour" in study.decision.reason
 
 
+@pytest.mark.parametrize(
+    ("stray", "referred"),
+    [("a/1/IM2", {"A"}), ("a/2/IM1", {"A"}), ("mixed/IM3", set()), ("IM1", set())],
+    ids=["beside its image", "alone in its series", "among two studies", "above them all"],
+)
+def test_a_file_too_damaged_to_name_its_study_refers_the_one_whose_folder_it_is_in(stray, referred):
+    rows = [row(image=name, study=study) for name, study in (("a/1/IM1", "A"), ("mixed/IM1", "B"), ("mixed/IM2", "C"))]
+    *read, unread = studies([*rows, row(**NO_ANSWER | {"status": "refused"}, image=stray, study="")])
+    assert {each.study for each in read if each.outcome != "clear"} == referred and unread.outcome == "ungradable"
+
+
 def test_rows_go_by_study_else_by_patient_else_by_image():
     owners = [("A", "1"), ("B", "1"), ("A", "1"), ("C", ""), ("C", ""), ("", ""), ("", "")]
     found = outcomes_table(studies([row(patient=patient, study=study) for patient, study in owners]))

@@ -129,6 +129,8 @@ def _is_image(path: Path) -> bool:
             return name.endswith(IMAGE_ENDINGS)
         if name.endswith(".zip"):
             return hides_images(path, IMAGE_ENDINGS)
+        if name[-1].isdigit() and not path.stat().st_size:  # such as a scanner's IM0002, from a copy that failed
+            return True
         return (name.endswith(IMAGE_ENDINGS) or _reader_for(_head(path)) is not None) and not is_own_image(path)
     except OSError:
         return True

@@ -8,6 +8,7 @@ from pydicom import Dataset, dcmread
 from pydicom.uid import KeyObjectSelectionDocumentStorage
 
 from demur.imaging.dicom_header import discreetly, header_of, items, text
+from demur.imaging.picture import Header
 from demur.imaging.reading import read_header
 
 REJECTIONS = {
@@ -39,25 +40,32 @@ def rejected_by(note: Dataset) -> list[tuple[str, str]]:
     return [(studies.get(uid) or text(note, "StudyInstanceUID"), uid) for uid in uids if uid]
 
 
-def left_out_by_notes(files: Sequence[Path], beside: Iterable[Path] = ()) -> dict[Path, str]:
-    """The rejection notes among `files` and `beside` them, and the `files` that they take back; each with the reason.
+class RejectionNotes:
+    """The notes that have come so far, before or after the images that they take back."""
 
-    As at a site, an image stays if it has been corrected to another patient under its old UIDs.
-    """
-    reasons: dict[Path, str] = {}
-    patients: dict[tuple[str, str], set[str]] = {}
-    for path in {*files, *beside}:
+    def __init__(self) -> None:
+        self._patients: dict[tuple[str, str], set[str]] = {}
+
+    def add(self, path: Path) -> bool:
+        """Take the file in if it is a rejection note, and say whether it is."""
+        rejected = []
         with suppress(Exception), discreetly():  # a damaged file is refused when it is read
             note = dcmread(path, force=True, stop_before_pixels=True) if _is_key_object(path) else Dataset()
-            for uids in rejected_by(note):
-                reasons[path] = A_NOTE
-                patients.setdefault(uids, set()).add(header_of(note).patient)
-    for path in files if patients else ():
-        header = read_header(path)
-        named = patients.get((header.study, header.attributes.get("SOPInstanceUID", "")), set())
-        if named and (not header.patient or named & {header.patient, ""}):
-            reasons[path] = REJECTED
-    return reasons
+            for uids in (rejected := rejected_by(note)):
+                self._patients.setdefault(uids, set()).add(header_of(note).patient)
+        return bool(rejected)
+
+    def take_back(self, header: Header) -> bool:
+        """As at a site, an image stays if it has been corrected to another patient under its old UIDs."""
+        named = self._patients.get((header.study, header.attributes.get("SOPInstanceUID", "")), set())
+        return bool(named and (not header.patient or named & {header.patient, ""}))
+
+
+def left_out_by_notes(files: Sequence[Path], beside: Iterable[Path] = ()) -> dict[Path, str]:
+    """The notes among `files` and `beside` them, and the `files` that they take back; each with the reason."""
+    notes = RejectionNotes()
+    reasons = {path: A_NOTE for path in {*files, *beside} if notes.add(path)}
+    return reasons | {path: REJECTED for path in files if reasons and notes.take_back(read_header(path))}
 
 
 def _is_key_object(path: Path) -> bool:

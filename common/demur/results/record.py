@@ -6,6 +6,7 @@ Every table, page, overlay and DICOM object is written from a `StudyResult`, so 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ Outcome = Literal["clear", "finding", "unsure", "ungradable"]
 
 NO_PROMISE = "the stated error rates do not apply to these images"
 TWO_PEOPLE = "the study's images name different patients, by number, issuer, name or birth date"
+STRAY_FILE = "a file in its folder could not be read, and may be one of its images"
 ANOTHER_SITE = (
     "These images differ from those that the model was calibrated on, as another site's do. The stated error rates "
     "do not apply to them. Next step: `demur calibrate --adapt` on a few hundred labelled cases from here."
@@ -197,8 +199,8 @@ class StudyResult:
     """One examination of one patient, which is what people act on.
 
     Args:
-        by_thresholds: what the thresholds alone decide. It differs from `decision` only for a void study, and is what
-            an evaluation and an audit put to the test.
+        by_thresholds: what the thresholds alone decide. It differs from `decision` only for a study that is void or
+            may lack an image, and is what an evaluation and an audit put to the test.
     """
 
     images: tuple[ImageResult, ...]
@@ -215,6 +217,9 @@ class StudyResult:
     def under(self, validity: Validity) -> "StudyResult":
         decision = self.by_thresholds.referred(NO_PROMISE) if validity.validated == VOID else self.by_thresholds
         return replace(self, validity=validity, decision=decision)
+
+    def referred(self, reason: str) -> "StudyResult":
+        return replace(self, decision=self.decision.referred(reason))
 
     @property
     def patient(self) -> str:
@@ -316,7 +321,23 @@ def unanswered_if_mixed(images: Sequence[ImageResult]) -> list[ImageResult]:
 
 def studies_of(images: Iterable[ImageResult], calibration: Calibration, rule: ValidityRule) -> list[StudyResult]:
     studies = grouped(images)
-    return [StudyResult.of(own, calibration, validity) for own, validity in zip(studies, rule(studies), strict=True)]
+    strays = _strays_beside(studies)
+    decided = [StudyResult.of(own, calibration, validity) for own, validity in zip(studies, rule(studies), strict=True)]
+    return [study.referred(STRAY_FILE) if position in strays else study for position, study in enumerate(decided)]
+
+
+def _strays_beside(studies: Sequence[Sequence[ImageResult]]) -> set[int]:
+    """The positions of the studies that have a folder to themselves, in which a file is too damaged to name a study."""
+    images = [(position, image) for position, own in enumerate(studies) for image in own]
+    strays = [
+        image for _, image in images if image.refusal and image.regions[0].suits and not (image.patient or image.study)
+    ]
+    within: dict[PurePosixPath, set[int]] = {}
+    for position, image in images:
+        for folder in PurePosixPath(image.name).parents if strays and image.study else ():
+            within.setdefault(folder, set()).add(position)
+    nearest = [[within[each] for each in PurePosixPath(stray.name).parents if each in within][:1] for stray in strays]
+    return {position for own in nearest for positions in own if len(positions) == 1 for position in positions}
 
 
 def decide_study(images: Sequence[ImageResult], calibration: Calibration) -> StudyDecision:

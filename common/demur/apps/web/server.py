@@ -21,6 +21,7 @@ from demur.data.cases import Case
 from demur.data.formats.spreadsheet import TABLE_ENDINGS
 from demur.data.sources import named_case
 from demur.imaging import UnreadableImage, find_images, read_image
+from demur.imaging.reading import read_header
 from demur.inference import Reader
 from demur.inference.overlay import Overlays
 from demur.pages.display import heat_maps, pixels_response, png_url, shown_studies
@@ -124,11 +125,13 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
                 except DemurError as error:
                     return {"state": "failed", "fault": str(error).replace(str(case.path), "the table")}
                 return {"state": "table"}
+            if batch.notes.add(case.path):
+                return {"state": "read"}
             if in_folder and not find_images(case.path.parent)[0]:
                 return {"state": "not an image"}
-            image = batch.reader.answer(batch.cases_of(case))[0]
+            image, header = batch.reader.answer(batch.cases_of(case))[0], read_header(case.path)
         if not from_thread.run(request.is_disconnected):  # else it was cancelled meanwhile
-            batch.add(image)
+            batch.add(image, header)
         return {"state": "read"}
 
     @routes.get("/{key}")
@@ -166,8 +169,10 @@ def _batch_routes(tasks: Tasks) -> APIRouter:
 
 def _answer(reader: Reader, cases: Sequence[Case]) -> dict[str, Any]:
     batch = Batch(reader)
+    cases = [case for case in cases if not batch.notes.add(case.path)]
+    headers = {case.image: read_header(case.path) for case in cases}
     for image in reader.answer([row for case in cases for row in batch.cases_of(case)]):
-        batch.add(image)
+        batch.add(image, headers[image.name])
     results = batch.results(cases)[0]
     images, draw = results.images, Overlays(reader.predictor, results)
     drawn = [image.name for image in images if not image.refusal][:MOST_OVERLAYS]

@@ -16,8 +16,9 @@ from demur.bundle.folder import SHIPPED, Bundle
 from demur.data.cases import Case
 from demur.data.formats.label_table import read_label_table
 from demur.data.patient_names import common_folder, patients_in, rule_in_words, side_in
-from demur.imaging import Picture
+from demur.imaging import Header, Picture
 from demur.imaging.reading import read_header
+from demur.imaging.rejections import RejectionNotes
 from demur.inference.loading import Loader
 from demur.inference.reader import Reader, Results
 from demur.results.record import ImageResult
@@ -99,7 +100,8 @@ class Batch:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.used = time.monotonic()
-        self._images: dict[str, ImageResult] = {}
+        self.notes = RejectionNotes()
+        self._images: dict[str, tuple[ImageResult, Header]] = {}
         self._listed: dict[PurePosixPath, list[Case]] = {}
         self._lock = threading.Lock()
 
@@ -122,12 +124,12 @@ class Batch:
             return cases
         return [replace(case, side=case.side or header.side or side_in(name)) for case in cases]
 
-    def add(self, image: ImageResult) -> None:
+    def add(self, image: ImageResult, header: Header) -> None:
         """An image that is sent again, because the reply was lost, counts once."""
         with self._lock:
             if image.name not in self._images and len(self._images) >= MOST_IN_A_BATCH:
                 raise DemurError(f"a batch holds at most {MOST_IN_A_BATCH:,} images; use `demur predict` for more")
-            self._images.setdefault(image.name, image.without_maps())
+            self._images.setdefault(image.name, (image.without_maps(), header))
 
     def results(self, cases: Sequence[Case] = (), unread: int = 0) -> tuple[Results, str]:
         """Also the rule by which files' names gave their patients, if any did.
@@ -137,9 +139,10 @@ class Batch:
             unread: how many files the page has that have not come. Each may be of any study, so none is accepted.
         """
         with self._lock:
-            images = list(self._images.values())
+            images = [image for image, header in self._images.values() if not self.notes.take_back(header)]
+            rejected = len(self._images) - len(images)
         if not images:
-            raise DemurError("nothing has been read yet")
+            raise DemurError("rejection notes take back every image" if rejected else "no image has been read")
         names = [image.name for image in images if not (image.patient or image.study)]
         paths = [PurePosixPath("/", name) for name in names]
         patients = patients_in(paths, common_folder([path.parent for path in paths])) if paths else []
@@ -148,12 +151,15 @@ class Batch:
         results = self.reader.conclude(images, cases)
         if unread:
             reason = f"{count(unread, 'file')} of the batch, which may be of this study, must still be read"
-            studies = [replace(each, decision=each.decision.referred(reason)) for each in results.studies]
-            results = replace(results, studies=studies)
+            results = replace(results, studies=[each.referred(reason) for each in results.studies])
+        if rejected:
+            warning = f"Left out {count(rejected, 'image')} that a rejection note takes back."
+            results = replace(results, context=replace(results.context, warnings=[*results.context.warnings, warning]))
         return results, rule_in_words(patients, names)
 
     def __len__(self) -> int:
-        return len(self._images)
+        with self._lock:
+            return sum(not self.notes.take_back(header) for _, header in self._images.values())
 
 
 class Batches:
