@@ -19,46 +19,72 @@ from demur.data.splits import write_label_table
 from demur.inference.graphs import write_manifest
 
 LABELS = {
-    "knee_kl": training_tables.knees,
-    "fundus_screening": training_tables.fundus_photos,
-    "bone_findings": training_tables.bone_radiographs,
-    "bone_abnormality": training_tables.bone_radiographs,
+    "knees.csv": training_tables.knees,
+    "oai.csv": training_tables.oai_knees,
+    "fundus.csv": training_tables.fundus_photos,
+    "fracatlas.csv": training_tables.bone_radiographs,
 }
 OUTLINES = {
-    "knee_kl": [outline_tables.knees],
-    "fundus_screening": [outline_tables.outlined_discs, outline_tables.all_discs, outline_tables.lesions],
+    "joints.csv": outline_tables.knees,
+    "outlined_discs.csv": outline_tables.outlined_discs,
+    "all_discs.csv": outline_tables.all_discs,
+    "discs_without_origa.csv": outline_tables.discs_without_origa,
+    "lesions.csv": outline_tables.lesions,
+}
+CALIBRATED_ON = {
+    "knee_kl": "knees.csv",
+    "fundus_screening": "fundus.csv",
+    "bone_findings": "fracatlas.csv",
+    "bone_abnormality": "fracatlas.csv",
 }
 
-# Some training images are copies of held-out ones, and are left out.
-_TRAIN = "--data labels.csv --out trained --set float16=true --set skip_faulty=true --set score_test=false"
+
+def train(bundle: str, table: str, out: str, options: str = "", **settings: object) -> str:
+    """Some training images are copies of held-out ones, and are left out."""
+    settings |= {"float16": "true", "skip_faulty": "true", "score_test": "false"}
+    words = (f"--set {shlex.quote(f'{key}={value}')}" for key, value in settings.items())
+    return " ".join(filter(None, (f"train {bundle} --data {table} --out {out}", options, *words)))
+
+
 COMMANDS = {
     "knee_kl": [
-        f"train knee_kl --preset compact {_TRAIN}",
-        "train-measurer trained joint_space --data knees.csv --out measured",
+        train("knee_kl", "knees.csv", "grader", "--preset compact"),
+        "train-measurer grader joint_space --data joints.csv --out joint_space",
     ],
     "fundus_screening": [
-        f"train fundus_screening --preset end_to_end {_TRAIN}",
-        "train-measurer trained optic_disc --data outlined_discs.csv --steps 500 --out first_disc",
+        train("fundus_screening", "fundus.csv", "screener", "--preset end_to_end"),
+        "train-measurer screener optic_disc --data outlined_discs.csv --steps 500 --out first_disc",
         "train-measurer first_disc optic_disc --data all_discs.csv --out disc",
-        "train-measurer disc lesions --data lesions.csv --out measured",
+        "train-measurer disc lesions --data lesions.csv --out lesions",
     ],
-    "bone_findings": [f"train bone_findings --preset compact {_TRAIN}"],
+    "bone_findings": [train("bone_findings", "fracatlas.csv", "fracatlas", "--preset compact")],
     # The backbone has learnt all that the same boxes can teach, so this starts from the shipped bone_findings.
     "bone_abnormality": [
-        f"train bone_abnormality --preset compact --finetune-from bone_findings --epochs 1 {_TRAIN} "
-        "--set freeze_through=all --set crop_epochs=0 --set steps=400"
+        train(
+            *("bone_abnormality", "fracatlas.csv", "abnormal"),
+            "--preset compact --finetune-from bone_findings --epochs 1",
+            freeze_through="all",
+            crop_epochs=0,
+            steps=400,
+        )
     ],
 }
 
 
-def demur(command: str, folder: Path) -> Path:
+def demur(command: str, data: Path, folder: Path) -> Path:
     """Run a command in `folder`, unless it has been run, and return what it wrote. Training goes on where it was."""
     words = shlex.split(command)
-    out = folder / words[words.index("--out") + 1]
+    table, out = (folder / words[words.index(option) + 1] for option in ("--data", "--out"))
+    if (out / "models" / "calibration.json").is_file():
+        return out
+    folder.mkdir(parents=True, exist_ok=True)
+    if table.name in LABELS:
+        write_label_table(LABELS[table.name](data), table)
+    else:
+        OUTLINES[table.name](data, folder / "masks").to_csv(table, index=False)
+    print(f"$ demur {command}", flush=True)
     resumes = words[0] == "train" and (out / "training" / "checkpoint.pt").is_file()
-    if words[0] == "train" or not (out / "models").is_dir():
-        print(f"$ demur {command}", flush=True)
-        subprocess.run([sys.executable, "-m", "demur", *words, *["--resume"] * resumes], cwd=folder, check=True)
+    subprocess.run([sys.executable, "-m", "demur", *words, *["--resume"] * resumes], cwd=folder, check=True)
     return out
 
 
@@ -72,17 +98,13 @@ def main() -> None:
     name, data, run = arguments.bundle, arguments.data.resolve(), arguments.run.resolve()
     bundle = Bundle.find(name)
 
-    run.mkdir(parents=True, exist_ok=True)
-    write_label_table(LABELS[name](data), run / "labels.csv")
     latest = bundle.root
-    if not arguments.calibrate_only:
-        for table in OUTLINES.get(name, []):
-            table(data, run / "masks").to_csv(run / f"{table.__name__}.csv", index=False)
-        for command in COMMANDS[name]:
-            latest = demur(command, run)
+    for command in [] if arguments.calibrate_only else COMMANDS[name]:
+        latest = demur(command, data, run)
     # Every recipe keeps its last epoch, so the val rows chose no weights, and may set the thresholds too.
-    limits = "--alpha 0.1 --max-error 0.1 --max-missed 0.1"
-    calibrated = demur(f"calibrate {shlex.quote(str(latest))} --data labels.csv --pool {limits} --out calibrated", run)
+    options = f"--data {CALIBRATED_ON[name]} --pool --alpha 0.1 --max-error 0.1 --max-missed 0.1"
+    shutil.rmtree(run / name, ignore_errors=True)
+    calibrated = demur(f"calibrate {shlex.quote(str(latest))} {options} --out {name}", data, run)
     shutil.copytree(calibrated / "models", bundle.models, dirs_exist_ok=True)
     write_manifest(bundle)
 
