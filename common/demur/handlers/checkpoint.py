@@ -18,7 +18,7 @@ from demur.bundle.folder import RunFolder
 from demur.networks.weights import load_tensors, save_tensors
 from demur.system.console import count, say
 from demur.system.errors import DemurError
-from demur.system.processes import first_only
+from demur.system.processes import first_only, gather
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class CheckpointHandler:
         return -math.inf if math.isnan(value) else value
 
     def _cpu_seconds(self) -> float:
-        """Those of this process since the last call."""
+        """Those of all the processes since the last call."""
         before, self._cpu_time = self._cpu_time, time.process_time()
-        return self._cpu_time - before
+        return sum(gather(self._cpu_time - before))
 
     def _count(self, trainer: SupervisedTrainer) -> None:
         self._losses.append(trainer.state.output["loss"].item())
