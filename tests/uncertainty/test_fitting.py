@@ -87,6 +87,23 @@ def test_one_threshold_for_a_study_keeps_its_bounds_and_clears_far_more_than_all
     assert np.mean(cleared) > max(0.45, 3 * np.mean(all_accepted))
 
 
+def test_pooled_studies_are_cleared_within_their_bounds_though_a_patients_diseases_come_together():
+    def alike(patients):
+        ill = (rng.random(patients) < 0.3).repeat(2).astype(int)
+        raw = np.stack([np.zeros(len(ill)), 1.4 * ill + rng.normal(size=patients).repeat(2)], 1)
+        return Sample([raw] * 3, np.tile(ill[:, None], 3), np.arange(patients).repeat(2))
+
+    rng, draws, missed, cleared = np.random.default_rng(0), 10, [], []
+    *samples, population = map(alike, [400] * draws + [3000])
+    ill = population.labels[:, 0] == 1
+    for sample in samples:
+        calibration = fit(sample, DISEASES, plan=Plan(rows="pooled"))
+        p_ill = decide(calibration, population.raw)[0].probabilities[:, 1]
+        clear = 1 - (1 - p_ill) ** 6 <= (calibration.clear.threshold or -1)
+        missed.append(clear[ill].mean()), cleared.append(clear[~ill].mean())
+    assert min(cleared) > 0.15 and (np.array(missed) > 0.1).sum() <= stats.binom.ppf(0.99, draws, 0.1)
+
+
 def test_clear_names_only_the_diseases_that_enough_patients_had_and_that_count():
     targets = [DISEASES[0], replace(DISEASES[1], in_clear=False), DISEASES[2]]
     calibration = fit(eyes(np.random.default_rng(0), 800, (0.15, 0.2, 0.01)), targets)

@@ -10,6 +10,7 @@ import numpy as np
 
 from demur.targets import UNKNOWN, Target
 from demur.uncertainty.calibration import ClearRule, study_score
+from demur.uncertainty.predictions import LogitScaling
 from demur.uncertainty.promises import Promises
 from demur.uncertainty.risk import Bound, Cases, certify, fewest_cases, plan
 from demur.uncertainty.sample import UNGRADABLE, one_per_patient
@@ -50,6 +51,11 @@ class _Studies:
     ungradable: np.ndarray
     groups: np.ndarray
     sites: np.ndarray
+
+    def p_ill(self) -> np.ndarray:
+        """The score as a probability. It is far too high by itself, since a patient's eyes are often ill together."""
+        logits = np.log(np.stack([1 - self.score, self.score], 1).clip(1e-9))
+        return LogitScaling.fit(logits, self.ill.astype(int), 2)(logits)[:, 1] if len(logits) else self.score
 
     def by_score(self) -> np.ndarray:
         """The least threshold that would clear each."""
@@ -99,13 +105,13 @@ def fit_clear_rule(
             found.append(Bound(promises.max_missed, expected, missed[ill_patients], of_accepted=False))
         return found
 
-    expected_ill = trust_in_labels * planned.ill + (1 - trust_in_labels) * planned.score
+    expected_ill = trust_in_labels * planned.ill + (1 - trust_in_labels) * planned.p_ill()
     threshold = certify(bounds(planned, expected_ill), promises.delta)
     rule = replace(rule, threshold=threshold, patients=len(patients))
     healthy = patients[~tested.ill[patients]]
     if threshold is None:
         evidence, true = -tested.score[patients], ~tested.ill[patients]
-        smoothed = bounds(tested, tested.score)
+        smoothed = bounds(tested, tested.p_ill())
         return replace(rule, shortfall=plan(smoothed, promises.delta, evidence, true, len(healthy), images))
     return replace(rule, cleared_share=float(np.mean(tested.as_decided()[healthy] <= threshold)))
 
