@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from demur.anatomy.fundus.disc import NO_DISC, OpticDisc
+from demur.anatomy.fundus.disc import NO_DISC, TOO_WIDE, OpticDisc
 from demur.anatomy.fundus.lesions import Lesions
 from demur.anatomy.knee.joint_space import JointSpace
 from demur.anatomy.regions import Region
@@ -125,6 +125,12 @@ def test_a_photograph_without_a_whole_disc_gets_no_ratio_and_is_doubted():
     absent, cut_off = (OpticDisc(by_colour)(retina(at), Region(Box(0, 0, 400, 400))) for at in ((900, 0), (392, 200)))
     assert absent.doubt == NO_DISC and not absent.measurements
     assert cut_off.doubt == NO_DISC and not cut_off.measurements
+
+
+def test_a_photograph_of_a_field_twice_as_wide_is_doubted():
+    wide = np.pad(retina().pixels, ((200, 200), (200, 200), (0, 0)))
+    evidence = OpticDisc(by_colour)(Picture(wide), Region(Box.whole(wide)))
+    assert evidence.doubt == TOO_WIDE and not evidence.measurements
 
 
 def test_each_sure_lesion_gets_a_ring_around_it_and_a_faint_one_none():

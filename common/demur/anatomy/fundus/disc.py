@@ -23,10 +23,12 @@ from demur.imaging.geometry import Box, cut, cut_colour
 
 NAME = "cdr_vertical"
 NO_DISC = "the optic disc is not in view, so glaucoma cannot be judged: take the photograph again with the disc in it"
+TOO_WIDE = "the optic disc is as small as in a wide-field photograph, which cannot be judged: take one of 45 degrees"
 FRAME = (128, 128)
 
 _CLOSE_UP = 1.9  # the side of the second frame, in disc diameters
 _DIAMETER = (0.3, 0.8)  # of the disc, as a share of that side
+_LEAST_SHARE = 0.1  # of the field's width. The disc spans 7 degrees, so a smaller one means a field of over 70.
 _LEAST_AREA = 0.04  # of the close-up, of which a disc fills about a fifth
 _MOST_OBLONG = 1.55
 _LEAST_LIKENESS = 0.89
@@ -59,7 +61,10 @@ class OpticDisc:
         frame = cut_colour(picture.pixels, window, FRAME)
         disc, cup = probabilities(self.network, frame)
         within = largest_part(disc)
-        if fault := _fault(frame, disc, within):
+        fault, span = _fault(frame, disc, within), max(within.any(0).mean(), within.any(1).mean()) * window.width
+        if fault != _NOT_IN_VIEW and span < _LEAST_SHARE * _square(region.box).width:
+            return Evidence(left_out={NAME: "the optic disc is too small"}, doubt=TOO_WIDE)
+        if fault:
             return Evidence(left_out={NAME: fault}, doubt=NO_DISC if fault == _NOT_IN_VIEW else "")
 
         near = ndimage.binary_dilation(within, iterations=3)
