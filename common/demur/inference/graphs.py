@@ -114,9 +114,11 @@ def _compacted(model: "onnx.ModelProto") -> "onnx.ModelProto":
     import onnx
 
     first_with = dict[bytes, str]()
-    for node in model.graph.node:
-        node.ClearField("metadata_props")
-        node.ClearField("doc_string")
+    for number, node in enumerate(model.graph.node):
+        for remark in ("name", "metadata_props", "doc_string"):
+            node.ClearField(remark)
+        if node.op_type != "Constant":
+            node.name = f"{number:x}"  # ONNX Runtime 1.20 cannot load the graph without names
         if node.op_type == "Constant" and node.ByteSize() > 4 * _SMALL:  # such as a blur's matrix, at each use
             first = first_with.setdefault(node.attribute[0].SerializeToString(), node.output[0])
             if first != node.output[0]:
