@@ -67,7 +67,9 @@ def test_the_fundus_recipe_validates_on_a_quarter_of_the_rows_that_do_not_calibr
 @pytest.mark.parametrize("name", RECIPES)
 def test_on_a_gpu_auto_takes_a_larger_form_of_the_shipped_recipe(name):
     config = settled(name, "auto")
-    assert (config["preset"], config["backbone"]) == ("gpu", "resnet50.a1_in1k") and config["epochs"] <= 40
+    shipped = settled(name, Bundle.find(name).metadata["training"]["preset"])
+    assert config["preset"] == "gpu" and shipped["epochs"] < config["epochs"] <= 40
+    assert config["backbone"] != shipped["backbone"] and config["backbone"][:6] == shipped["backbone"][:6]
 
 
 def test_fine_tuning_keeps_the_normalisation_of_a_fundus_bundle_that_never_named_it():

@@ -1,6 +1,6 @@
 """What `demur calibrate` gives at another hospital, with and without --adapt, over repeated draws of the labels.
 
-    python scripts/models/measure_adaptation.py BUNDLE DATA [--labels 300] [--draws 60]
+    python scripts/benchmarks/measure_adaptation.py BUNDLE DATA [--labels 300] [--draws 60]
 
 Each draw calibrates on that many images, by whole patients, and is scored on all the others.
 """

@@ -9,14 +9,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw
+from scipy import special
+from sklearn.linear_model import LogisticRegression
 
 import outline_tables
 from demur.anatomy.evidence import Outline
-from demur.anatomy.fundus.disc import NO_DISC
+from demur.anatomy.fundus.disc import NO_DISC, TOO_WIDE
 from demur.data.cases import Case
 from demur.data.formats.outlines import read_outline_table
 from demur.data.sources import load_labelled
-from demur.evaluation.assessment import Assessment, assess
+from demur.evaluation.assessment import Assessment, TargetEvidence, assess
 from demur.evaluation.intervals import Estimate, bootstrap, interval, resample
 from demur.evaluation.labelled import LabelledRows
 from demur.evaluation.metrics import Ranking
@@ -29,7 +31,7 @@ from demur.report.names import metric_text, of
 from demur.synthetic import degradations
 from kept_outputs import results_of, run_once
 from results import ACCURACY, SAVED, Table, side_by_side
-from training_tables import FUNDUS_SITES
+from training_tables import FUNDUS_SITES, fundus_photos
 
 NEVER_TRAINED_ON = ("mexico", "drishti", "eyepacs")
 NAMES = {"mexico": "Mexico", "drishti": "Drishti", "eyepacs": "EyePACS", "idrid": "IDRiD"}
@@ -49,7 +51,7 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
     sites = {site: assess(own.table, reader.targets, own.context) for site, own in results.items()}
     odir, outcomes = sites["odir"], sites["odir"].outcomes[""]
     shares = {"with none of those": outcomes.healthy_clear, "with any of those": outcomes.ill_clear}
-    shares |= {f"with `{name}`": each for name, each in outcomes.by_target.items()}
+    shares |= {f"with `{name}`": each for name, each in outcomes.by_target.items() if name != "dr_grade"}
     cleared = (
         f"{outcomes.healthy_clear:.1%} of healthy patients `clear`",
         f"{outcomes.ill_clear:.1%} of the ill `clear`",
@@ -58,7 +60,8 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
         "accuracy": [ACCURACY, *headlines(sites)],
         "saved": [SAVED, ("`fundus_screening`", *cleared)],
         "studies": [("patients", "number", "clear"), *((name, s.cases, f"{s:.1%}") for name, s in shares.items())],
-        "photos": side_by_side({each.labelled.target.name: each.metrics for each in odir.evidence}, AT_HOME),
+        "photos": side_by_side({each.labelled.target.name: each.metrics for each in diseases(odir)}, AT_HOME),
+        "grades": grades(sites),
         "promises": [
             ("target", "promise", "observed", "verdict"),
             *(
@@ -71,10 +74,11 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
         "reprocessed": reprocessed(reader, results["odir"]),
         "subgroups": by_subgroup(odir),
         "gate": [
-            ("site", "too poor to read", "no disc in view"),
+            ("site", "too poor to read", "no disc in view", "too wide a field"),
             *(referred(site, own) for site, own in results.items()),
         ],
         "ratio": ratios(reader, data),
+        "ratio_as_input": ratio_as_input(reader, data, results),
         "lesions": lesions(reader, data, results["odir"]),
     }
 
@@ -88,9 +92,24 @@ def name_of(site: str) -> str:
     return NAMES.get(site, site.upper())
 
 
+def diseases(assessment: Assessment) -> list[TargetEvidence]:
+    """Without the retinopathy grade, whose AUROC is that of `dr`."""
+    return [each for each in assessment.evidence if each.labelled.target.binary]
+
+
+def grades(sites: dict[str, Assessment]) -> Table:
+    columns = {
+        f"{name_of(site)} ({len(each.labelled)} photos)": each.metrics
+        for site, assessment in sites.items()
+        for each in assessment.evidence
+        if each.labelled.target.graded
+    }
+    return side_by_side(columns, ("qwk", "accuracy", "set_coverage", "accepted_share"))
+
+
 def headlines(sites: dict[str, Assessment]) -> list[tuple[str, ...]]:
     rows = []
-    for home in sites["odir"].evidence:
+    for home in diseases(sites["odir"]):
         target = home.labelled.target
         away = [
             (site, each) for site in NEVER_TRAINED_ON for each in sites[site].evidence if each.labelled.target == target
@@ -111,18 +130,18 @@ def elsewhere(sites: dict[str, Assessment]) -> Table:
             "yes" if assessment.validated == "void" else "no",
         )
         for site, assessment in sites.items()
-        for each in assessment.evidence
+        for each in diseases(assessment)
     ]
     return [("site", "trained on", "target", "photos (ill)", "AUROC", "ill but accepted as healthy", "void"), *rows]
 
 
 def by_subgroup(odir: Assessment) -> Table:
     by_group: dict[str, list[object]] = {}
-    for each in odir.evidence:
+    for each in diseases(odir):
         for group in subgroups(each.labelled):
             if group.column in ("sex", "age") and group.level != "unknown":
                 by_group.setdefault(f"{group.column} {group.level}", []).append(group.metrics["auroc"])
-    names = [each.labelled.target.name for each in odir.evidence]
+    names = [each.labelled.target.name for each in diseases(odir)]
     return [("AUROC", *names), *((group, *areas) for group, areas in by_group.items())]
 
 
@@ -142,10 +161,11 @@ def reprocessed(reader: Reader, odir: Results) -> Table:
     return rows
 
 
-def referred(site: str, results: Results) -> tuple[str, str, str]:
+def referred(site: str, results: Results) -> tuple[str, ...]:
     regions = [image.regions[0] for image in results.images]
-    poor, no_disc = sum(not each.gradable for each in regions), sum(each.evidence.doubt == NO_DISC for each in regions)
-    return name_of(site), of(poor, len(regions)), of(no_disc, len(regions))
+    doubts = [each.evidence.doubt for each in regions]
+    counts = sum(not each.gradable for each in regions), doubts.count(NO_DISC), doubts.count(TOO_WIDE)
+    return name_of(site), *(of(each, len(regions)) for each in counts)
 
 
 def against_graders(predictor: Predictor, data: Path, site: str) -> tuple[object, ...]:
@@ -174,6 +194,32 @@ def ratios(reader: Reader, data: Path) -> Table:
     experts = pd.read_csv(data / "fundus_drishti" / "cdr.csv").filter(like="cdr_rater").to_numpy().T
     apart = np.nanmean([np.abs(one - other) for one, other in combinations(experts, 2)], 0)
     return [*rows, ("two of Drishti's four experts, with each other", len(apart), mean_of(apart), "")]
+
+
+def ratio_as_input(reader: Reader, data: Path, results: dict[str, Results]) -> Table:
+    """What a logistic model of the network's odds and the ratio gains. ODIR's calibration pool fits it."""
+
+    def measured(own: Results) -> pd.DataFrame:
+        rows = (
+            own.table.query("target == 'glaucoma'").merge(own.measurements[["image", "value"]]).dropna(subset="label")
+        )
+        return rows.assign(odds=special.logit(rows.p1.astype(float)), ill=rows.label.astype(int) > 0)
+
+    pool = [
+        case for case in fundus_photos(data) if case.extras["site"] == "odir" and case.split in ("val", "calibration")
+    ]
+    fitted_on, inputs = measured(results_of(reader, pool)), ["odds", "value"]
+    model = LogisticRegression(C=100).fit(fitted_on[inputs], fitted_on.ill)
+    table: list[tuple[object, ...]] = [("AUROC for glaucoma", "the network", "with the ratio", "gain")]
+    for site in ("odir", "origa", "hygd"):
+        rows = measured(results[site])
+        alone, both = (
+            resample(Ranking(np.asarray(score), rows.ill.to_numpy()).areas, pd.factorize(rows.patient)[0])["auroc"]
+            for score in (rows.odds, model.decision_function(rows[inputs]))
+        )
+        gain = f"{interval(both - alone):+.3f}"
+        table.append((f"{name_of(site)}, {len(rows)} measured", interval(alone), interval(both), gain))
+    return table
 
 
 def mean_of(values: np.ndarray) -> Estimate:

@@ -47,7 +47,7 @@ def test_the_report_says_what_the_table_says(written):
     assert len(groups) == len(table)
     for group, row in zip(groups, table.to_dict("records"), strict=True):
         probabilities = {measurement.name.value: measurement.value for measurement in group.get_measurements()}
-        assert probabilities == pytest.approx({name: row[name] for name in table.filter(regex=r"^p\d")}, abs=1e-8)
+        assert probabilities == pytest.approx(pd.Series(row).filter(regex=r"^p\d").dropna().to_dict(), abs=1e-8)
         assert group.finding_type.value == row["target"]
         assert group.source_images[0].referenced_sop_instance_uid == source.SOPInstanceUID
         assert values(group[0], "Status") == [row["status"]]
@@ -80,8 +80,8 @@ def test_the_study_has_one_report_with_its_outcome_and_standard_codes(written):
         [site], numbers = group.finding_sites, {each.name.value: each.value for each in group.get_measurements()}
         assert (site.name.value, site.value.value) == ("363698007", part)
         assert values(site, "Laterality") == ([] if row["side_assumed"] else SIDES.get(row["side"], []))
-        ill = ["p2", "p3", "p4"] if row["target"] == "kl" else ["p1"]
-        assert numbers["122157"] == pytest.approx(sum(row[name] for name in ill), abs=1e-6)
+        ill = {"kl": ["p2", "p3", "p4"], "dr_grade": ["p1", "p2", "p3", "p4"]}.get(row["target"], ["p1"])
+        assert numbers["122157"] == pytest.approx(sum(float(row[name]) for name in ill), abs=1e-6)
 
 
 def test_every_object_says_how_it_was_validated_and_calibrated(written):

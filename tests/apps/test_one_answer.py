@@ -69,7 +69,8 @@ def test_every_route_gives_a_study_the_same_answer(bundle, data_folder, tmp_path
         assert values(reports[study.study], "Outcome") == [study.outcome]
         cards = [card["words"] for image in page["images"] for card in image["answers"]]
         overlays = [captions[image] for image in own.image.unique()]
-        assert all(VERDICTS[study.outcome] in text for text in (page["verdict"], *overlays))
+        verdict = "Urgent finding" if study.impression.startswith("Urgent") else VERDICTS[study.outcome]
+        assert all(verdict in text for text in (page["verdict"], *overlays))
         if study.status != "accepted":
             said = [*overlays, *(" ".join(map(str, card.values())) for card in cards)]
             assert not [text for text in said if re.search("Nothing found|No sign of|The model is sure enough", text)]

@@ -18,13 +18,14 @@ from samples import run_cli
 def of_table(source):
     table = pd.read_csv(source, keep_default_na=False)
     facts = table[["instance", "side", "target", "status", "reason", "prediction", "set"]]
-    return facts.to_numpy().tolist(), table.filter(regex=r"^(p\d|uncertainty)$").to_numpy()
+    cells = table.filter(regex=r"^(p\d|uncertainty)$").to_numpy(object)
+    return facts.to_numpy().tolist(), cells[cells != ""].astype(float)  # a target with fewer classes leaves some empty
 
 
 def of_answers(answers):
     names = ("instance", "side", "target", "status", "reason", "prediction")
     facts = [[*(answer[name] for name in names), "{" + str(answer["set"])[1:-1] + "}"] for answer in answers]
-    return facts, np.array([[*answer["probabilities"], answer["uncertainty"]] for answer in answers])
+    return facts, np.concatenate([[*answer["probabilities"], answer["uncertainty"]] for answer in answers])
 
 
 def assert_same(found, expected):

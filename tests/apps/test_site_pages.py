@@ -17,6 +17,7 @@ from demur.site.schema import AuditedDevice, Read, Visit
 from demur.site.serving import serving
 from demur.site.status import status_lines, status_of
 from looking import press, settle
+from samples import STORED
 from ward import HEALTHY, ILL, UNSURE, Ward, column, free_port, image, new_site, write_bundle
 
 PASSWORD = "correct horse battery"
@@ -285,7 +286,7 @@ def test_keys_that_come_before_the_other_eye_answer_nothing(page, tmp_path):
     import pydicom
     from playwright.sync_api import expect
 
-    ward = Ward(new_site(tmp_path / "site", [Bundle.find("fundus_screening")]))
+    ward = Ward(new_site(tmp_path / "site", [Bundle(STORED / "fundus_manifest_1")]))  # its answers can contradict
     eye = pydicom.dcmread(save_sample("fundus_screening", tmp_path / "eye.dcm"))
     for number, side in enumerate("RL"):
         eye.ImageLaterality, eye.SOPInstanceUID = side, f"2.25.9{number}"
