@@ -48,9 +48,13 @@ def test_every_route_gives_a_study_the_same_answer(bundle, data_folder, tmp_path
     ]
     reader, drawn, draw_text = demur.load(bundle), [], ImageDraw.ImageDraw.text
     monkeypatch.setattr(reader.predictor, "explain", lambda *_: {})  # Grad-CAM is slow, and has no words
-    monkeypatch.setattr(
-        ImageDraw.ImageDraw, "text", lambda *call, **more: drawn.append(call[2]) or draw_text(*call, **more)
-    )
+
+    def noting(pen, place, text, *others, **more):
+        if pen.mode == "RGB":  # reading draws the notice once in grey, to recognise overlays by
+            drawn.append(text)
+        draw_text(pen, place, text, *others, **more)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", noting)
     predict(reader, files, tmp_path / "out", explain=True, dicom=True)
     rows, outcomes = (pd.read_csv(tmp_path / "out" / name, dtype=str) for name in ("predictions.csv", "outcomes.csv"))
     captions = dict(zip(map(str, files), " ".join(drawn).split("Research software")[:-1], strict=True))
