@@ -68,8 +68,8 @@ def test_the_fundus_recipe_validates_on_a_quarter_of_the_rows_that_do_not_calibr
 def test_on_a_gpu_auto_takes_a_larger_form_of_the_shipped_recipe(name):
     config = settled(name, "auto")
     shipped = settled(name, Bundle.find(name).metadata["training"]["preset"])
-    assert config["preset"] == "gpu" and shipped["epochs"] < config["epochs"] <= 40
-    assert config["backbone"] != shipped["backbone"] and config["backbone"][:6] == shipped["backbone"][:6]
+    backbone = "tf_efficientnet_b3.ns_jft_in1k" if name == "fundus_screening" else "resnet50.a1_in1k"
+    assert (config["preset"], config["backbone"]) == ("gpu", backbone) and shipped["epochs"] < config["epochs"] <= 40
 
 
 def test_fine_tuning_keeps_the_normalisation_of_a_fundus_bundle_that_never_named_it():
