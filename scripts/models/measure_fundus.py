@@ -25,7 +25,7 @@ from demur.evaluation.metrics import Ranking
 from demur.evaluation.subgroups import subgroups
 from demur.imaging import read_image
 from demur.inference import Reader
-from demur.inference.predictor import Predictor, RawOutput
+from demur.inference.predictor import RawOutput
 from demur.inference.reader import Results
 from demur.report.names import metric_text, of
 from demur.synthetic import degradations
@@ -42,7 +42,6 @@ REPROCESSING = {
     "enlarged to 784 pixels": (degradations.downscale, 784),
     "saved again as JPEG of quality 70": (degradations.compress, 70),
 }
-RATIO = ("measured", "mean difference from the graders", "AUROC for glaucoma")
 _HEALTHY_EYES = 150
 
 
@@ -77,7 +76,7 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
             ("site", "too poor to read", "no disc in view", "too wide a field"),
             *(referred(site, own) for site, own in results.items()),
         ],
-        "ratio": ratios(reader, data),
+        "ratio": ratios(data, results),
         "ratio_as_input": ratio_as_input(reader, data, results),
         "lesions": lesions(reader, data, results["odir"]),
     }
@@ -168,29 +167,20 @@ def referred(site: str, results: Results) -> tuple[str, ...]:
     return name_of(site), *(of(each, len(regions)) for each in counts)
 
 
-def against_graders(predictor: Predictor, data: Path, site: str) -> tuple[object, ...]:
-    """The cells under `RATIO`, for the photographs of a site that were held out from the disc network."""
-    with tempfile.TemporaryDirectory() as masks:
-        held_out = outline_tables.all_discs(data, Path(masks)).query("split == 'test'").dropna(subset="cdr_vertical")
-    graded = {Path(row.image): float(row.cdr_vertical) for row in held_out.itertuples()}
-    cases = [
-        each for each in load_labelled(data / f"fundus_{site}", predictor.targets) if each.path.resolve() in graded
-    ]
-    measured = [
-        (ratio.value, graded[output.case.path.resolve()], output.case.labels["glaucoma"])
-        for output in run_once(predictor, cases)
-        if isinstance(output, RawOutput)
-        for ratio in output.evidence.measurements
-    ]
-    ours, theirs, ill = np.array(measured).T
-    area = bootstrap(Ranking(ours, ill > 0).areas, np.arange(len(ours)))["auroc"]
-    return f"{len(ours)} of {len(cases)}", mean_of(np.abs(ours - theirs)), area
-
-
-def ratios(reader: Reader, data: Path) -> Table:
-    rows = [("photographs", *RATIO)]
+def ratios(data: Path, results: dict[str, Results]) -> Table:
+    """Drishti's outlines taught the network, so only its held-out photographs count."""
+    with tempfile.TemporaryDirectory() as folder:
+        graded = outline_tables.all_discs(data, Path(folder)).query("split == 'test'").dropna(subset="cdr_vertical")
+    rows = [("photographs", "measured", "mean difference from the graders", "AUROC for glaucoma")]
     for site in ("origa", "drishti"):
-        rows.append((f"{name_of(site)}, held out", *against_graders(reader.predictor, data, site)))
+        own, folder = results[site], (data / f"fundus_{site}").resolve()
+        found = own.table.query("target == 'glaucoma'").merge(own.measurements[["image", "value"]], "left", "image")
+        both = found.assign(image=[str(folder / name) for name in found.image]).merge(graded, on="image")
+        known = both.dropna(subset="value")
+        ranking = Ranking(known.value.to_numpy(float), known.label.to_numpy(int) > 0)
+        area = bootstrap(ranking.areas, np.arange(len(known)))["auroc"]
+        difference = mean_of((known.value - known.cdr_vertical).abs().to_numpy(float))
+        rows.append((f"{name_of(site)}, held out", f"{len(known)} of {len(both)}", difference, area))
     experts = pd.read_csv(data / "fundus_drishti" / "cdr.csv").filter(like="cdr_rater").to_numpy().T
     apart = np.nanmean([np.abs(one - other) for one, other in combinations(experts, 2)], 0)
     return [*rows, ("two of Drishti's four experts, with each other", len(apart), mean_of(apart), "")]

@@ -20,7 +20,6 @@ from demur.inference.graphs import write_manifest
 
 LABELS = {
     "knees.csv": training_tables.knees,
-    "oai.csv": training_tables.oai_knees,
     "fundus.csv": training_tables.fundus_photos,
     "fracatlas.csv": training_tables.bone_radiographs,
 }
@@ -28,7 +27,6 @@ OUTLINES = {
     "joints.csv": outline_tables.knees,
     "outlined_discs.csv": outline_tables.outlined_discs,
     "all_discs.csv": outline_tables.all_discs,
-    "discs_without_origa.csv": outline_tables.discs_without_origa,
     "lesions.csv": outline_tables.lesions,
 }
 CALIBRATED_ON = {
