@@ -98,6 +98,13 @@ def test_findings_name_each_knee_and_the_priority_is_the_likeliest():
     assert study.words.impression == "Signs of OA: right knee KL 3; left knee KL 1."
 
 
+def test_the_impression_does_not_repeat_what_a_grade_says():
+    referable = Target("referable", condition="referable OA", grade_column="kl", from_grade=3)
+    rows = [row(0.97, target="referable", image="film", side="R"), knee(3, image="film", side="R")]
+    (study,) = studies(rows, calibration_for(referable, KL))
+    assert study.words.impression == "Signs of OA: right KL 3."
+
+
 def batch(devices, calibration, shifts, rng):
     rows = [row(study="", device=name, u_distance=rng.normal(10 + shifts.get(name, 0))) for name in devices]
     own = images(rows, calibration)

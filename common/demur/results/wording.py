@@ -154,7 +154,9 @@ def _impression(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answ
     if any(answer.target.ill_from is None for _, answer in read):
         result = sentence_case(findings) if found else "There is no sure answer"
     elif found:
-        diseases = listed(list(dict.fromkeys(answer.target.disease for _, answer in found)), "and")
+        targets = [answer.target for _, answer in found]
+        named = [each.disease for each in targets if grade_behind(each, targets) is None]  # a grade says it better
+        diseases = listed(list(dict.fromkeys(named)), "and")
         says_more = any(region.side or answer.target.graded for region, answer in found)
         result = f"{'Signs' if study.accepted else 'Probable signs'} of {diseases}" + f": {findings}" * says_more
     elif study.outcome == "clear":
