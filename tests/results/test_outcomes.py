@@ -105,6 +105,12 @@ def test_the_impression_does_not_repeat_what_a_grade_says():
     assert study.words.impression == "Signs of OA: right KL 3."
 
 
+def test_a_healthy_grade_that_no_promise_covers_is_not_among_the_findings():
+    rows = [row(0.95, image="film"), knee(0, image="film")]
+    (study,) = studies(rows, calibration_for(FRACTURE, replace(KL, in_clear=False)))
+    assert study.words.findings == "fracture"
+
+
 def batch(devices, calibration, shifts, rng):
     rows = [row(study="", device=name, u_distance=rng.normal(10 + shifts.get(name, 0))) for name in devices]
     own = images(rows, calibration)

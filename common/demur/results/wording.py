@@ -135,11 +135,15 @@ def cards(study: "StudyResult", image: "ImageResult") -> list[Card]:
 
 
 def _findings(study: "StudyResult", read: Sequence[tuple["RegionResult", "Answer"]]) -> str:
-    """What was found, the likeliest first. Grades are given for the healthy too, with a mark if they are in doubt."""
+    """What was found, the likeliest first.
+
+    A healthy grade is given too, with a mark if it is in doubt, but only if the study's outcome speaks of it.
+    """
     phrases = []
     for region, answer in sorted(read, key=lambda pair: -pair[1].priority):
         follows = grade_behind(answer.target, study.calibration.questions) is not None  # which says it better
-        if answer.prediction is not None and (answer.is_finding or answer.target.graded) and not follows:
+        is_told = answer.is_finding or (answer.target.graded and not _is_aside(study, answer))
+        if answer.prediction is not None and is_told and not follows:
             place = place_name(region.side, region.part.label if region.part else "")
             phrase = _short_finding(answer.target, answer.prediction, place)
             phrases.append(phrase if answer.is_finding or study.accepted else f"{phrase} (not certain)")
