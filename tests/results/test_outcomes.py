@@ -7,6 +7,7 @@ import pytest
 
 from demur.results.record import ANOTHER_SITE, NEW_DEVICE, batch_validity, studies_of
 from demur.results.table import outcome_row, outcomes_table, predictions_table
+from demur.results.wording import answer_lines, finding_lines
 from demur.targets import Target
 from demur.uncertainty.out_of_distribution import OodDetector
 from records import FRACTURE, IMPLANT, NO_ANSWER, TOO_POOR, calibration_for, cards, images, knee, row, studies
@@ -98,11 +99,19 @@ def test_findings_name_each_knee_and_the_priority_is_the_likeliest():
     assert study.words.impression == "Signs of OA: right knee KL 3; left knee KL 1."
 
 
-def test_the_impression_does_not_repeat_what_a_grade_says():
-    referable = Target("referable", condition="referable OA", grade_column="kl", from_grade=3)
-    rows = [row(0.97, target="referable", image="film", side="R"), knee(3, image="film", side="R")]
-    (study,) = studies(rows, calibration_for(referable, KL))
+def test_the_words_do_not_repeat_what_a_grade_says():
+    any_oa = Target("oa", condition="OA", grade_column="kl", from_grade=2)
+    severe = Target("severe", condition="severe OA", grade_column="kl", from_grade=3)
+    rows = [row(0.97, target="oa"), row(0.97, target="severe"), knee(3)]
+    (study,) = studies([each | {"image": "film", "side": "R"} for each in rows], calibration_for(any_oa, severe, KL))
     assert study.words.impression == "Signs of OA: right KL 3."
+    assert finding_lines(study) == ["Right: Signs of severe OA. Signs of OA (estimated grade 3 of 4)."]
+
+
+def test_an_image_that_cannot_be_read_says_why_once_for_all_its_targets():
+    rows = [row(**TOO_POOR, image="film", target=name) for name in ("fracture", "implant")]
+    (study,) = studies(rows, calibration_for(FRACTURE, IMPLANT))
+    assert answer_lines(study, study.images[0]) == ["Not read, since too dark."]
 
 
 def test_a_healthy_grade_that_no_promise_covers_is_not_among_the_findings():

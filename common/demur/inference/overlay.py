@@ -17,7 +17,7 @@ from demur.inference.answers import BRANCHES
 from demur.inference.predictor import Predictor
 from demur.results.marks import key_to, marked_picture, marks_of, plain_picture
 from demur.results.record import ImageResult, RegionResult, StudyResult
-from demur.results.wording import VALIDATION, measurement_lines
+from demur.results.wording import VALIDATION, answer_lines, measurement_lines
 from demur.system.console import NOTICE
 
 if TYPE_CHECKING:
@@ -62,10 +62,7 @@ def maps_of(predictor: Predictor, picture: Picture, region: RegionResult) -> dic
 def captions(study: StudyResult, image: ImageResult) -> list[str]:
     """The study's verdict, the image's answers, and whether a person should read it."""
     others = f" (a study of {len(study.images)} images)" if len(study.images) > 1 else ""
-    lines = [f"{study.words.verdict}{others}"]
-    for card in study.cards(image):
-        lines.append(f"{card.words.title}: {card.words.result}" + ("" if card.gradable else f", since {card.reason}"))
-    lines += measurement_lines(study, image)
+    lines = [f"{study.words.verdict}{others}", *answer_lines(study, image), *measurement_lines(study, image)]
     decision, validation = study.words.decision, VALIDATION[study.validated]
     return [*lines, decision, *([] if validation in decision else [validation])]
 
