@@ -122,6 +122,18 @@ def test_an_image_whose_header_is_damaged_still_counts_in_its_study(shipped, tmp
     assert study["status"] == "referred" and study["reason"].startswith("one of its images could not be read")
 
 
+@pytest.mark.parametrize("kept", [0, 140])
+def test_a_copy_that_failed_is_refused_as_predict_refuses_it_and_a_preview_is_not(shipped, tmp_path, kept):
+    left = save_study_image(tmp_path / "in/IM0001", knee(0, "L"), ImageLaterality="L")
+    (tmp_path / "in/IM0002").write_bytes(left.read_bytes()[:kept])
+    save_png(tmp_path / "in/preview.png", knee())
+    reading = read_selection(shipped, tmp_path / "in", select(tmp_path / "in", Suitability.of(shipped.bundle)))
+    write_folder_results(shipped, reading, tmp_path / "app")
+    assert [image.name for image in reading.results.images if image.refusal] == ["IM0002"]
+    [study] = json.loads((tmp_path / "app/results.json").read_text())["studies"]
+    assert study["status"] == "referred"
+
+
 def test_another_image_under_a_used_uid_is_read_too(shipped, tmp_path):
     for name, grade in (("a", 0), ("b", 4)):
         save_study_image(tmp_path / "in" / name, knee(grade, "L"), ImageLaterality="L", SOPInstanceUID="2.25.3")

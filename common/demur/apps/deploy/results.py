@@ -8,6 +8,7 @@ from pydicom.uid import UID
 
 from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case, with_header
+from demur.imaging.reading import is_what_is_left_of_dicom
 from demur.imaging.reading import read_header as what_is_left_of_header
 from demur.imaging.rejections import REJECTED
 from demur.inference.overlay import Overlays
@@ -47,7 +48,8 @@ def _unread(case: Case, suitability: Suitability) -> Refusal | None:
         return unsuitable_entry(case, read_header(case.path), suitability)
     except NotAnImage as error:
         header = what_is_left_of_header(case.path)
-        if not header.study or "Image Storage" not in UID(header.text("SOPClassUID"), validation_mode=0).name:
+        was_an_image = "Image Storage" in UID(header.text("SOPClassUID"), validation_mode=0).name
+        if not (was_an_image or is_what_is_left_of_dicom(case.path)):
             return None
         case = replace(with_header(case, header), side=header.side)
         return Refusal(case, str(error), header, suits=not suitability.objection(header))
