@@ -93,15 +93,16 @@ def test_pooled_studies_are_cleared_within_their_bounds_though_a_patients_diseas
         raw = np.stack([np.zeros(len(ill)), 1.4 * ill + rng.normal(size=patients).repeat(2)], 1)
         return Sample([raw] * 3, np.tile(ill[:, None], 3), np.arange(patients).repeat(2))
 
-    rng, draws, missed, cleared = np.random.default_rng(0), 10, [], []
+    rng, draws, rates, cleared = np.random.default_rng(0), 10, [], []
     *samples, population = map(alike, [400] * draws + [3000])
     ill = population.labels[:, 0] == 1
     for sample in samples:
         calibration = fit(sample, DISEASES, plan=Plan(rows="pooled"))
         p_ill = decide(calibration, population.raw)[0].probabilities[:, 1]
         clear = 1 - (1 - p_ill) ** 6 <= (calibration.clear.threshold or -1)
-        missed.append(clear[ill].mean()), cleared.append(clear[~ill].mean())
-    assert min(cleared) > 0.15 and (np.array(missed) > 0.1).sum() <= stats.binom.ppf(0.99, draws, 0.1)
+        rates.append([clear[ill].mean(), ill[clear].mean()])
+        cleared.append(clear[~ill].mean())
+    assert min(cleared) > 0.15 and ((np.array(rates) > 0.1).sum(0) <= stats.binom.ppf(0.99, draws, 0.1)).all()
 
 
 def test_clear_names_only_the_diseases_that_enough_patients_had_and_that_count():
