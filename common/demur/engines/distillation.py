@@ -69,7 +69,7 @@ class Distillation:
     def __call__(self, trainer: SupervisedTrainer) -> None:
         step = trainer.state.output
         with torch.no_grad():
-            taught = self.network(self._resized(step["image"]))
+            taught = trainer.inferer(self._resized(step["image"]), self.network)
         learnt = step["pred"]
         loss = distillation_loss(_answers(learnt, self.students_targets), _answers(taught, self.teachers_targets))
         if "heat" in learnt and "heat" in taught:
