@@ -133,7 +133,21 @@ def _compacted(model: "onnx.ModelProto") -> "onnx.ModelProto":
             widen = onnx.helper.make_node("Cast", [f"{tensor.name}.float16"], [tensor.name], to=onnx.TensorProto.FLOAT)
             tensor.CopyFrom(onnx.numpy_helper.from_array(halved, widen.input[0]))
             model.graph.node.insert(0, widen)
+    _number_values(model.graph)
     return model
+
+
+def _number_values(graph: "onnx.GraphProto") -> None:
+    """The tracer names each value by its module's whole path. A graph with a branch or a loop keeps those names."""
+    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
+        return
+    kept = {"", *(value.name for value in graph.output)}
+    inner = [name for node in graph.node for name in node.output if name not in kept]
+    short = {name: f"_{number:x}" for number, name in enumerate([*inner, *(each.name for each in graph.initializer)])}
+    for tensor in graph.initializer:
+        tensor.name = short[tensor.name]
+    for names in (each for node in graph.node for each in (node.input, node.output)):
+        names[:] = [short.get(name, name) for name in names]
 
 
 def _agree(found: np.ndarray, expected: np.ndarray, boxes: bool) -> bool:
