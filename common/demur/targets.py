@@ -40,7 +40,7 @@ class Target:
     condition: str = "disease"
     boxes: str = ""
     names: Sequence[str] = ()
-    shown_score: float = 0.6  # where the shipped bone_findings' precision and recall met on validation
+    shown_score: float = 0.6  # from here, half of the shipped bone_findings' boxes were right on validation
     in_clear: bool = True
     grade_column: str = ""
     from_grade: int = 1

@@ -9,12 +9,14 @@ from demur.evaluation.assessment import assess
 from demur.evaluation.detection import Located
 from demur.evaluation.intervals import Estimate, bootstrap, share
 from demur.evaluation.labelled import LabelledRows
+from demur.evaluation.metrics import all_metrics
 from demur.evaluation.subgroups import subgroups
 from demur.inference import Reader
 from demur.inference.reader import Results
 from demur.report.names import metric_name, metric_text
 from kept_outputs import results_of
 from results import ACCURACY, SAVED, Table, side_by_side, ungradable
+from training_tables import web_radiographs
 
 SHOWN = (
     *("auroc", "auprc", "accuracy", "kappa", "sensitivity", "specificity", "ece", "accepted_share", "accepted_error"),
@@ -26,17 +28,15 @@ SPECIFICITY = 0.9
 
 def tables(reader: Reader, data: Path) -> dict[str, Table]:
     home = results_of(reader, [c for c in load_labelled(data / "bone_fracatlas", reader.targets) if c.split == "test"])
-    web = results_of(reader, load_labelled(data / "bone_web", reader.targets))
+    web = results_of(reader, [c for c in web_radiographs(data) if c.split == "test"])
     assessment = assess(home.table, reader.targets, home.context)
     columns = {e.labelled.target.name: e.metrics | box_metrics(home, e.labelled) for e in assessment.evidence}
     first, outcomes = assessment.evidence[0].labelled, assessment.outcomes[""]
-    (evidence, *_), ours = assess(web.table, reader.targets, web.context).evidence, columns[first.target.name]
-    away, found = evidence.metrics | box_metrics(web, evidence.labelled), found_on_the_web(first, evidence.labelled)
-
-    images = f"FracAtlas, {len(first):,}"
-    headline = ("bone abnormality", images, f"AUROC {ours['auroc']}", f"{found:.1%} found, at 90% specificity")
-    if "ap" in ours:
-        headline = ("fracture boxes", images, f"AP {ours['ap']}", f"AP {away['ap']}")
+    ours = columns[first.target.name]
+    what, result = (
+        ("fracture boxes", f"AP {ours['ap']}") if "ap" in ours else ("bone abnormality", f"AUROC {ours['auroc']}")
+    )
+    headline = (what, f"FracAtlas, {len(first):,}", result, "not measured")
     cleared = f"{outcomes.healthy_clear:.1%} of healthy studies `clear`", f"{outcomes.ill_clear:.1%} of the ill `clear`"
     return {
         "accuracy": [ACCURACY, headline],
@@ -51,13 +51,18 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
         ],
         "gate": ungradable({"FracAtlas": home, "`bone_web`": web}),
         "parts": by_body_part(first),
-        "web": [
-            (f"`bone_web`, {len(web.images)} images", ""),
-            (f"Found, at {SPECIFICITY:.0%} specificity on FracAtlas", f"{found:.1%}"),
-            *side_by_side({"": away}, ("accepted_share", "missed_share", "ap"))[1:],
-        ],
+        "web": on_the_web(reader, home, web),
         "boxes": [("box", "FracAtlas", "`bone_web`"), *zip(KINDS, right_boxes(home), right_boxes(web), strict=True)],
     }
+
+
+def on_the_web(reader: Reader, home: Results, web: Results) -> Table:
+    here, there = (LabelledRows.of(each.table, reader.targets[0], reader.calibration.promises) for each in (home, web))
+    return [
+        (f"`bone_web`, {len(web.images)} images", ""),
+        (f"Found, at {SPECIFICITY:.0%} specificity on FracAtlas", f"{found_on_the_web(here, there):.1%}"),
+        *side_by_side({"": all_metrics(there) | box_metrics(web, there)}, ("accepted_share", "missed_share", "ap"))[1:],
+    ]
 
 
 def box_metrics(results: Results, labelled: LabelledRows) -> dict[str, Estimate]:

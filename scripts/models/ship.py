@@ -22,6 +22,7 @@ LABELS = {
     "knees.csv": training_tables.knees,
     "fundus.csv": training_tables.fundus_photos,
     "fracatlas.csv": training_tables.bone_radiographs,
+    "bones.csv": training_tables.bone_radiographs_with_web,
 }
 OUTLINES = {
     "joints.csv": outline_tables.knees,
@@ -55,11 +56,20 @@ COMMANDS = {
         "train-measurer first_disc optic_disc --data all_discs.csv --out disc",
         "train-measurer disc lesions --data lesions.csv --out lesions",
     ],
-    "bone_findings": [train("bone_findings", "fracatlas.csv", "fracatlas", "--preset compact")],
+    "bone_findings": [
+        train("bone_findings", "fracatlas.csv", "fracatlas", "--preset compact"),
+        train(
+            *("bone_findings", "bones.csv", "with_web"),
+            "--preset compact --finetune-from fracatlas --epochs 12",
+            crop_epochs=8,
+            steps=600,
+            learning_rate=0.0006,
+        ),
+    ],
     # The backbone has learnt all that the same boxes can teach, so this starts from the shipped bone_findings.
     "bone_abnormality": [
         train(
-            *("bone_abnormality", "fracatlas.csv", "abnormal"),
+            *("bone_abnormality", "bones.csv", "abnormal"),
             "--preset compact --finetune-from bone_findings --epochs 1",
             freeze_through="all",
             crop_epochs=0,

@@ -16,7 +16,7 @@ from demur.data.cases import Case
 from demur.data.seen import find_unmirrored_copies
 from demur.data.sources import load_labelled
 from demur.data.splits import deal, draw_splits, group_cases, worst_labels
-from demur.targets import targets_of
+from demur.targets import Target, targets_of
 
 FUNDUS_SITES = ("odir", "idrid", "aptos", "origa", "hygd")
 _NEVER_SCORED = ("fives",)  # colour alone tells its ill eyes from its healthy ones
@@ -61,8 +61,7 @@ def bone_radiographs(data: Path) -> list[Case]:
     therefore sets the thresholds on the whole pool. The set's `patient` only joins images that look alike, so it is
     left out, and the promises speak of images.
     """
-    targets = [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
-    cases = sorted(load_labelled(data / "bone_fracatlas", targets), key=lambda case: case.image)
+    cases = sorted(load_labelled(data / "bone_fracatlas", _bone_targets()), key=lambda case: case.image)
     pool = [case for case in cases if case.split in ("val", "calibration")]
     runs = [(index, index - 1) for index in range(len(pool)) if index % _NEIGHBOURS]
     groups = group_cases(pool, runs)
@@ -72,13 +71,19 @@ def bone_radiographs(data: Path) -> list[Case]:
     return [replace(case, patient="") for case in (*held_out, *others)]
 
 
-def bone_radiographs_with_web(data: Path) -> list[Case]:
+def web_radiographs(data: Path) -> list[Case]:
     """A third of `bone_web` is held out. It has no normal images, so none of it can set a threshold."""
-    web = load_labelled(
-        data / "bone_web", [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
-    )
-    drawn = draw_splits(web, group_cases(web), {"val": 0.0, "calibration": 0.0, "test": 1 / 3}, seed=0)
-    return at_site("fracatlas", bone_radiographs(data)) + at_site("web", [replace(case, patient="") for case in drawn])
+    web = load_labelled(data / "bone_web", _bone_targets())
+    return draw_splits(web, group_cases(web), {"val": 0.0, "calibration": 0.0, "test": 1 / 3}, seed=0)
+
+
+def bone_radiographs_with_web(data: Path) -> list[Case]:
+    web = [replace(case, patient="") for case in web_radiographs(data)]
+    return at_site("fracatlas", bone_radiographs(data)) + at_site("web", web)
+
+
+def _bone_targets() -> list[Target]:
+    return [*Bundle.find("bone_findings").targets, *Bundle.find("bone_abnormality").targets]
 
 
 def at_site(site: str, cases: list[Case]) -> list[Case]:

@@ -25,7 +25,6 @@ UNSCORED = ("--set", "score_test=false")
 @pytest.fixture(scope="module")
 def run(scratch):
     settings = ("--set", "drawn_patients=300", "--set", "steps=50", "--epochs", 3, *UNSCORED)
-    settings += ("--set", 'outlined=["implant"]')
     assert run_cli("train", "bone_findings", "--out", scratch / "bones", *settings) == 0
     return scratch / "bones"
 
@@ -60,10 +59,16 @@ def test_boxes_are_in_the_pixels_of_the_original_and_are_drawn_on_the_overlay(ru
 def test_two_teachers_at_a_higher_resolution_teach_the_boxes_of_a_student_that_learns_none_itself(run, tmp_path):
     second = Bundle(run).copy_to(tmp_path / "second").root
     settings = (f"distil_from={json.dumps([str(run), str(second)])}", "box_weight=0", "image_size=[80,80]", "steps=50")
-    options = ("--preset", "demo", "--epochs", 3, "--set", 'outlined=["implant"]', *(f"--set={s}" for s in settings))
+    options = ("--preset", "demo", "--epochs", 3, *(f"--set={s}" for s in settings))
     assert run_cli("train", "bone_findings", "--data", run / "splits.csv", "--out", tmp_path / "run", *options) == 0
     metrics = read_json(tmp_path / "run/test/metrics.json")
     assert np.mean([metrics[finding]["ap"]["value"] for finding in FINDINGS]) > 0.4
+
+
+def test_a_teacher_whose_cells_mean_something_else_is_refused(run, tmp_path, capsys):
+    options = ("--preset", "demo", "--set", f"distil_from={run}", "--set", "outlined=[]")
+    assert run_cli("train", "bone_findings", "--data", run / "splits.csv", "--out", tmp_path / "run", *options) == 2
+    assert "give both the same outlined" in capsys.readouterr().err
 
 
 def test_a_negative_is_referred(run, tmp_path):
