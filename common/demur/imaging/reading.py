@@ -120,9 +120,9 @@ def _decoded(content: File | Image.Image | np.ndarray, uploaded: bool) -> Pictur
     return reader(content)
 
 
-def is_what_is_left_of_dicom(path: Path) -> bool:
-    """Whether a file that names no study may be the start of a DICOM image, as a copy that failed leaves."""
-    return _is_image(path) and _reader_for(_head(path)) in (None, read_dicom) and not read_header(path).study
+def may_be_dicom_image(path: Path) -> bool:
+    """Whether `find_images` counts a file, and it is of no other format. A copy that failed may leave it empty."""
+    return _is_image(path) and _reader_for(_head(path)) in (None, read_dicom)
 
 
 def _is_image(path: Path) -> bool:

@@ -382,17 +382,18 @@ def finding_lines(study: "StudyResult") -> list[str]:
     """A line for each region, or for a file that could not be read."""
     lines = []
     for image in study.images:
+        cards = study.cards(image)
         for region in image.regions:
-            said = [f"{card.words.result}." + _grades_left(card) for card in _cards_to_tell(study, image, region)]
+            said = [f"{card.words.result}." + _grades_left(card) for card in _cards_to_tell(cards, region)]
             lines.append(_about(study, image, region, " ".join(said) or _not_read(region)))
     return lines
 
 
 def answer_lines(study: "StudyResult", image: "ImageResult") -> list[str]:
     """A line for each of an image's answers, or for a region that could not be read."""
-    lines = []
+    lines, cards = [], study.cards(image)
     for region in image.regions:
-        said = [f"{card.words.title}: {card.words.result}" for card in _cards_to_tell(study, image, region)]
+        said = [f"{card.words.title}: {card.words.result}" for card in _cards_to_tell(cards, region)]
         lines += said or [_about(study, image, region, _not_read(region), named=False)]
     return lines
 
@@ -447,12 +448,12 @@ def _amount(measurement: "Measurement") -> str:
     return f"{measurement.value:.2f}" if measurement.unit == "ratio" else f"{measurement.value:.1f} {measurement.unit}"
 
 
-def _cards_to_tell(study: "StudyResult", image: "ImageResult", region: "RegionResult") -> list[Card]:
+def _cards_to_tell(cards: Sequence[Card], region: "RegionResult") -> list[Card]:
     """Those of a gradable region, without any that only repeats that a grade shows disease."""
     targets = [answer.target for answer in region.answers]
     grades = {(target.name, target.ill_from) for target in targets}
     repeats = {target.name for target in targets if (target.grade_column, target.from_grade) in grades}
-    own = [card for card in study.cards(image) if card.instance == region.instance and region.gradable]
+    own = [card for card in cards if card.instance == region.instance and region.gradable]
     return [card for card in own if card.target not in repeats]
 
 

@@ -8,7 +8,7 @@ from pydicom.uid import UID
 
 from demur.anatomy.suitability import Suitability
 from demur.data.cases import Case, with_header
-from demur.imaging.reading import is_what_is_left_of_dicom
+from demur.imaging.reading import may_be_dicom_image
 from demur.imaging.reading import read_header as what_is_left_of_header
 from demur.imaging.rejections import REJECTED
 from demur.inference.overlay import Overlays
@@ -49,7 +49,7 @@ def _unread(case: Case, suitability: Suitability) -> Refusal | None:
     except NotAnImage as error:
         header = what_is_left_of_header(case.path)
         was_an_image = "Image Storage" in UID(header.text("SOPClassUID"), validation_mode=0).name
-        if not (was_an_image or is_what_is_left_of_dicom(case.path)):
+        if not (was_an_image or (not header.study and may_be_dicom_image(case.path))):
             return None
         case = replace(with_header(case, header), side=header.side)
         return Refusal(case, str(error), header, suits=not suitability.objection(header))
