@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.data.sources import load_labelled
 from demur.evaluation.assessment import assess
 from demur.evaluation.detection import Located
 from demur.evaluation.intervals import Estimate, bootstrap, share
@@ -16,7 +15,7 @@ from demur.inference.reader import Results
 from demur.report.names import metric_name, metric_text
 from kept_outputs import results_of
 from results import ACCURACY, SAVED, Table, side_by_side, ungradable
-from training_tables import web_radiographs
+from training_tables import held_out_for_test, web_radiographs
 
 SHOWN = (
     *("auroc", "auprc", "accuracy", "kappa", "sensitivity", "specificity", "ece", "accepted_share", "accepted_error"),
@@ -27,7 +26,7 @@ SPECIFICITY = 0.9
 
 
 def tables(reader: Reader, data: Path) -> dict[str, Table]:
-    home = results_of(reader, [c for c in load_labelled(data / "bone_fracatlas", reader.targets) if c.split == "test"])
+    home = results_of(reader, held_out_for_test(data / "bone_fracatlas", reader.targets))
     web = results_of(reader, [c for c in web_radiographs(data) if c.split == "test"])
     assessment = assess(home.table, reader.targets, home.context)
     columns = {e.labelled.target.name: e.metrics | box_metrics(home, e.labelled) for e in assessment.evidence}

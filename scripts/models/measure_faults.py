@@ -10,7 +10,6 @@ import pandas as pd
 from scipy import ndimage
 
 from demur.data.cases import Case
-from demur.data.sources import load_labelled
 from demur.evaluation.intervals import exact_interval
 from demur.imaging.picture import stretch
 from demur.inference import Reader
@@ -18,6 +17,7 @@ from demur.report.names import of
 from demur.synthetic import degradations
 from demur.targets import Target
 from results import Table
+from training_tables import held_out_for_test
 
 DEGRADATIONS = {
     "blur, {}% of the width": degradations.blur,
@@ -76,7 +76,7 @@ def spoilt(reader: Reader, folder: Path, strengths: Sequence[Sequence[float]]) -
 
 
 def ill_cases(reader: Reader, folder: Path, target: Target) -> list[Case]:
-    cases = [case for case in load_labelled(folder, reader.targets) if case.split == "test"]
+    cases = held_out_for_test(folder, reader.targets)
     ill = list({case.person: case for case in cases if case.labels.get(target.name, 0) >= target.ill_from}.values())
     return [replace(ill[index], patient="") for index in np.random.default_rng(0).permutation(len(ill))[:_EACH]]
 

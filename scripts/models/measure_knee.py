@@ -28,6 +28,7 @@ from demur.inference.reader import Results
 from demur.report.names import of
 from kept_outputs import results_of, run_once
 from results import ACCURACY, SAVED, Table, side_by_side, ungradable
+from training_tables import held_out_for_test
 
 SHOWN = (
     *("qwk", "accuracy", "macro_f1", "auroc", "sensitivity", "specificity", "ece", "set_coverage", "set_size"),
@@ -38,7 +39,7 @@ _MIRRORED = 200
 
 
 def tables(reader: Reader, data: Path) -> dict[str, Table]:
-    tested = [case for case in load_labelled(data / "knee_oai", reader.targets) if case.split == "test"]
+    tested = held_out_for_test(data / "knee_oai", reader.targets)
     results = {
         "OAI test": results_of(reader, tested),
         "India, held out": results_of(reader, unseen_indian(reader, data)),

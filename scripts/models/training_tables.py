@@ -88,3 +88,8 @@ def _bone_targets() -> list[Target]:
 
 def at_site(site: str, cases: list[Case]) -> list[Case]:
     return [replace(case, extras={**case.extras, "site": site}) for case in cases]
+
+
+def held_out_for_test(folder: Path, targets: Sequence[Target]) -> list[Case]:
+    """The test rows that a set comes with."""
+    return [case for case in load_labelled(folder, targets) if case.split == "test"]
