@@ -101,7 +101,9 @@ def check(name: str, options: argparse.Namespace, work: Path) -> bool:
     steps = {"steps": _BONE_STEPS} if name.startswith("bone") else {}
     speed = train(bundle, _BRIEFLY | steps | places | {"device": options.device} | dict(options.set))
     print(f"  training: {speed:.1f} images a second on {options.device}", flush=True)
-    return agrees("trained", Bundle(run), options.device, drawn) and shipped_agrees
+    # An image that set a threshold lies exactly on it, and so falls to either side with the last digit.
+    others = DRAW[name](work / "others", options.patients, seed=1)
+    return agrees("trained", Bundle(run), options.device, others) and shipped_agrees
 
 
 def setting(text: str) -> tuple[str, Any]:

@@ -1,5 +1,6 @@
 """`demur train`: the course of a run, from audited data to a calibrated bundle."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import compress
@@ -145,7 +146,9 @@ class TrainingRun:
         try:
             self._log_epochs()
             if done < limit:  # else Ignite would start again from the first epoch
-                trainer.run()
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".*GradScaler", FutureWarning)  # of MONAI's code, on any GPU
+                    trainer.run()
             self._finish()
         except BaseException as error:
             self.tracker.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
