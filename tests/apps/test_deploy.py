@@ -18,6 +18,7 @@ from demur.apps.deploy.results import read_selection, write_folder_results
 from demur.bundle.folder import Bundle
 from demur.data.sources import load_inputs, load_labelled
 from demur.pacs.sources import select
+from demur.results import record
 from demur.system.console import NOTICE
 from demur.workflows.prediction import predict
 from samples import STORED, knee, run_cli, save_png
@@ -123,7 +124,9 @@ def test_an_image_whose_header_is_damaged_still_counts_in_its_study(shipped, tmp
 
 
 @pytest.mark.parametrize("kept", [0, 140])
-def test_a_copy_that_failed_is_refused_as_predict_refuses_it_and_a_preview_is_not(shipped, tmp_path, kept):
+def test_a_copy_that_failed_is_refused_as_predict_refuses_it_and_a_preview_is_not(shipped, tmp_path, kept, monkeypatch):
+    # A drawn knee is unfamiliar to the shipped model, and would be referred whatever lay beside it.
+    monkeypatch.setattr(record, "decide_study", lambda *_: record.StudyDecision("clear", "accepted"))
     left = save_study_image(tmp_path / "in/IM0001", knee(0, "L"), ImageLaterality="L")
     (tmp_path / "in/IM0002").write_bytes(left.read_bytes()[:kept])
     save_png(tmp_path / "in/preview.png", knee())
@@ -131,7 +134,7 @@ def test_a_copy_that_failed_is_refused_as_predict_refuses_it_and_a_preview_is_no
     write_folder_results(shipped, reading, tmp_path / "app")
     assert [image.name for image in reading.results.images if image.refusal] == ["IM0002"]
     [study] = json.loads((tmp_path / "app/results.json").read_text())["studies"]
-    assert study["status"] == "referred"
+    assert (study["status"], study["reason"]) == ("referred", record.STRAY_FILE)
 
 
 def test_another_image_under_a_used_uid_is_read_too(shipped, tmp_path):
