@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from scipy import ndimage, special
+from scipy import ndimage
 
 from demur.anatomy.regions import Region
 from demur.imaging import Picture
-from demur.imaging.geometry import Box, Point, carry
+from demur.imaging.geometry import Box, Point
 
 Segment = Callable[[np.ndarray], np.ndarray]
 """From frames (B, C, H, W) to the logits of each structure at each pixel, (B, structures, H, W)."""
@@ -124,16 +124,17 @@ class Measurer(Protocol):
 
 def probabilities(network: Segment, frame: np.ndarray) -> np.ndarray:
     """(structures, H, W) for one frame."""
-    return special.expit(network(frame[None].astype(np.float32))[0])
+    logits = network(frame[None].astype(np.float32))[0]
+    return 0.5 + 0.5 * np.tanh(logits / 2)  # the logistic function, several times as fast as SciPy's
 
 
 def largest_part(inside: np.ndarray) -> np.ndarray:
     """The mask of the connected area above one half that has the most probability; all false if there is none."""
     areas, found = ndimage.label(inside > 0.5)
-    return areas == 1 + np.argmax(np.bincount(areas.ravel(), inside.ravel())[1:]) if found else areas > 0
+    return areas == 1 + np.argmax(np.bincount(areas.ravel(), inside.ravel())[1:]) if found > 1 else areas > 0
 
 
 def on_file(points: np.ndarray, shape: tuple[int, ...], window: Box, picture: Picture) -> tuple[Point, ...]:
     """Points (N, 2) of a frame of this `shape`, which shows the picture's `window`, in the file's own pixels."""
-    on_picture = carry(np.tile(points, 2), Box(0, 0, shape[-1], shape[-2]), window)[:, :2]
-    return tuple((round(x, 2), round(y, 2)) for x, y in picture.placement.points_to_stored(on_picture).tolist())
+    on_picture = points * (window.width / shape[-1], window.height / shape[-2]) + window[:2]
+    return tuple((x, y) for x, y in picture.placement.points_to_stored(on_picture).round(2).tolist())

@@ -1,5 +1,6 @@
 """Find the knees on a crop, a single leg or a bilateral film, and tell their sides."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -123,7 +124,7 @@ def _with_likely_cause(nothing: Region, picture: Picture, working: np.ndarray, p
 
 def _decode(maps: np.ndarray, row: int, column: int) -> Box:
     _, across, down, log_width, log_height = maps[:, row, column].tolist()
-    width, height = JOINT_PIXELS * np.exp(np.clip([log_width, log_height], -0.7, 0.7))
+    width, height = (JOINT_PIXELS * math.exp(min(max(each, -0.7), 0.7)) for each in (log_width, log_height))
     return Box.around((column + 0.5 + across) * STRIDE, (row + 0.5 + down) * STRIDE, width, height)
 
 

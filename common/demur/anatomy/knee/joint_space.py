@@ -36,6 +36,8 @@ _MOST_VAGUENESS = 1.6
 _TIBIA_SHARE = (0.55, 1.0)  # of the frame's width
 _TIBIA_MILLIMETRES = (50, 125)  # an adult's, with any usual magnification
 _SURE_OF_SIDE = 0.9
+_METAL = 0.95  # the least brightness
+_MOST_METAL = 0.05  # as a share of the gap and its edges
 _BROKEN = "the outline of the bones is broken"
 
 
@@ -154,8 +156,7 @@ def _frame(picture: Picture, knee: Box) -> np.ndarray:
 
 def _lower_edge(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column, where a bone ends, to a fraction of a pixel; and ``sum p (1 - p)`` around there."""
-    bone, rows = largest_part(inside), np.arange(len(inside))[:, None]
-    last = np.where(bone, rows, -1).max(0)
+    last = (largest_part(inside) * np.arange(1, len(inside) + 1, dtype=np.int16)[:, None]).max(0) - 1
     around = np.take_along_axis(inside, (last + np.arange(1 - _REACH, 1 + _REACH)[:, None]).clip(0, len(inside) - 1), 0)
     edge = last + 1 - _REACH + around.sum(0)
     return np.where(last >= 0, edge, np.nan), (around * (1 - around)).sum(0)
@@ -163,7 +164,8 @@ def _lower_edge(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _medial_on_left(medial: np.ndarray, side: str) -> bool | str:
     """Whether the medial half is the picture's left, as a left knee's is; or why that cannot be said."""
-    left, right = np.split(special.logit(medial.clip(1e-4, 1 - 1e-4)), 2, axis=1)
+    medial = medial.clip(1e-4, 1 - 1e-4)
+    left, right = np.split(np.log(medial / (1 - medial)), 2, axis=1)
     like_a_left_knee = float(special.expit((left.mean() - right.mean()) / 2))
     if max(like_a_left_knee, 1 - like_a_left_knee) < _SURE_OF_SIDE:
         return side == "L" if side else "the side is unknown, and the picture does not tell medial from lateral"
@@ -176,12 +178,13 @@ def _has_metal(frame: np.ndarray, joint: Joint, columns: np.ndarray) -> bool:
     """Whether the gap, or the bone next to it, holds something far denser than bone, and thicker than sclerosis."""
     rows = np.arange(len(frame))[:, None]
     near = (rows > joint.femur[columns] - _REACH) & (rows < joint.tibia[columns] + _REACH)
-    start, end = joint.span
-    bone = np.quantile(frame[:, start:end], 0.75)
-    if not (bright := frame > max(0.95, bone + 0.25))[:, columns][near].any():
+    if (frame[:, columns][near] > _METAL).mean() <= _MOST_METAL:  # as in nearly every knee, which spares the rest
         return False
-    white = ndimage.binary_opening(bright, np.ones((5, 5)))[:, columns][near]
-    return bool(white.mean() > 0.05)
+    start, end = joint.span
+    bright = frame > max(_METAL, np.quantile(frame[:, start:end], 0.75) + 0.25)
+    if not bright.any():
+        return False
+    return bool(ndimage.binary_opening(bright, np.ones((5, 5)))[:, columns][near].mean() > _MOST_METAL)
 
 
 def _surface(joint: Joint, columns: np.ndarray) -> np.ndarray:
