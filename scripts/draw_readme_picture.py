@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "overlay.png")
     options, rng = parser.parse_args(), np.random.default_rng(1)
-    knees = [draw_knee(severity, side, rng, 260) for severity, side in ((3, "R"), (2, "L"))]
+    knees = [draw_knee(severity, side, rng, 260) for severity, side in ((4, "R"), (1, "L"))]
     film = options.out.with_name("knees.png")
     Image.fromarray(np.hstack([np.pad(knee, ((0, 0), (30, 30))) for knee in knees])).save(film)
     with tempfile.TemporaryDirectory() as folder:

@@ -68,7 +68,8 @@ def test_the_fundus_recipe_validates_on_a_quarter_of_the_rows_that_do_not_calibr
 def test_on_a_gpu_auto_takes_a_larger_form_of_the_shipped_recipe(name):
     config = settled(name, "auto")
     shipped = settled(name, Bundle.find(name).metadata["training"]["preset"])
-    backbone = "tf_efficientnet_b3.ns_jft_in1k" if name == "fundus_screening" else "resnet50.a1_in1k"
+    larger = {"knee_kl": "convnext_tiny.fb_in22k_ft_in1k", "fundus_screening": "tf_efficientnet_b3.ns_jft_in1k"}
+    backbone = larger.get(name, "resnet50.a1_in1k")
     assert (config["preset"], config["backbone"]) == ("gpu", backbone) and shipped["epochs"] < config["epochs"] <= 40
 
 

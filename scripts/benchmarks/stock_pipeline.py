@@ -1,6 +1,6 @@
 """What MONAI's tutorials would have a user write for knee_kl's network. benchmark_speed.py measures against it.
 
-It has the same network, views, loss, frame, batch and kinds of augmentation. It does less than Demur: it looks for
+It has the same network, loss, frame, batch and kinds of augmentation. It does less than Demur: it looks for
 no knee, calibrates nothing and tracks nothing.
 """
 
@@ -26,8 +26,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def network_of(preset: dict[str, Any]) -> ClinNet:
-    shape = {key: preset[key] for key in ("backbone", "stage", "image_size", "normalisation")}
-    return ClinNet(**shape).to(DEVICE)
+    keys = ("backbone", "stage", "image_size", "normalisation", "own_statistics", "asymmetry", "memory", "evidential")
+    return ClinNet(**{key: preset[key] for key in keys}).to(DEVICE)
 
 
 def preparation(size: list[int], reader: str) -> list[transforms.Transform]:
@@ -86,12 +86,8 @@ def predict(folder: Path, out: Path, workers: int) -> None:
     steps = transforms.Compose(preparation(settings["image_size"], "PILReader"))
     loader = DataLoader(Dataset([{"image": file} for file in files], steps), batch_size=16, num_workers=workers)
 
-    def grade(images: torch.Tensor) -> torch.Tensor:
-        views = [images, images.flip(-1)] if settings["mirror"] else [images]
-        return torch.stack([network(view)["nig"][:, 0, 0] for view in views]).mean(0)
-
     with torch.no_grad():
-        grades = torch.cat([grade(batch["image"].to(DEVICE)) for batch in loader])
+        grades = torch.cat([network(batch["image"].to(DEVICE))["logits"][:, 0].argmax(1) for batch in loader])
     pd.DataFrame({"image": files, "grade": grades.tolist()}).to_csv(out)
 
 

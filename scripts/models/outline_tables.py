@@ -56,6 +56,12 @@ def all_discs(data: Path, masks: Path) -> pd.DataFrame:
     return pd.concat([outlined_discs(data, masks), origa, *unlabelled])[columns]
 
 
+def discs_without_origa(data: Path, masks: Path) -> pd.DataFrame:
+    """For a network to which ORIGA is a new site."""
+    rows = all_discs(data, masks)
+    return rows[~rows.image.str.startswith(str((data / "fundus_origa").resolve()))]
+
+
 def lesions(data: Path, masks: Path) -> pd.DataFrame:
     """IDRiD's outlined photographs, and eyes with no retinopathy.
 

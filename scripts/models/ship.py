@@ -20,6 +20,7 @@ from demur.inference.graphs import write_manifest
 
 LABELS = {
     "knees.csv": training_tables.knees,
+    "oai.csv": training_tables.oai_knees,
     "fundus.csv": training_tables.fundus_photos,
     "fracatlas.csv": training_tables.bone_radiographs,
     "bones.csv": training_tables.bone_radiographs_with_web,
@@ -28,6 +29,7 @@ OUTLINES = {
     "joints.csv": outline_tables.knees,
     "outlined_discs.csv": outline_tables.outlined_discs,
     "all_discs.csv": outline_tables.all_discs,
+    "discs_without_origa.csv": outline_tables.discs_without_origa,
     "lesions.csv": outline_tables.lesions,
 }
 CALIBRATED_ON = {
@@ -46,9 +48,41 @@ def train(bundle: str, table: str, out: str, options: str = "", **settings: obje
 
 
 COMMANDS = {
+    # Three large networks teach a small one. Each of the four takes minutes on a GPU, and hours on a CPU.
     "knee_kl": [
-        train("knee_kl", "knees.csv", "grader", "--preset compact"),
-        "train-measurer grader joint_space --data joints.csv --out joint_space",
+        train("knee_kl", "knees.csv", "convnext", "--preset gpu", mirror="false"),
+        train(
+            *("knee_kl", "knees.csv", "efficientnet_v2", "--preset gpu"),
+            backbone="tf_efficientnetv2_s.in21k_ft_in1k",
+            backbone_rate_factor=1,
+        ),
+        train(
+            *("knee_kl", "knees.csv", "efficientnet_b3", "--preset gpu --epochs 18"),
+            backbone="tf_efficientnet_b3.ns_jft_in1k",
+            backbone_rate_factor=1,
+            image_size=[224, 448],
+            learning_rate=0.0015,
+        ),
+        train(
+            *("knee_kl", "knees.csv", "grader", "--preset compact --epochs 100"),
+            distil_from='["convnext", "efficientnet_v2", "efficientnet_b3"]',
+            distil_weight=12,
+            batch_size=128,
+            learning_rate=0.004,
+            weight_average=0.995,
+            mirror="false",
+        ),
+        # Beside so strong a lesson, the two attention maps hardly learn which of them is medial. This teaches that.
+        train(
+            *("knee_kl", "knees.csv", "sided", "--preset compact --finetune-from grader --epochs 3"),
+            distil_from="grader",
+            distil_weight=50,
+            batch_size=128,
+            learning_rate=0.001,
+            backbone_rate_factor=0.1,
+            **{"loss::side_weight": 12},
+        ),
+        "train-measurer sided joint_space --data joints.csv --out joint_space",
     ],
     "fundus_screening": [
         train("fundus_screening", "fundus.csv", "screener", "--preset end_to_end"),
@@ -111,8 +145,9 @@ def main() -> None:
         latest = demur(command, data, run)
     # Every recipe keeps its last epoch, so the val rows chose no weights, and may set the thresholds too.
     options = f"--data {CALIBRATED_ON[name]} --pool --alpha 0.1 --max-error 0.1 --max-missed 0.1"
-    shutil.rmtree(run / name, ignore_errors=True)
-    calibrated = demur(f"calibrate {shlex.quote(str(latest))} {options} --out {name}", data, run)
+    out = f"calibrated_{name}"  # a folder of the bundle's own name would stand in for it in later commands
+    shutil.rmtree(run / out, ignore_errors=True)
+    calibrated = demur(f"calibrate {shlex.quote(str(latest))} {options} --out {out}", data, run)
     shutil.copytree(calibrated / "models", bundle.models, dirs_exist_ok=True)
     write_manifest(bundle)
 

@@ -162,4 +162,5 @@ def test_monais_onnx_export_gives_the_networks_outputs(tmp_path, shipped):
     image = np.random.default_rng(0).random((1, *shipped.predictor.frame), np.float32)
     outputs = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": image})
     with torch.no_grad():
-        np.testing.assert_allclose(outputs[-1], one_view(shipped.predictor)(torch.from_numpy(image))["nig"], atol=1e-4)
+        logits = one_view(shipped.predictor)(torch.from_numpy(image))["logits"]
+    np.testing.assert_allclose(outputs[-1], logits, atol=1e-4)

@@ -87,7 +87,7 @@ def test_monais_evaluator_gives_the_raw_outputs_of_prediction_for_each_knee(ship
     batch, outputs = evaluator.state.batch, evaluator.state.output
     assert [(item["side"], "CT" in item["doubt"]) for item in batch] == [("R", False), ("L", False), ("", True)]
     expected = [raw.network.answer for raw in shipped.predictor.run(load_inputs([tmp_path], shipped.targets))]
-    np.testing.assert_allclose([output["pred"]["nig"] for output in outputs], expected, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose([output["pred"]["logits"] for output in outputs], expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_networks_outputs_can_be_saved_and_loaded_as_tensors():
