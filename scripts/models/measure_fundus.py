@@ -76,7 +76,7 @@ def tables(reader: Reader, data: Path) -> dict[str, Table]:
             ("site", "too poor to read", "no disc in view", "too wide a field"),
             *(referred(site, own) for site, own in results.items()),
         ],
-        "ratio": ratios(data, results),
+        "ratio": ratios(data, {site: results[site] for site in ("origa", "drishti")}),
         "ratio_as_input": ratio_as_input(reader, data, results),
         "lesions": lesions(reader, data, results["odir"]),
     }
@@ -172,8 +172,8 @@ def ratios(data: Path, results: dict[str, Results]) -> Table:
     with tempfile.TemporaryDirectory() as folder:
         graded = outline_tables.all_discs(data, Path(folder)).query("split == 'test'").dropna(subset="cdr_vertical")
     rows = [("photographs", "measured", "mean difference from the graders", "AUROC for glaucoma")]
-    for site in ("origa", "drishti"):
-        own, folder = results[site], (data / f"fundus_{site}").resolve()
+    for site, own in results.items():
+        folder = (data / f"fundus_{site}").resolve()
         found = own.table.query("target == 'glaucoma'").merge(own.measurements[["image", "value"]], "left", "image")
         both = found.assign(image=[str(folder / name) for name in found.image]).merge(graded, on="image")
         known = both.dropna(subset="value")
