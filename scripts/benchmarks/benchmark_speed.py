@@ -13,7 +13,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,19 +33,21 @@ STOPWATCH = """
 import os, sys, time
 start = time.perf_counter()
 _, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, [sys.executable, *sys.argv[1:]]), 0)
-print(time.perf_counter() - start, usage.ru_maxrss, sep="\\n")
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, sep="\\n")
 sys.exit(status != 0)
 """
 LARGE_SPLITS = {"train": 480, "val": 48, "calibration": 10}
 REAL_IMAGES = {  # a set, and how many of its images to read
     "knee_kl": ("knee_oai", 300),
     "fundus_screening": ("fundus_odir", 60),
+    "bone_abnormality": ("bone_fracatlas", 100),
     "bone_findings": ("bone_fracatlas", 100),
 }
 
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     megabytes: float
     output: str
 
@@ -58,8 +59,8 @@ def python(*arguments: object, checkout: Path | None = None) -> Cost:
     ended = subprocess.run(command, capture_output=True, text=True, env=environment)
     if ended.returncode:
         sys.exit(f"{arguments} failed:\n{ended.stderr}")
-    *output, seconds, kilobytes = ended.stdout.splitlines()
-    return Cost(float(seconds), int(kilobytes) / 1024, "\n".join(output))
+    *output, seconds, cpu_seconds, kilobytes = ended.stdout.splitlines()
+    return Cost(float(seconds), float(cpu_seconds), int(kilobytes) / 1024, "\n".join(output))
 
 
 def ratios(times: dict[str, Sequence[float]], ours: str) -> None:
@@ -182,15 +183,24 @@ def prediction(options: argparse.Namespace) -> None:
 
 
 def release(options: argparse.Namespace) -> None:
-    """Each with its own shipped models, on the same files."""
+    """The CPU time of one more image, without the start. Each side has its own shipped models, and the same files."""
     if not options.release or not options.data:
         say("The last release is compared on real images; give --data, and a checkout of it as --release")
         return
+    rows = []
     for bundle, (_, number) in REAL_IMAGES.items():
-        print(f"`{bundle}`, {number} images\n")
-        ours = partial(predict, bundle, images_for(bundle, options.data))
-        sides = {"Demur": lambda run=ours: run().seconds, "the release": lambda run=ours: run(options.release).seconds}
-        race(sides, options.rounds)
+        folder = images_for(bundle, options.data)
+        times = [
+            [
+                predict(bundle, folder, checkout).cpu_seconds
+                - predict(bundle, min(folder.iterdir()), checkout).cpu_seconds
+                for checkout in (None, options.release)
+            ]
+            for _ in track(range(options.rounds), bundle)
+        ]
+        ours, theirs = 1000 * np.transpose(times) / (number - 1)
+        rows.append([f"`{bundle}`", spread(ours), spread(theirs), spread(ours / theirs)])
+    table(["CPU milliseconds an image", "Demur", "the release", "Demur / the release"], rows)
 
 
 def films(options: argparse.Namespace) -> None:
