@@ -47,17 +47,17 @@ def train(bundle: str, table: str, out: str, options: str = "", **settings: obje
     return " ".join(filter(None, (f"train {bundle} --data {table} --out {out}", options, *words)))
 
 
+def knee_teacher(out: str, options: str = "", **settings: object) -> str:
+    return train("knee_kl", "knees.csv", out, f"--preset gpu {options}".strip(), mirror="false", **settings)
+
+
 COMMANDS = {
     # Three large networks teach a small one. Each of the four takes minutes on a GPU, and hours on a CPU.
     "knee_kl": [
-        train("knee_kl", "knees.csv", "convnext", "--preset gpu", mirror="false"),
-        train(
-            *("knee_kl", "knees.csv", "efficientnet_v2", "--preset gpu"),
-            backbone="tf_efficientnetv2_s.in21k_ft_in1k",
-            backbone_rate_factor=1,
-        ),
-        train(
-            *("knee_kl", "knees.csv", "efficientnet_b3", "--preset gpu --epochs 18"),
+        knee_teacher("convnext"),
+        knee_teacher("efficientnet_v2", backbone="tf_efficientnetv2_s.in21k_ft_in1k", backbone_rate_factor=1),
+        knee_teacher(
+            *("efficientnet_b3", "--epochs 18"),
             backbone="tf_efficientnet_b3.ns_jft_in1k",
             backbone_rate_factor=1,
             image_size=[224, 448],

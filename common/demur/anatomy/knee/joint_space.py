@@ -156,7 +156,8 @@ def _frame(picture: Picture, knee: Box) -> np.ndarray:
 
 def _lower_edge(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column, where a bone ends, to a fraction of a pixel; and ``sum p (1 - p)`` around there."""
-    last = (largest_part(inside) * np.arange(1, len(inside) + 1, dtype=np.int16)[:, None]).max(0) - 1
+    rows_from_one = np.arange(1, len(inside) + 1, dtype=np.int16)[:, None]
+    last = (largest_part(inside) * rows_from_one).max(0) - 1  # -1 in a column with no bone
     around = np.take_along_axis(inside, (last + np.arange(1 - _REACH, 1 + _REACH)[:, None]).clip(0, len(inside) - 1), 0)
     edge = last + 1 - _REACH + around.sum(0)
     return np.where(last >= 0, edge, np.nan), (around * (1 - around)).sum(0)
@@ -165,7 +166,7 @@ def _lower_edge(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _medial_on_left(medial: np.ndarray, side: str) -> bool | str:
     """Whether the medial half is the picture's left, as a left knee's is; or why that cannot be said."""
     medial = medial.clip(1e-4, 1 - 1e-4)
-    left, right = np.split(np.log(medial / (1 - medial)), 2, axis=1)
+    left, right = np.split(np.log(medial / (1 - medial)), 2, axis=1)  # the logits, twice as fast as by SciPy
     like_a_left_knee = float(special.expit((left.mean() - right.mean()) / 2))
     if max(like_a_left_knee, 1 - like_a_left_knee) < _SURE_OF_SIDE:
         return side == "L" if side else "the side is unknown, and the picture does not tell medial from lateral"
@@ -182,7 +183,7 @@ def _has_metal(frame: np.ndarray, joint: Joint, columns: np.ndarray) -> bool:
         return False
     start, end = joint.span
     bright = frame > max(_METAL, np.quantile(frame[:, start:end], 0.75) + 0.25)
-    if not bright.any():
+    if not bright.any():  # the bone itself is that bright, and the opening is slow
         return False
     return bool(ndimage.binary_opening(bright, np.ones((5, 5)))[:, columns][near].mean() > _MOST_METAL)
 
